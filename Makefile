@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-kernels install-kernels install-transformers-4 lint bench
+.PHONY: run test test-faults test-kernels install-kernels install-transformers-4 lint bench
 
 run: $(VENV)/.installed
 	$(BIN)/blockport serve $(ARGS)
 
 test: $(VENV)/.installed-dev
+	@$(BIN)/python -m compileall -q cli service converters model src
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-faults: $(VENV)/.installed-dev
+	BLOCKPORT_FAULT_JOBS=100 $(BIN)/pytest tests/service/test_faults.py $(ARGS)
 
 test-kernels: install-kernels
 	$(BIN)/pytest tests/model/test_kernels.py tests/model/test_kernels_gpu $(ARGS)

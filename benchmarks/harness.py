@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 BLOCKPORT = (sys.executable, "-m", "blockport")
+EXAMPLE = Path(__file__).parent.parent / "examples" / "legacy-hybrid"
 
 # A child's peak memory starts from its parent's, so a bare interpreter starts the command and reports on it.
 _LAUNCHER = """
@@ -55,6 +57,37 @@ def copy_baseline(source: Path, destination: Path) -> Measurement:
     result = measure(["cp", "-r", source, destination], then_sync=True)
     shutil.rmtree(destination)
     return result
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def peak_mib(self) -> float:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
+
+
+@contextmanager
+def running(*arguments: str | Path) -> Iterator[tuple[int, str]]:
+    """The process id of a command that keeps running, and the line by which it says that it has started."""
+    command = [*BLOCKPORT, *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        try:
+            assert process.stdout
+            yield process.pid, process.stdout.readline()
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def serving(data_dir: Path, *options: str) -> Iterator[Server]:
+    with running("serve", "--port", "0", "--data-dir", data_dir, *options) as (pid, line):
+        yield Server(re.findall(r"http://\S+", line)[0], pid)
 
 
 def folder_size(folder: Path) -> int:

@@ -7,28 +7,21 @@ It needs Linux and curl. Each transfer is of new content, and an upload ends onl
 
 import argparse
 import os
-import re
 import shutil
 import statistics
-import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
-from harness import BLOCKPORT, copy_baseline, describe_machine, folder_size, measure, scratch
+from harness import BLOCKPORT, EXAMPLE, copy_baseline, describe_machine, folder_size, measure, scratch, serving
 
 import blockport
 from blockport.service.access.tokens import Tokens
-from blockport.service.data_dir import open_data_dir
-from blockport.service.zoo.blobs import stage
+from blockport.service.storage.embedded import open_data_dir
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.publishing import Draft, publish
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "legacy-hybrid"
 QUERIES = (
     "/v1/models",
     "/v1/models?search=model-77",
@@ -39,30 +32,6 @@ QUERIES = (
     "/api/models?search=model",
 )
 LARGE_FILES = 4
-
-
-@dataclass(frozen=True)
-class Server:
-    url: str
-    pid: int
-
-    def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-    def peak_mib(self) -> float:
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
-
-
-@contextmanager
-def serving(data_dir: Path) -> Iterator[Server]:
-    command = [*BLOCKPORT, "serve", "--port", "0", "--data-dir", str(data_dir)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        try:
-            assert process.stdout
-            yield Server(re.findall(r"http://\S+", process.stdout.readline())[0], process.pid)
-        finally:
-            process.terminate()
 
 
 def transfers(root: Path, gigabytes: float) -> None:
@@ -99,7 +68,7 @@ def searches(data_dir: Path, revisions: int, repeats: int) -> None:
     with open_data_dir(data_dir) as data:
         zoo = Zoo(data)
         _, secret = Tokens(data.database).create("benchmark", "read", [f"team-{number}" for number in range(100)])
-        files = {path.name: stage(data.scratch / path.name, [path.read_bytes()]) for path in EXAMPLE.iterdir()}
+        files = {path.name: data.blobs.stage(data.scratch, [path.read_bytes()]) for path in EXAMPLE.iterdir()}
         with data.database.write() as session:
             for number in range(revisions):
                 publish(zoo, session, Draft(ModelName(f"team-{number % 100}", f"model-{number}"), files, architecture))

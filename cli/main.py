@@ -17,9 +17,12 @@ from blockport.cli.migrate_config import migrate_config
 from blockport.cli.options import EXIT_REFUSED
 from blockport.cli.pull import pull
 from blockport.cli.push import push
+from blockport.cli.ready import ready
 from blockport.cli.serve import serve
+from blockport.cli.storage import storage
 from blockport.cli.token import token
 from blockport.cli.verify import verify
+from blockport.cli.worker import worker
 
 app = typer.Typer(
     name="blockport",
@@ -29,9 +32,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (inspect, convert, verify, migrate_config, batch, init, generate, serve, push, pull):
+for command in (inspect, convert, verify, migrate_config, batch, init, generate, serve, worker, ready, push, pull):
     app.command()(command)
 app.add_typer(token)
+app.add_typer(storage)
 
 
 def _show_version(asked: bool) -> None:

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_BYTE_STAGES = {"writing", "hashing", "uploading", "downloading"}
+_BYTE_STAGES = {"writing", "hashing", "uploading", "downloading", "checking", "copying"}
 
 
 @contextmanager
-def progress_bars() -> Iterator[Callable[[str, int, int], None] | None]:
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     if not sys.stderr.isatty():
-        yield None
+        yield lambda *_: None
         return
     from rich.console import Console
     from rich.filesize import decimal

@@ -16,12 +16,13 @@ def serve(
     ] = None,
     port: Annotated[int | None, typer.Option(help="The port; 0 picks a free one.", show_default="8000")] = None,
     data_dir: DataDir = None,
+    no_worker: Annotated[bool, typer.Option("--no-worker", help="In a fleet, leave all jobs to the workers.")] = False,
 ) -> None:
-    """Run the REST service and its worker."""
+    """Run the REST service and its worker. BLOCKPORT_* variables hold the other settings."""
     from blockport.service.server import run_server
     from blockport.service.settings import Settings
 
     def announce(url: str) -> None:
         typer.echo(f"blockport is listening on {url} (API docs: {url}/docs)")
 
-    run_server(Settings.load(host=host, port=port, data_dir=data_dir), announce)
+    run_server(Settings.load(host=host, port=port, data_dir=data_dir), announce, with_worker=not no_worker)

@@ -1,4 +1,4 @@
-"""`blockport token`. It works on the data directory itself, whether or not a server is running there."""
+"""`blockport token`. It works on the database itself, whether or not a server is running."""
 
 import enum
 import json
@@ -29,10 +29,10 @@ class Rights(enum.StrEnum):
 @contextmanager
 def _tokens(data_dir: Path | None, *, create: bool = False) -> Iterator["Tokens"]:
     from blockport.service.access.tokens import Tokens
-    from blockport.service.data_dir import open_database
     from blockport.service.settings import Settings
+    from blockport.service.storage.opening import open_database
 
-    with open_database(Settings.load(data_dir=data_dir).data_dir, create=create) as database:
+    with open_database(Settings.load(data_dir=data_dir), create=create) as database:
         yield Tokens(database)
 
 
@@ -49,7 +49,7 @@ def create(
         raise UsageError("Say whose models the token reaches: either --owner NAME, once or more, or --all-owners.")
     with _tokens(data_dir, create=True) as tokens:
         made, secret = tokens.create(name, rights.value, owner or None)
-        print(f"Made token {made.id} in {tokens.database.path.parent}. It cannot be shown again.", file=sys.stderr)
+        print(f"Made token {made.id} in {tokens.database}. It cannot be shown again.", file=sys.stderr)
     print(secret)
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from blockport.cli.client import Client, Progress, RemoteError, TransferError
-from blockport.converters.tensors.stream import sync
+from blockport.converters.disk import EagerWriter, sync
 from blockport.errors import CheckpointError, OutputError, UsageError
-from blockport.service.zoo.blobs import BLOCK_SIZE, EagerWriter, gather
+from blockport.service.storage.blobs import BLOCK_SIZE, gather
 from blockport.service.zoo.names import ModelName, clean_path
 from blockport.service.zoo.schemas import MAX_MESSAGE, CommitRequest, Content, File, MissingFile, MissingPart, Revision
 

@@ -7,14 +7,13 @@ from datetime import date
 from pathlib import Path
 
 from blockport.converters.checkpoint import Checkpoint
+from blockport.converters.destination import Destination, Folder
 from blockport.converters.environment import describe_environment
 from blockport.converters.formats import registry
 from blockport.converters.hub import is_hub_source
 from blockport.converters.options import ConvertOptions
 from blockport.converters.plan import Plan, check_plan, check_written, make_plan
-from blockport.converters.publish import check_destination, staged
-from blockport.converters.report import REPORT_FILE, Check, CheckName, ConversionReport, DroppedItem
-from blockport.converters.tensors.stream import write_files
+from blockport.converters.report import Check, CheckName, ConversionReport, DroppedItem
 from blockport.errors import VerificationError, require_torch
 
 Progress = Callable[[str, int, int], None]
@@ -57,10 +56,9 @@ def convert(
     )
     return run_conversion(
         source,
-        Path(destination),
+        Folder(Path(destination), overwrite),
         options,
         dry_run=dry_run,
-        overwrite=overwrite,
         progress=progress,
         tokenizer=tokenizer,
         modeling_files=modeling_files,
@@ -69,13 +67,12 @@ def convert(
 
 def run_conversion(
     source: StrPath,
-    destination: Path,
+    destination: Destination,
     options: ConvertOptions,
     *,
     tokenizer: StrPath | None = None,
     modeling_files: StrPath | None = None,
     dry_run: bool = False,
-    overwrite: bool = False,
     progress: Progress | None = None,
 ) -> ConversionReport:
     """The paths stay out of `options`, which a server takes from its clients."""
@@ -88,40 +85,28 @@ def run_conversion(
         find_device(options.device)
     started = time.monotonic()
     if is_hub_source(source):
-        check_destination(destination, None, overwrite=overwrite, size=0)  # Before a long download.
+        destination.check(None, 0)  # Before a long download.
     checkpoint = registry.read(source, options.code_date)
     if tokenizer or modeling_files or options.context_length:
         from blockport.converters.formats.huggingface.supplements import supplement
 
         checkpoint = supplement(checkpoint, tokenizer, options.context_length, modeling_files)
-    return write_checkpoint(
-        checkpoint,
-        destination,
-        options,
-        source=checkpoint.folder,
-        dry_run=dry_run,
-        overwrite=overwrite,
-        progress=progress,
-        started=started,
-    )
+    return write_checkpoint(checkpoint, destination, options, dry_run=dry_run, progress=progress, started=started)
 
 
 def write_checkpoint(
     checkpoint: Checkpoint,
-    destination: Path,
+    destination: Destination,
     options: ConvertOptions,
     *,
-    source: Path | None = None,
     dry_run: bool = False,
-    overwrite: bool = False,
     progress: Progress | None = None,
     started: float | None = None,
-    fingerprint: str | None = None,
 ) -> ConversionReport:
     started = started or time.monotonic()
     progress = progress or (lambda *_: None)
     plan = make_plan(checkpoint, options)
-    check_destination(destination, source, overwrite=overwrite, size=sum(plan.sizes.values()))
+    destination.check(checkpoint.folder, sum(plan.sizes.values()))
     why = "This was a dry run." if dry_run else "Not asked for; --verify runs it."
     checks: dict[CheckName, Check] = {
         "tensors": check_plan(plan),
@@ -130,8 +115,7 @@ def write_checkpoint(
     }
 
     def conclude(ran_model: bool) -> ConversionReport:
-        report = _report(plan, destination, options, checks, dry_run, ran_model, time.monotonic() - started)
-        report = report.model_copy(update={"fingerprint": fingerprint})
+        report = _report(plan, destination.path, options, checks, dry_run, ran_model, time.monotonic() - started)
         if report.failed:
             name, check = next((name, check) for name, check in checks.items() if check.status == "failed")
             raise VerificationError(f"The {name} check failed, so nothing was written. {check.detail}", report)
@@ -139,8 +123,8 @@ def write_checkpoint(
 
     if dry_run or checks["tensors"].status == "failed":
         return conclude(ran_model=False)
-    with staged(destination, overwrite=overwrite) as folder:
-        _stream(plan, folder, progress)
+    with destination.open() as folder:
+        destination.write(plan, folder, _counter(plan, progress))
         checks["tensors"] = check_written(plan, folder, checks["tensors"])
         if ran_model := options.verify and checks["tensors"].status == "passed":
             from blockport.converters.parity.checks import check_conversion
@@ -149,11 +133,11 @@ def write_checkpoint(
         for file in plan.source_files():
             file.require_unchanged()
         report = conclude(ran_model)
-        (folder / REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        destination.keep_report(report, folder)
     return report
 
 
-def _stream(plan: Plan, folder: Path, progress: Progress) -> None:
+def _counter(plan: Plan, progress: Progress) -> Callable[[int], None]:
     done, total = 0, sum(plan.sizes.values())
 
     def advance(size: int) -> None:
@@ -162,7 +146,7 @@ def _stream(plan: Plan, folder: Path, progress: Progress) -> None:
         progress("writing", done, total)
 
     advance(0)
-    write_files({folder / name: content for name, content in plan.contents.items()}, advance)
+    return advance
 
 
 def _report(

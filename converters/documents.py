@@ -82,11 +82,12 @@ def decode_text(data: bytes, name: object) -> str:
 
 
 def read_text(path: Path) -> str:
-    size = SourceFile.at(path).size
-    if size > MAX_DOCUMENT_BYTES:
-        raise ConfigError(f"{path}: expected a config of at most {MAX_DOCUMENT_BYTES:,} bytes, found {size:,}.")
+    file = SourceFile.at(path)
+    if file.size > MAX_DOCUMENT_BYTES:
+        raise ConfigError(f"{path}: expected a config of at most {MAX_DOCUMENT_BYTES:,} bytes, found {file.size:,}.")
     try:
-        return decode_text(path.read_bytes(), path)
+        with file.open() as stream:
+            return decode_text(stream.read(file.size), path)
     except OSError as error:
         raise unreadable(path, error) from None
 

@@ -4,7 +4,7 @@ import io
 import os
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -14,7 +14,8 @@ from blockport.converters.documents import read_document
 from blockport.converters.formats.folder import INDEX_FILE, SINGLE_FILE, index_files, is_weight_file
 from blockport.converters.report import REPORT_FILE
 from blockport.converters.tensors.safetensors import MAX_HEADER_BYTES, encode_header
-from blockport.errors import BlockportError, CheckpointError, OutputError, UsageError, require_torch
+from blockport.converters.tensors.source import SourceFile
+from blockport.errors import BlockportError, CheckpointError, OutputError, UnavailableError, UsageError, require_torch
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -66,12 +67,12 @@ def download(
     token: Token = None,
     only: Callable[[str], bool] | None = None,
     headers_only: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    arrived: Callable[[str, int], None] | None = None,
 ) -> Snapshot:
     """Fetch one set of weights and the small files beside it, into `folder` or else the Hub client's cache.
 
     `only` chooses files by name instead. With `headers_only`, which needs a folder, weight files hold true headers and
-    then holes. `progress` takes the number of files done and their total.
+    then holes. `arrived` takes the name of each file once it is there, and the number of all files.
     """
     model = HubModel.parse(source)
     with _refusals(model, CheckpointError):
@@ -91,14 +92,14 @@ def download(
         wanted = [name for name in names if only(name)] if only else _needed(model, names, fetch)
         if not wanted:
             raise CheckpointError(f"{model}: expected a tokenizer or modelling files there, found none.")
-        for done, name in enumerate(wanted, 1):
+        for name in wanted:
             # Flat training shards are told apart by their values, which a header does not have.
             if headers_only and folder and is_weight_file(name) and not name.startswith("rank_"):
                 _fetch_header(_RemoteFile(api, model, commit, name, token), place := folder, name)
             else:
                 place = fetch(name)
-            if progress:
-                progress(done, len(wanted))
+            if arrived:
+                arrived(name, len(wanted))
         if folder is None and commit != model.revision:
             # Asking by the revision's name records it in the cache, where offline mode looks it up.
             api.hf_hub_download(model.repo, wanted[0], revision=model.revision, token=token)
@@ -120,7 +121,7 @@ def locate(source: str | os.PathLike[str], wanted: Callable[[str], bool]) -> Pat
 
 
 def upload(
-    folder: Path | Mapping[str, Path],
+    folder: Path,
     destination: object,
     *,
     endpoint: str | None = None,
@@ -128,15 +129,14 @@ def upload(
     private: bool = True,
     message: str = "Upload with blockport",
 ) -> str:
-    """Commit a folder, or files by their names, to `owner/name[@branch]`, and return the commit's id.
+    """Commit a folder to `owner/name[@branch]`, and return the commit's id.
 
     The model is made if it does not exist. Weights that an earlier upload left are removed in the same commit, since a
     stale `model.safetensors` would win over new shards.
     """
     model = HubModel.parse(destination)
-    if isinstance(folder, Path):
-        found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-        folder = {name: path for name, path in found.items() if not name.startswith((".cache/", ".git/"))}
+    found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    files = {name: SourceFile.at(path) for name, path in found.items() if not name.startswith((".cache/", ".git/"))}
     with _refusals(model, OutputError):
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
@@ -146,8 +146,10 @@ def upload(
             api.create_branch(model.repo, branch=str(model.revision), exist_ok=True, token=token)
         before = [each.rfilename for each in api.model_info(model.repo, revision=model.revision).siblings or ()]
         superseded = (name for name in before if name in (*_LAYOUTS, *_FAST_LLM, REPORT_FILE) or is_weight_file(name))
-        operations: list[Any] = [CommitOperationAdd(name, str(path)) for name, path in folder.items()]
-        operations += [CommitOperationDelete(name) for name in superseded if name not in folder and "/" not in name]
+        operations: list[Any] = [
+            CommitOperationAdd(name, file.open() if file.remote else str(file.path)) for name, file in files.items()
+        ]
+        operations += [CommitOperationDelete(name) for name in superseded if name not in files and "/" not in name]
         commit = api.create_commit(model.repo, operations, commit_message=message, revision=model.revision, token=token)
     return str(commit.oid)
 
@@ -165,7 +167,14 @@ def _refusals(model: HubModel, refusal: type[BlockportError]) -> Iterator[None]:
             403: "the Hub refused access. The token may lack the right, or the model's terms may need accepting",
             404: "the Hub has no such model, revision or file",
         }.get(status or 0, f"the transfer failed ({' '.join(str(error).split()) or type(error).__name__:.300})")
-        raise refusal(f"{model}: {cause}.") from None
+        raise (UnavailableError if _may_pass(error, status) else refusal)(f"{model}: {cause}.") from None
+
+
+def _may_pass(error: Exception, status: int | None) -> bool:
+    if status is not None:
+        return status == 429 or status >= 500
+    names = {kind.__name__ for each in (error, error.__cause__) for kind in type(each).__mro__}
+    return not names.isdisjoint({"TransportError", "ConnectionError", "Timeout", "TimeoutError"})
 
 
 def _is_plain(name: str) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from blockport.converters.checkpoint import Checkpoint, Weights
 from blockport.converters.convert import Progress, StrPath, write_checkpoint
+from blockport.converters.destination import Folder
 from blockport.converters.documents import read_document
 from blockport.converters.formats import native, registry
 from blockport.converters.formats.settings import trace_native
@@ -55,7 +56,7 @@ def save(
     tensors = {name: from_torch(name, tensor) for name, tensor in model.state_dict().items()}
     checkpoint = _unstored(model.config, tensors, "a torch model")
     require_tensors(tensors, {name: spec.shape for name, spec in model.config.tensors().items()}, Path("the model"))
-    return write_checkpoint(checkpoint, Path(destination), options, overwrite=overwrite)
+    return write_checkpoint(checkpoint, Folder(Path(destination), overwrite), options)
 
 
 def init(
@@ -84,10 +85,9 @@ def init(
         key: LazyTensor.drawn(spec.shape, spec.initialization, (seed, *hashlib.sha256(key.encode()).digest()[:16]))
         for key, spec in resolved.tensors().items()
     }
-    checkpoint = _unstored(resolved, tensors, name)
-    return write_checkpoint(
-        checkpoint, Path(destination), options, source=source, overwrite=overwrite, progress=progress
-    )
+    folder = Folder(Path(destination), overwrite)
+    folder.check(source, 0)
+    return write_checkpoint(_unstored(resolved, tensors, name), folder, options, progress=progress)
 
 
 def _unstored(config: ModelConfig, tensors: Weights, name: str) -> Checkpoint:

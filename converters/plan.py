@@ -13,7 +13,7 @@ from blockport.converters.tensors.dtypes import BY_CODE, FLOAT32, WEIGHT_TYPES, 
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.safetensors import encode_header, in_file_order, read_header
 from blockport.converters.tensors.source import Extent, SourceFile
-from blockport.converters.tensors.stream import Content, content_size
+from blockport.converters.tensors.tasks import Content, content_size
 from blockport.errors import CheckpointError, UsageError
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from blockport.converters.tensors.stream import sync
+from blockport.converters.disk import sync
 from blockport.errors import OutputError
 
 STAGING_SUFFIX = ".blockport-partial"

@@ -16,7 +16,7 @@ from blockport.service.access.guard import guard
 from blockport.service.errors import UploadError
 from blockport.service.limits import Limit, Limits
 from blockport.service.problems import EarlyRefusal
-from blockport.service.zoo.blobs import BLOCK_SIZE
+from blockport.service.storage.blobs import BLOCK_SIZE
 
 T = TypeVar("T")
 

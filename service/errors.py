@@ -1,6 +1,8 @@
 """The refusals that only the service makes."""
 
-from blockport.errors import BlockportError
+import errno
+
+from blockport.errors import BlockportError, OutputError, UnavailableError
 
 
 class UnauthorizedError(BlockportError):
@@ -49,3 +51,34 @@ class QueueFullError(BlockportError):
 
 class WorkerLostError(BlockportError):
     """The process that ran a job died."""
+
+
+class LimitError(BlockportError):
+    """A job took more time or memory than it may."""
+
+
+class DiskFullError(OutputError):
+    """Another worker, or this one later, may have room."""
+
+    def __init__(self, message: str = "The server's disk is full.") -> None:
+        super().__init__(message)
+
+
+class LostBlobError(UnavailableError):
+    """A store that is starting up can lack a file for a moment, so this counts as a passing fault."""
+
+
+def lost_blob(name: str) -> LostBlobError:
+    return LostBlobError(
+        f"The store lacks some or all of {name}. Unless its model has just been deleted, run `blockport storage check`."
+    )
+
+
+def as_disk_full(error: Exception) -> Exception:
+    """Any other error is returned as it is."""
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return DiskFullError() if full else error
+
+
+def upload_ended() -> ConflictError:
+    return ConflictError("The upload has been completed or has expired meanwhile. Start it again.")

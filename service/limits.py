@@ -7,6 +7,7 @@ from pydantic import BaseModel, ByteSize, Field
 
 from blockport.converters.documents import MAX_DEPTH, MAX_DOCUMENT_BYTES, read_document
 from blockport.converters.tensors.safetensors import MAX_HEADER_BYTES
+from blockport.converters.tensors.source import SourceFile
 from blockport.errors import ConfigError
 from blockport.service.errors import QueueFullError, TooLargeError
 
@@ -60,15 +61,15 @@ class Limits(BaseModel):
 
     def check_documents(self, folder: Path) -> None:
         """Measure what a reader would load from a checkpoint's folder."""
-        for path in folder.glob("*.safetensors"):
-            if path.is_file():
-                with path.open("rb") as file:
-                    length = int.from_bytes(file.read(8), "little")
-                # A length past the end of the file is damage, which the reader describes better.
-                if length < path.stat().st_size:
-                    self.check("max_header_size", length, path.name)
+        for path in filter(Path.is_file, folder.glob("*.safetensors")):
+            file = SourceFile.at(path)
+            with file.open() as stream:
+                length = int.from_bytes(stream.read(8), "little")
+            # A length past the end of the file is damage, which the reader describes better.
+            if length < file.size:
+                self.check("max_header_size", length, path.name)
         for path in filter(Path.is_file, map(folder.joinpath, _CONFIGS)):
-            self.check("max_config_size", path.stat().st_size, path.name)
+            self.check("max_config_size", SourceFile.at(path).size, path.name)
             if self.max_nesting < MAX_DEPTH:
                 self.check("max_nesting", _depth(path), path.name)
 

@@ -1,6 +1,5 @@
 """Errors as RFC 9457 problem documents, for responses and for failed jobs alike."""
 
-import errno
 import logging
 from http import HTTPStatus
 from typing import Any
@@ -28,6 +27,8 @@ _KINDS: dict[type[Exception], tuple[int, str]] = {
     refusals.UploadError: (422, "invalid-upload"),
     refusals.QueueFullError: (429, "queue-full"),
     refusals.WorkerLostError: (500, "worker-lost"),
+    refusals.LimitError: (422, "job-limit"),
+    errors.UnavailableError: (503, "unavailable"),
     errors.AmbiguousCheckpointError: (422, "ambiguous-checkpoint"),
     errors.CheckpointError: (422, "invalid-checkpoint"),
     errors.ConfigError: (422, "invalid-config"),
@@ -37,7 +38,7 @@ _KINDS: dict[type[Exception], tuple[int, str]] = {
     errors.OutputError: (507, "storage-failed"),
     errors.BlockportError: (422, "invalid-request"),
 }
-_HTTP_CODES = {404: "not-found", 503: "unavailable"}
+_HTTP_CODES = {404: "not-found"}
 # Hub clients choose their exception by X-Error-Code. Without it they take a refused download for a network fault.
 _HEADERS: dict[type[Exception], dict[str, str]] = {
     refusals.UnauthorizedError: {"WWW-Authenticate": "Bearer", "X-Error-Code": "RepoNotFound"},
@@ -46,6 +47,7 @@ _HEADERS: dict[type[Exception], dict[str, str]] = {
     refusals.NoRevisionError: {"X-Error-Code": "RevisionNotFound"},
     refusals.NoFileError: {"X-Error-Code": "EntryNotFound"},
     refusals.QueueFullError: {"Retry-After": "10"},
+    errors.UnavailableError: {"Retry-After": "5"},
 }
 
 
@@ -72,8 +74,7 @@ class Problem(BaseModel):
 
     @classmethod
     def of(cls, error: Exception) -> "Problem":
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            error = errors.OutputError("The server's disk is full.")
+        error = refusals.as_disk_full(error)
         for kind, (status, code) in _KINDS.items():
             if isinstance(error, kind):
                 problem = cls.named(status, code, str(error))

@@ -2,9 +2,9 @@
 
 import datetime
 import re
+import secrets
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,15 +12,19 @@ from typing import TypeVar
 
 from pydantic import BaseModel, JsonValue
 
+from blockport.converters.formats.folder import is_weight_file
 from blockport.converters.inspection import inspect
 from blockport.converters.options import ConvertOptions
 from blockport.converters.report import Inspection
+from blockport.converters.tensors.remote import Identity, Remote, make_stand_in, mount, unmount
 from blockport.errors import AmbiguousCheckpointError, BlockportError, VerificationError
+from blockport.service.storage.blobs import BLOCK_SIZE, Blob, BlobStore, Blocks, StagedBlob
 
+T = TypeVar("T")
 R = TypeVar("R", bound=BaseModel)
 
-# A hidden folder is the one in which a converter builds its output.
-_IN_WORKSPACE = r"(?:/(?:\.[\w.-]+(?:/new\b)?|(?P<folder>[\w-]+))(?P<inside>/)?)?"
+_FETCHED_BYTES = 256 * 2**20
+_IN_WORKSPACE = r"(?:/(?P<folder>[\w-]+)(?P<inside>/)?)?"
 # The converters advise in the command line's terms, where a client has a field to set.
 _FIELDS = [*ConvertOptions.model_fields, "tokenizer", "reference", "kernels"]
 _FLAGS = re.compile(rf"(?<!\S)--({'|'.join(_FIELDS).replace('_', '-')})(?![\w-])")
@@ -31,7 +35,17 @@ class Workspace:
     """Each folder has a label, such as `team/model@revision`, which users see in place of its path."""
 
     root: Path
+    blobs: BlobStore
+    stand_ins: dict[Identity, Remote] = field(default_factory=dict)
     _labels: dict[str, str] = field(default_factory=dict)
+
+    def stage(self, blocks: Blocks) -> StagedBlob:
+        return self.blobs.stage(self.root, blocks)
+
+    def visit(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call a function in a process to which this workspace has been sent."""
+        mount(self.stand_ins)
+        return function(*arguments)
 
     def reserve(self, label: str) -> Path:
         """The path for a new folder."""
@@ -39,18 +53,32 @@ class Workspace:
         self._labels[name] = label
         return self.root / name
 
-    def assemble(self, label: str, files: Mapping[str, Path], *, hard: bool = True) -> Path:
-        """A folder of links to `files`, which are keyed by their path in it. A hard link changes a file's metadata."""
+    def assemble(self, label: str, files: Mapping[str, Blob | Path]) -> Path:
+        """A new folder with `files`, which are keyed by their path in it."""
         folder = self.reserve(label)
         folder.mkdir()
-        for path, content in files.items():
-            link = folder / path
-            link.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                link.hardlink_to(content) if hard else link.symlink_to(content)
-            except OSError:  # The file system has no hard links.
-                link.symlink_to(content)
+        self.place(folder, files)
         return folder
+
+    def place(self, folder: Path, files: Mapping[str, Blob | Path]) -> None:
+        """As links, or as stand-ins for what is in a bucket."""
+        room = _FETCHED_BYTES
+        for name in sorted(files, key=lambda name: not name.endswith(".json")):
+            path, content = folder / name, files[name]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, Path):  # A hard link would change the metadata of someone's own file.
+                path.symlink_to(content)
+            elif isinstance(source := self.blobs.locate(content), Path):
+                _link(path, source)
+            elif "/" not in name and not is_weight_file(name) and content.size <= room:
+                # transformers opens configs and tokenizers by their paths.
+                room -= max(content.size, BLOCK_SIZE)
+                with path.open("xb") as file:
+                    file.writelines(self.blobs.read(content, 0, content.size))
+            else:
+                stand_in = {make_stand_in(path): source}
+                self.stand_ins |= stand_in
+                mount(stand_in)
 
     def describe(self, folder: Path, code_date: datetime.date | None = None) -> Inspection | str:
         """A sound checkpoint's architecture, or the reason that it cannot be told yet."""
@@ -86,14 +114,23 @@ def name_fields(text: str) -> str:
     return _FLAGS.sub(lambda match: f"`{match[1].replace('-', '_')}`", text)
 
 
+def _link(path: Path, source: Path) -> None:
+    try:
+        path.hardlink_to(source)
+    except OSError:  # The file system has no hard links.
+        path.symlink_to(source)
+
+
 @contextmanager
-def open_workspace(scratch: Path) -> Iterator[Workspace]:
-    """Refusals that leave the block name no path of the server."""
-    workspace = Workspace(Path(tempfile.mkdtemp(dir=scratch)))
+def open_workspace(scratch: Path, blobs: BlobStore) -> Iterator[Workspace]:
+    """Its folder's name is unique among all machines. Refusals that leave the block name no path of the server."""
+    workspace = Workspace(scratch / secrets.token_hex(16), blobs)
+    workspace.root.mkdir()
     try:
         yield workspace
     except BlockportError as error:
         workspace.relabel_error(error)
         raise
     finally:
+        unmount(workspace.stand_ins)
         shutil.rmtree(workspace.root, ignore_errors=True)

@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "legacy-hybrid"
 EXAMPLE_LOGITS = ROOT / "examples" / "legacy-hybrid-logits.safetensors"
@@ -34,6 +36,11 @@ class Fixture:
 
     def __str__(self):
         return self.name
+
+
+def lacking(reason):
+    """Skip a test that needs something which is not here. CI has everything, so there it fails."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 def fixture(name):

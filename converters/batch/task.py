@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 import blockport
 from blockport.converters.convert import Progress, write_checkpoint
+from blockport.converters.destination import Folder
 from blockport.converters.formats import registry
 from blockport.converters.formats.folder import is_weight_file
 from blockport.converters.options import ConvertOptions
@@ -90,15 +91,8 @@ def perform(task: Task, progress: Progress) -> BatchItem:
         if task.dry_run:
             warnings = make_plan(checkpoint, task.options).output.checkpoint.ledger.warnings
             return task.item(status="ready", destination=task.destination, warnings=warnings, **origin)
-        report = write_checkpoint(
-            checkpoint,
-            Path(task.destination),
-            task.options,
-            source=Path(task.source),
-            overwrite=task.overwrite,
-            progress=progress,
-            fingerprint=task.fingerprint,
-        )
+        destination = Folder(Path(task.destination), task.overwrite, task.fingerprint)
+        report = write_checkpoint(checkpoint, destination, task.options, progress=progress)
     except BlockportError as error:
         return task.item(status="failed", error=str(error), **origin)
     return task.item(

@@ -16,7 +16,7 @@ from blockport.converters.tensors.dtypes import BY_CODE, DType
 from blockport.converters.tensors.lazy import LazyTensor, matrix_shape
 from blockport.converters.tensors.nodes import Held
 from blockport.converters.tensors.source import Extent, SourceFile, unreadable
-from blockport.errors import CheckpointError
+from blockport.errors import CheckpointError, UnavailableError
 
 _TYPES = {dtype.name: dtype for dtype in BY_CODE.values()}
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -26,17 +26,20 @@ def read_pickle(path: Path) -> Weights:
     """Tensors that lie in the archive row by row become byte ranges, so they stream like those of safetensors."""
     file = SourceFile.at(path)
     try:
-        with path.open("rb") as stream:
+        with file.open() as stream:
             if stream.read(8) == b"version ":
                 raise CheckpointError(f"{path}: expected weights, found a Git LFS pointer; run `git lfs pull`.")
             records = _records(stream)
+            stream.seek(0)
+            outline = _load(stream if file.remote else path, path, map_location="meta") if records else {}
+            found = {name: _located(file, name, tensor, records) for name, tensor in outline.items()}
+            if found and all(found.values()):
+                return {name: tensor for name, tensor in found.items() if tensor}
+            stream.seek(0)
+            mapped = bool(records) and not file.remote
+            loaded = _load(stream if file.remote else path, path, map_location="cpu", mmap=mapped)
     except OSError as error:
         raise unreadable(path, error) from None
-    outline = _load(path, path, map_location="meta") if records else {}
-    found = {name: _located(file, name, tensor, records) for name, tensor in outline.items()}
-    if found and all(found.values()):
-        return {name: tensor for name, tensor in found.items() if tensor}
-    loaded = _load(path, path, map_location="cpu", mmap=bool(records))
     return {name: found.get(name) or _held(path, name, tensor) for name, tensor in loaded.items()}
 
 
@@ -50,6 +53,8 @@ def _load(source: Path | IO[bytes], name: object, **options: Any) -> dict[str, T
     try:
         with warnings.catch_warnings(action="ignore"):
             state = torch.load(source, weights_only=True, **options)
+    except UnavailableError:
+        raise
     except pickle.UnpicklingError:
         raise CheckpointError(
             f"{name}: expected only tensors, found damage or objects that would need code to be run, which it never is."

@@ -25,6 +25,8 @@ from blockport.converters.parity.recorded import judge
 from blockport.converters.parity.running import Runner, embed, logit_chunks
 from blockport.converters.parity.session import Session, is_out_of_memory
 from blockport.converters.report import Check
+from blockport.converters.tensors.source import SourceFile
+from blockport.errors import UnavailableError
 from blockport.model.config.section import known
 
 WHOLE_MODEL_BYTES = 256 << 20
@@ -50,6 +52,8 @@ def check_stock(checkpoint: Checkpoint, role: str, session: Session, *, must_loa
         if (model_type := read_document(folder / "config.json").get("model_type")) not in transformers.CONFIG_MAPPING:
             return Check(status="skipped", detail=f"{library} is too old to know {model_type}, the type of {role}.")
         offloaded = 4 * sum(tensor.size for tensor in checkpoint.tensors.values()) > WHOLE_MODEL_BYTES
+        # transformers opens files by their paths, which a remote one does not have.
+        offloaded = offloaded or any(SourceFile.at(path).remote for path in folder.iterdir() if path.is_file())
         try:
             model, loading = _load(checkpoint, offloaded)
         except _RefusedError as error:
@@ -97,7 +101,7 @@ def _their_code(ours: Callable[[], bool] = lambda: False) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers raises any type for a checkpoint that it dislikes.
-        if ours() or is_out_of_memory(error):
+        if ours() or is_out_of_memory(error) or isinstance(error, UnavailableError):
             raise
         raise _RefusedError(f"{type(error).__name__}: {' '.join(str(error).split()):.300}") from None
 

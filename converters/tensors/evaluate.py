@@ -57,10 +57,13 @@ class Evaluator:
         self._files.close()
 
     def bits(self, tensor: LazyTensor) -> Bits:
-        out = np.empty((tensor.node.rows, tensor.node.columns), bits_type(tensor.dtype))
+        return self.rectangle(tensor.node, 0, 0, tensor.node.rows, tensor.node.columns).reshape(tensor.shape)
+
+    def rectangle(self, node: Node, row: int, column: int, height: int, width: int) -> Bits:
+        out = np.empty((height, width), bits_type(node.dtype))
         if out.size:
-            self.fill(tensor.node, 0, 0, out)
-        return out.reshape(tensor.shape)
+            self.fill(node, row, column, out)
+        return out
 
     def values(self, tensor: LazyTensor) -> Floats:
         return decode(self.bits(tensor), tensor.dtype)

@@ -1,7 +1,7 @@
 """The expressions behind lazy tensors. Each node is a matrix; `algebra` builds them and `evaluate` computes them."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from blockport.converters.tensors.dtypes import DType
@@ -27,6 +27,9 @@ class Node:
     @property
     def children(self) -> tuple["Node", ...]:
         return ()
+
+    def with_children(self, children: Sequence["Node"]) -> "Node":
+        return self
 
     def walk(self) -> Iterator["Node"]:
         """All nodes of the expression, inputs first."""
@@ -75,6 +78,9 @@ class Joined(Node):
     def children(self) -> tuple[Node, ...]:
         return self.parts
 
+    def with_children(self, children: Sequence[Node]) -> Node:
+        return replace(self, parts=tuple(children))
+
 
 @dataclass(frozen=True, slots=True)
 class Flattened(Node):
@@ -86,6 +92,9 @@ class Flattened(Node):
     def children(self) -> tuple[Node, ...]:
         return self.parts
 
+    def with_children(self, children: Sequence[Node]) -> Node:
+        return replace(self, parts=tuple(children))
+
 
 @dataclass(frozen=True, slots=True)
 class Derived(Node):
@@ -94,6 +103,9 @@ class Derived(Node):
     @property
     def children(self) -> tuple[Node, ...]:
         return (self.source,)
+
+    def with_children(self, children: Sequence[Node]) -> Node:
+        return replace(self, source=children[0])
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,3 +148,6 @@ class LowRankSum(Derived):
     @property
     def children(self) -> tuple[Node, ...]:
         return (self.source, self.up, self.down)
+
+    def with_children(self, children: Sequence[Node]) -> Node:
+        return replace(self, source=children[0], up=children[1], down=children[2])

@@ -52,7 +52,7 @@ def read_header(path: Path) -> Header:
 
 def _read_text(file: SourceFile) -> bytes:
     try:
-        with file.path.open("rb") as stream:
+        with file.open() as stream:
             prefix = stream.read(_LENGTH.size)
             if prefix == b"version ":
                 raise _MalformedError("expected weights, found a Git LFS pointer; run `git lfs pull`")

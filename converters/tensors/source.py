@@ -1,12 +1,14 @@
 """Byte ranges of source files."""
 
+import io
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from blockport.converters.tensors.remote import Remote, RemoteStream, behind
 from blockport.errors import CheckpointError
 
 _OPEN_FILES = 32
@@ -19,6 +21,7 @@ class SourceFile:
     path: Path
     size: int
     modified: int
+    remote: Remote | None = field(default=None, compare=False)
 
     @classmethod
     def at(cls, path: Path) -> Self:
@@ -30,7 +33,11 @@ class SourceFile:
             raise unreadable(path, error) from None
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{path}: expected a file, found something else.")
-        return cls(path, status.st_size, status.st_mtime_ns)
+        remote = behind(status)
+        return cls(path, remote.size if remote else status.st_size, status.st_mtime_ns, remote)
+
+    def open(self) -> io.BufferedReader:
+        return io.BufferedReader(RemoteStream(self.remote)) if self.remote else self.path.open("rb")
 
     def changed(self) -> CheckpointError:
         return CheckpointError(f"{self.path} changed while it was being read. Wait for its writer to finish.")
@@ -90,6 +97,9 @@ class OpenFiles:
         return self._descriptors[file.path]
 
     def read(self, file: SourceFile, offset: int, into: memoryview) -> None:
+        if file.remote:
+            file.remote.read(offset, into)
+            return
         descriptor = self.descriptor(file)
         try:
             while into:

@@ -13,9 +13,8 @@ from blockport.service.bodies import as_file
 from blockport.service.errors import ConflictError, NoFileError, UploadError
 from blockport.service.hub import xet
 from blockport.service.hub.files import EMPTY
-from blockport.service.workspace import open_workspace
+from blockport.service.storage.blobs import Blob
 from blockport.service.zoo import retention
-from blockport.service.zoo.blobs import Blob, stage
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.commits import commit
 from blockport.service.zoo.names import ModelName, clean_path
@@ -93,7 +92,7 @@ class _Changes:
 def receive_commit(zoo: Zoo, caller: Caller, model: ModelName, body: Iterator[bytes]) -> Revision:
     zoo.model(model)
     changes = _Changes()
-    with open_workspace(zoo.data.scratch) as workspace:
+    with zoo.data.staging() as workspace:
         for number, line in enumerate(_read_lines(zoo, body)):
             # A commit may delete every file and add as many.
             zoo.limits.check("max_files", number // 2)
@@ -102,7 +101,7 @@ def receive_commit(zoo: Zoo, caller: Caller, model: ModelName, body: Iterator[by
             elif (path := clean_path(line.value.path)) is None:
                 continue
             elif isinstance(line, _InlineLine):
-                changes.steps.append((path, stage(workspace.root / f"inline-{number}", [line.value.content])))
+                changes.steps.append((path, workspace.stage([line.value.content])))
             elif isinstance(line, _UploadedLine):
                 changes.steps.append((path, _uploaded(zoo, caller, model, path, line.value.oid)))
             else:

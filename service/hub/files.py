@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy.orm import Session
 
 from blockport.service.errors import NoFileError
-from blockport.service.zoo.blobs import git_hash
+from blockport.service.storage.blobs import Blob, git_hash
 from blockport.service.zoo.catalogue import Zoo, find_file, find_model, find_newest, find_revision
 from blockport.service.zoo.names import MAIN, ModelName
 from blockport.service.zoo.tables import FileRow, RevisionRow
@@ -24,6 +24,7 @@ class HubFile:
     size: int
     sha256: str
     git_sha1: str | None
+    content: Blob
 
     @property
     def etag(self) -> str:
@@ -96,4 +97,4 @@ def _find(session: Session, model: ModelName, revision: str) -> RevisionRow | No
 
 
 def _file(row: FileRow) -> HubFile:
-    return HubFile(row.path, row.blob.size, row.sha256, row.blob.git_sha1)
+    return HubFile(row.path, row.blob.size, row.sha256, row.blob.git_sha1, row.blob.content)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from blockport.service.access.guard import Access, TheCaller
 from blockport.service.hub.files import EMPTY, Json, locate, snapshot
 from blockport.service.paging import MAX_PAGE, PageRequest
-from blockport.service.zoo.downloads import BlobResponse
+from blockport.service.zoo.downloads import file_response
 from blockport.service.zoo.names import MAIN
 from blockport.service.zoo.routes import Name, TheZoo
 from blockport.service.zoo.schemas import Model, Parity, RevisionSummary, Search, Term
@@ -116,10 +116,10 @@ def describe_paths(zoo: TheZoo, model: Name, revision: str, paths: Annotated[lis
 
 
 @router.api_route("/{owner}/{name}/resolve/{revision}/{path:path}", methods=["GET", "HEAD"])
-def resolve(zoo: TheZoo, model: Name, revision: str, path: str) -> Response:
+def resolve(zoo: TheZoo, model: Name, revision: str, path: str, request: Request) -> Response:
     commit, file = locate(zoo, model, revision, path)
-    response = BlobResponse(zoo.data.blobs.path(file.sha256), path)
-    response.headers.update({"X-Repo-Commit": commit, "ETag": f'"{file.etag}"'})
+    response = file_response(request, zoo.data.blobs, file.content, path, file.etag)
+    response.headers["X-Repo-Commit"] = commit
     return response
 
 

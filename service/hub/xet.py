@@ -15,8 +15,7 @@ from typing import Self
 from blockport.service.bodies import as_file
 from blockport.service.errors import TooLargeError, UploadError
 from blockport.service.hub.xet_format import Segment, chunk_offsets, read_chunk, read_shard
-from blockport.service.workspace import open_workspace
-from blockport.service.zoo.blobs import Blob, stage
+from blockport.service.storage.blobs import Blob
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.resumable import keep
@@ -59,14 +58,12 @@ class Session:
     def join(self, zoo: Zoo, model: ModelName, sha256: str) -> Blob:
         with zoo.data.parts.open(self.name, _FILE + sha256) as file:
             segments = [Segment(*fields) for fields in json.load(file)]
-        with open_workspace(zoo.data.scratch) as workspace:
+        with zoo.data.staging() as workspace:
             try:
-                blob = stage(workspace.root / "joined", self._chunks(zoo, segments))
-                keep(zoo, model, blob, sha256)
+                return keep(zoo, model, workspace.stage(self._chunks(zoo, segments)), sha256)
             except UploadError:
                 self.forget(zoo, sha256)  # Or it could be found again in place of a sound upload.
                 raise
-        return Blob(blob.size, blob.sha256)
 
     def forget(self, zoo: Zoo, sha256: str) -> None:
         zoo.data.parts.drop(self.name, _FILE + sha256)

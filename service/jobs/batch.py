@@ -10,7 +10,7 @@ from blockport.service.jobs import rows
 from blockport.service.jobs.batch_plan import Planned, plan_children
 from blockport.service.jobs.folders import Roots
 from blockport.service.jobs.requests import BatchRequest
-from blockport.service.jobs.runner import Publish, Run
+from blockport.service.jobs.run import Publish, Run
 from blockport.service.jobs.schemas import BatchEntry, BatchResult, ConversionResult, Job
 from blockport.service.jobs.tables import JobRow
 

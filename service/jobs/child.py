@@ -1,111 +1,118 @@
-"""Calling a function in a process of its own, which can be killed and which dies with its parent.
+"""Calling a function in a process of its own, which can be killed and which dies with its parent."""
 
-Run as a module, this is that process. multiprocessing's own would import the whole server again, or fork its threads.
-"""
-
-import contextlib
-import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
+import psutil
+
 from blockport.errors import BlockportError
 from blockport.service.errors import WorkerLostError
+from blockport.service.jobs.nursery import Nursery
 
 T = TypeVar("T")
-ReportProgress = Callable[[str, int, int], None]
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 0.5
 
 
-def call_in_child(function: Callable[[ReportProgress], T], on_progress: ReportProgress, check: Callable[[], None]) -> T:
-    """Return or raise what `function` does. `check` is called often, and ends the child by raising."""
+class Parent:
+    """What a child can say. Any of its threads may."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._lock = threading.Lock()
+        self._stage = ""
+        self._sent_at = 0.0
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        """Passes on the start of each stage, and little after, since each message is a database write."""
+        with self._lock:
+            if stage != self._stage or time.monotonic() - self._sent_at >= _PROGRESS_SECONDS:
+                self._stage, self._sent_at = stage, time.monotonic()
+                self._connection.send(("progress", (stage, done, total)))
+
+    def ask(self, *question: object) -> Any:
+        """Waits for the supervisor's `answer`."""
+        with self._lock:
+            self._connection.send(("asked", question))
+            return self._connection.recv()
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    """Any of these ends the child by raising."""
+
+    check: Callable[[int], None] = lambda _: None
+    """Called often, with the bytes of memory that the child holds."""
+    report: Callable[[str, int, int], None] = lambda *_: None
+    answer: Callable[..., object] = lambda *_: None
+
+
+def call_in_child(nursery: Nursery, function: Callable[[Parent], T], supervisor: Supervisor) -> T:
+    """Return or raise what `function` does. It and its result must pickle."""
     ours, theirs = Pipe()
     with ours:
         with theirs:
-            # In a group of its own the child does not get the terminal's Ctrl-C: the parent decides when it ends.
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
+            pid = nursery.fork(theirs)
         try:
-            ours.send(function)
-            result: T = _supervise(ours, on_progress, check)
+            ours.send(partial(_call, function))
+            kind, value = _supervise(ours, pid, supervisor)
         except (EOFError, ConnectionError):
-            raise WorkerLostError(_describe_death(child.wait())) from None
+            kind = "died"
         finally:
-            child.kill()
-            child.wait()
+            status = nursery.end(pid)
+    if kind == "died":
+        raise WorkerLostError(_describe_death(status))
+    if kind == "raised":
+        raise value
+    result: T = value
     return result
 
 
-def _supervise(connection: Connection, on_progress: ReportProgress, check: Callable[[], None]) -> Any:
+def _supervise(connection: Connection, pid: int, supervisor: Supervisor) -> tuple[str, Any]:
+    checked_at = time.monotonic()
     while True:
-        check()
-        if not connection.poll(_POLL_SECONDS):
-            continue
-        kind, value = connection.recv()
-        if kind == "returned":
-            return value
-        if kind == "raised":
-            raise value
-        on_progress(*value)
+        kind, value = connection.recv() if connection.poll(_POLL_SECONDS) else ("silent", ())
+        if kind in ("returned", "raised"):
+            return kind, value
+        if kind == "asked":
+            connection.send(supervisor.answer(*value))
+        elif kind == "progress":
+            supervisor.report(*value)
+        if time.monotonic() - checked_at >= _POLL_SECONDS:
+            supervisor.check(_memory_of(pid))
+            checked_at = time.monotonic()
+
+
+def _memory_of(pid: int) -> int:
+    """Without the pages of mapped files, such as torch's libraries, which the system can drop."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def _describe_death(status: int) -> str:
     if status == -signal.SIGKILL:
         return "The job's process was killed. The usual cause is that the machine ran out of memory."
     how = f"signal {-status}" if status < 0 else f"exit status {status}"
-    return f"The job's process ended with {how}. The server's log may say why."
+    return f"The job's process ended with {how}. The worker's log may say why."
 
 
-class _ProgressSender:
-    """Passes on the start and end of each stage, and little between, since each message is a database write."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._lock = threading.Lock()
-        self._last: tuple[str, int, int] = ("", 0, 0)
-        self._sent_at = 0.0
-
-    def __call__(self, stage: str, done: int, total: int) -> None:
-        with self._lock:
-            due = stage != self._last[0] or done == total or time.monotonic() - self._sent_at >= _PROGRESS_SECONDS
-            if due and (stage, done, total) != self._last:
-                self._last, self._sent_at = (stage, done, total), time.monotonic()
-                self._connection.send(("progress", self._last))
-
-
-def _exit_with_parent(connection: Connection) -> None:
-    # The parent sends nothing more, so the pipe becomes readable only by closing.
-    connection.poll(None)
-    os._exit(1)
-
-
-def _main(connection: Connection) -> None:
-    # A service manager signals every process at once, and the job should then go back in the queue, not fail.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    function = connection.recv()
-    threading.Thread(target=_exit_with_parent, args=[connection], daemon=True).start()
+def _call(function: Callable[[Parent], object], connection: Connection) -> None:
     try:
-        outcome = ("returned", function(_ProgressSender(connection)))
+        outcome = ("returned", function(Parent(connection)))
     except (BlockportError, OSError) as error:
         outcome = ("raised", error)
     except Exception:
         # As text, because unpickling another library's exception would import that library into the server.
         outcome = ("raised", RuntimeError(traceback.format_exc()))
     connection.send(outcome)
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):  # The parent is gone.
-        _main(Connection(int(sys.argv[1])))

@@ -4,14 +4,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
+from blockport.errors import BlockportError
 from blockport.service.database import Database
+from blockport.service.errors import WorkerLostError
 from blockport.service.jobs import rows
+from blockport.service.jobs.rows import Ticket
 from blockport.service.jobs.schemas import Job, Progress, Result
 from blockport.service.jobs.tables import JobRow
+from blockport.service.jobs.tallies import tally
 from blockport.service.problems import Problem
+
+MAX_CRASHES = 3
 
 
 class ClaimLostError(Exception):
@@ -25,6 +31,8 @@ class Claim:
     database: Database
     job: Job
     run: str
+    faults: int
+    request_id: str | None
 
     def check(self) -> None:
         with self.database.read() as session:
@@ -32,8 +40,12 @@ class Claim:
                 raise ClaimLostError
 
     def report(self, progress: Progress) -> None:
-        with self.edit() as (_, row):
-            row.progress = progress.model_dump(mode="json")
+        change = (
+            update(JobRow).filter_by(id=self.job.id, run=self.run).values(progress=progress.model_dump(mode="json"))
+        )
+        with self.database.write() as session:
+            if session.scalar(change.returning(JobRow.serial)) is None:
+                raise ClaimLostError
 
     def succeed(self, publish: Callable[[Session], Result]) -> Problem | None:
         """Whatever `publish` writes is committed together with the job's result, and so exactly once.
@@ -45,26 +57,51 @@ class Claim:
             problem = result.problem()
             row.result = result.model_dump(mode="json")
             row.error = None if problem is None else problem.model_dump(mode="json")
+            row.progress = row.progress and row.progress | {"done": row.progress["total"]}
             rows.finish(session, row, "succeeded" if problem is None else "failed")
         return problem
 
     def fail(self, error: Exception) -> None:
         with self.edit() as (session, row):
-            record_failure(session, row, error)
+            _record_failure(session, row, error)
 
-    def release(self) -> None:
+    def release(self) -> Ticket:
+        """Put the job back as if it had not started."""
         with self.edit() as (_, row):
-            rows.requeue(row)
+            return rows.requeue(row)
+
+    def crash(self, reason: str) -> Ticket | None:
+        with self.edit() as (session, row):
+            return record_crash(session, row, reason)
+
+    def postpone(self, error: BlockportError) -> Ticket:
+        """Put the job back after a fault that may pass."""
+        with self.edit() as (session, row):
+            row.faults += 1
+            tally(session, "job_setbacks", "fault")
+            return rows.requeue(row, str(error))
 
     @contextmanager
     def edit(self) -> Iterator[tuple[Session, JobRow]]:
         with self.database.write() as session:
-            row = session.scalars(select(JobRow).filter_by(id=self.job.id)).one()
+            row = session.scalars(select(JobRow).filter_by(id=self.job.id).with_for_update(key_share=True)).one()
             if row.run != self.run:
                 raise ClaimLostError
             yield session, row
 
 
-def record_failure(session: Session, row: JobRow, error: Exception) -> None:
+def record_crash(session: Session, row: JobRow, reason: str) -> Ticket | None:
+    """Put the job back, or park it if this keeps happening."""
+    tally(session, "job_setbacks", "crash")
+    # A parent that only waits for its children cannot have been the cause.
+    row.crashes += row.entries is None
+    if row.crashes < MAX_CRASHES:
+        return rows.requeue(row, reason)
+    parked = f"A process died {row.crashes} times while it ran this job, so the job was not started again. {reason}"
+    _record_failure(session, row, WorkerLostError(parked))
+    return None
+
+
+def _record_failure(session: Session, row: JobRow, error: Exception) -> None:
     row.error = Problem.of(error).model_dump(mode="json")
     rows.finish(session, row, "failed")

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 from sqlalchemy import select
@@ -15,16 +14,16 @@ from blockport.converters.convert import run_conversion
 from blockport.converters.report import ConversionReport
 from blockport.errors import MissingDependencyError, require_torch
 from blockport.service.access.caller import Caller
-from blockport.service.jobs.conversion_work import convert_and_hash
+from blockport.service.jobs.conversion_work import IntoStore, convert
 from blockport.service.jobs.folders import Roots
 from blockport.service.jobs.requests import ConversionFields, ConversionRequest
 from blockport.service.jobs.rows import Submission
-from blockport.service.jobs.runner import Publish, Run
+from blockport.service.jobs.run import Publish, Run
 from blockport.service.jobs.schemas import ConversionResult
-from blockport.service.workspace import Workspace, open_workspace
+from blockport.service.jobs.shards import finished_shards, keep_shard
 from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest
 from blockport.service.zoo.names import ModelName, parse_reference
-from blockport.service.zoo.publishing import Derivation, Draft, publish, publish_copy
+from blockport.service.zoo.publishing import Derivation, Draft, ensure_model, publish, publish_copy
 from blockport.service.zoo.schemas import Revision
 from blockport.service.zoo.tables import ModelRow, RevisionRow
 
@@ -46,12 +45,13 @@ def plan_conversion(zoo: Zoo, caller: Caller, request: ConversionRequest) -> Sub
     with zoo.data.database.read() as session:
         known = _find_output(session, caller, destination, recipe) is not None
     if not known:
-        with open_workspace(zoo.data.scratch) as workspace:
-            folder = zoo.check_out(source, workspace)
-            tokenizer = check_out(zoo, workspace, request.tokenizer) if request.tokenizer else None
+        with zoo.data.workspace() as workspace:
+            folder = zoo.check_out(source.reference, workspace)
+            tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
             # Looking for the device would import torch, so that is left to the job.
             options = request.options.model_copy(update={"device": "cpu"})
-            run_conversion(folder, workspace.reserve(request.destination), options, tokenizer=tokenizer, dry_run=True)
+            output = IntoStore(workspace, workspace.reserve(request.destination))
+            run_conversion(folder, output, options, tokenizer=tokenizer, dry_run=True)
     return Submission(
         "conversion",
         request,
@@ -82,10 +82,6 @@ def readable(zoo: Zoo, caller: Caller, reference: str) -> Revision:
     model, revision = parse_reference(reference)
     caller.require("read", model.owner)
     return zoo.revision(model, revision)
-
-
-def check_out(zoo: Zoo, workspace: Workspace, reference: str) -> Path:
-    return zoo.check_out(zoo.revision(*parse_reference(reference)), workspace)
 
 
 def recipe_of(request: ConversionRequest, fingerprint: str | None = None) -> str:
@@ -127,24 +123,25 @@ def run_conversion_job(roots: Roots, run: Run) -> Publish:
     if request.source.startswith("/"):
         place = roots.folder(request.source)
         recipe, source = recipe_of(request, survey(place, request.options)[1]), roots.label(place)
-        folder = workspace.assemble(source, roots.files(place), hard=False)
+        folder = workspace.assemble(source, roots.files(place))
     else:
-        recipe, source, folder = recipe_of(request), request.source, check_out(zoo, workspace, request.source)
-    tokenizer = check_out(zoo, workspace, request.tokenizer) if request.tokenizer else None
+        recipe, source, folder = recipe_of(request), request.source, zoo.check_out(request.source, workspace)
+    tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
     destination = workspace.reserve(request.destination)
-    output = run.in_child(partial(convert_and_hash, folder, destination, tokenizer, request.options))
+    work = partial(convert, workspace, folder, destination, tokenizer, request.options, finished_shards(run, recipe))
+    output = run.in_child(work, partial(keep_shard, run, recipe))
 
-    report = workspace.relabel(output.report)
-    report = report.model_copy(update={"warnings": report.warnings + run.job.warnings})
+    report = output.report.model_copy(update={"warnings": output.report.warnings + run.job.warnings})
     draft = Draft(
         ModelName.parse(request.destination),
         output.files,
-        workspace.describe(destination),
+        output.architecture,
         derivation=Derivation(source, request.tokenizer, request.options, recipe, report),
     )
 
     def publish_once(session: Session) -> ConversionResult:
         # The children of batches share no job, so an equal conversion may have ended while this one ran.
+        ensure_model(session, draft.model)
         newest = find_newest(session, draft.model)
         return _result(
             describe_revision(newest) if newest and newest.recipe == recipe else publish(zoo, session, draft)

@@ -1,41 +1,70 @@
 """The part of a conversion job that runs in the child process. It imports no web framework and no database."""
 
-import hashlib
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from blockport.converters.convert import run_conversion
 from blockport.converters.options import ConvertOptions
-from blockport.converters.report import REPORT_FILE, ConversionReport
-from blockport.service.jobs.child import ReportProgress
-from blockport.service.zoo.blobs import BLOCK_SIZE, StagedBlob
+from blockport.converters.plan import Plan
+from blockport.converters.report import ConversionReport, Inspection
+from blockport.converters.tensors.tasks import content_size
+from blockport.service.jobs.child import Parent
+from blockport.service.storage.blobs import Blob, StagedBlob
+from blockport.service.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class IntoStore:
+    """Writes one file after another into the store, and gives the checks a folder that refers to them."""
+
+    workspace: Workspace
+    path: Path
+    finished: Mapping[str, Blob] = field(default_factory=dict)
+    """The shards that an earlier run of the same conversion wrote."""
+    keep: Callable[[str, StagedBlob], Blob] = lambda _, blob: blob
+    """Records a shard for a later run."""
+    files: dict[str, Blob] = field(default_factory=dict)
+
+    def check(self, source: Path | None, size: int) -> None:
+        """The store tells whether it has room as each file is written."""
+
+    @contextmanager
+    def open(self) -> Iterator[Path]:
+        self.path.mkdir()
+        yield self.path
+
+    def write(self, plan: Plan, folder: Path, advance: Callable[[int], None]) -> None:
+        for name, content in plan.contents.items():
+            if (done := self.finished.get(name)) and done.size == content_size(content):
+                self.files[name] = done
+                advance(done.size)
+                continue
+            blob = self.workspace.blobs.stage_content(self.workspace.root, content, advance)
+            self.files[name] = self.keep(name, blob) if name in plan.files.shards else blob
+        self.workspace.place(folder, self.files)
+
+    def keep_report(self, report: ConversionReport, folder: Path) -> None:
+        """It goes beside the revision: it has timings, and equal conversions should have equal content."""
 
 
 @dataclass(frozen=True)
 class Output:
     report: ConversionReport
-    files: dict[str, StagedBlob]
+    files: dict[str, Blob]
+    architecture: Inspection | str
 
 
-def convert_and_hash(
-    source: Path, destination: Path, tokenizer: Path | None, options: ConvertOptions, progress: ReportProgress
+def convert(
+    workspace: Workspace,
+    source: Path,
+    destination: Path,
+    tokenizer: Path | None,
+    options: ConvertOptions,
+    finished: Mapping[str, Blob],
+    parent: Parent,
 ) -> Output:
-    report = run_conversion(source, destination, options, tokenizer=tokenizer, progress=progress)
-    # The report is kept beside the revision: it has timings, and equal conversions should have equal content.
-    (destination / REPORT_FILE).unlink()
-    return Output(report, hash_folder(destination, progress))
-
-
-def hash_folder(folder: Path, progress: ReportProgress) -> dict[str, StagedBlob]:
-    sizes = {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
-    done, total = 0, sum(sizes.values())
-    files = {}
-    for path in sizes:
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(BLOCK_SIZE):
-                digest.update(block)
-                done += len(block)
-                progress("storing", done, total)
-        files[path.relative_to(folder).as_posix()] = StagedBlob.at(path, digest.hexdigest())
-    return files
+    output = IntoStore(workspace, destination, finished, parent.ask)
+    report = run_conversion(source, output, options, tokenizer=tokenizer, progress=parent.report)
+    return Output(workspace.relabel(report), output.files, workspace.describe(destination))

@@ -1,126 +1,122 @@
-"""The durable queue. This is the only module that knows DBOS.
+"""Starting and stopping jobs, and seeing to it that none is lost between the table, the queue and the workers."""
 
-DBOS decides when a job runs, and runs it again after a crash. It is given only ids: what a job is and how it ended
-are in our own table.
-"""
-
-import contextvars
+import logging
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import get_args
-
-from dbos import DBOS, DBOSPortableJSONSerializer, SetEnqueueOptions, SetWorkflowID
 
 from blockport.service.access.caller import Caller
-from blockport.service.database import Database
+from blockport.service.jobs.queue import JobQueue, open_queue
 from blockport.service.jobs.rows import Submission
 from blockport.service.jobs.runner import Runner
 from blockport.service.jobs.schemas import Job, Queue
 from blockport.service.jobs.store import JobStore
-from blockport.service.jobs.workers import announced
+from blockport.service.logs import labelled
+from blockport.service.periodic import repeating
+from blockport.service.storage.base import Storage
+from blockport.service.zoo.retention import free_unused
 
-_WORKER_ID = "embedded"
-# DBOS resumes only the workflows of its own version, which by default is a hash of the code. This value and the names
-# of the workflow and its step are stored, so they stay the same from release to release.
-_WORKFLOW_VERSION = "1"
-_LAUNCH_SECONDS = 60
-_LIVE = ("ENQUEUED", "PENDING")
+_logger = logging.getLogger(__name__)
+_CLEANUP_SECONDS = 10
+_CHECKED_AT_ONCE = 500
+"""From the front of the queue. A job further back is looked at by the time that it would run."""
 
 
 @dataclass(frozen=True)
 class Engine:
     _runner: Runner
-    _workflow: Callable[[str, int], None]
-    _served: Collection[Queue]
+    _queue: JobQueue
 
     @property
     def store(self) -> JobStore:
-        return self._runner.store
+        return self._runner.workshop.store
+
+    @property
+    def _data(self) -> Storage:
+        return self._runner.workshop.zoo.data
 
     def submit(self, caller: Caller, submission: Submission) -> Job:
-        job = self.store.create(caller, submission)
-        return self.enqueue(job) if job.status == "queued" else job
+        return self._enqueue(self.store.create(caller, submission))
 
     def retry(self, caller: Caller, job_id: str) -> Job:
-        return self.enqueue(self.store.retry(caller, job_id))
+        return self._enqueue(self.store.retry(caller, job_id))
 
     def cancel(self, caller: Caller, job_id: str) -> Job:
-        # DBOS need not be told: a run watches the job's row, and one that has yet to start finds nothing to do.
-        children = self.store.unfinished(job_id)
+        """Its process and files are gone on return if it ran here, and within a second if it ran elsewhere."""
+        # The queue need not be told: a run watches the job's row, and one that has yet to start finds nothing to do.
+        before = self.store.running()
         job = self.store.cancel(caller, job_id)
-        self._runner.wait_until_ended([job, *children])
+        ended = {each[0] for each in before} - {each[0] for each in self.store.running()}
+        self._runner.wait_until(ended.isdisjoint, _CLEANUP_SECONDS)
+        free_unused(self._data)
         return job
 
-    def enqueue(self, job: Job) -> Job:
-        """See to it that the job's present attempt has a live workflow."""
-        workflow_id = f"{job.id}-{job.attempt}"
-        known = DBOS.get_workflow_status(workflow_id)
-        if known is not None:
-            if known.status in _LIVE:
-                return job
-            DBOS.delete_workflow(workflow_id)
-        # The lower number goes first, so a single job does not wait for the whole of a large batch.
-        with SetWorkflowID(workflow_id), SetEnqueueOptions(priority=2 if job.parent else 1):
-            DBOS.enqueue_workflow(job.queue, self._workflow, job.id, job.attempt)
-        if job.queue in self._served:
-            DBOS.wake_queue(job.queue)
+    def _enqueue(self, job: Job) -> Job:
+        with labelled(job_id=job.id):
+            _logger.info("The %s is %s", job.kind, job.status)
+            try:
+                for ticket in self.store.queued(job_id=job.id):
+                    self._queue.put(ticket)
+            except Exception as error:  # The job has been recorded, so `rescue` will queue it.
+                _logger.warning("The job could not be queued yet: %s", error)
         return job
+
+    def rescue(self) -> None:
+        """Find the jobs that nobody is going to finish. Any number of processes may do this at once."""
+        presence, running = self._data.presence, self.store.running()
+        active = self._runner.active  # After the rows were read, so it has each job that this process has claimed.
+        for job_id, run, worker in running:
+            if worker == presence.id and job_id not in active:  # The database was down when the run ended.
+                self._take_back(job_id, run, None)
+        if not presence.takes_a_turn():
+            return
+        holders = self._queue.holders()
+        with self._data.database.read() as session:
+            dead = presence.dead_among(session, holders | {worker for _, _, worker in running})
+        for job_id, run, worker in running:
+            if worker in dead:
+                self._take_back(job_id, run, f"Its worker, {worker or 'the server'}, died or stopped answering.")
+        self._queue.take_back_from([holder for holder in holders if holder in dead])
+        for ticket, used in self._queue.astray(self.store.queued(limit=_CHECKED_AT_ONCE)):
+            if fresh := self.store.renew(ticket) if used else ticket:
+                self._queue.put(fresh)
+
+    def _take_back(self, job_id: str, run: str | None, crash: str | None) -> None:
+        if ticket := self.store.take_back(job_id, run, crash):
+            with labelled(job_id=job_id):
+                _logger.warning("The job goes back in the queue. %s", crash or "Its end could not be recorded.")
+            self._queue.put(ticket)
+
+    def drain(self, seconds: float, hurry: threading.Event) -> None:
+        """Start no more jobs. Those that have not ended in this time, or by `hurry`, go back in the queue."""
+        workshop = self._runner.workshop
+
+        def stop_in_time() -> None:
+            hurry.wait(seconds)
+            workshop.stopping.set()
+
+        if busy := len(self._runner.active):
+            _logger.info("Waiting up to %g s for %d running jobs", 0 if hurry.is_set() else seconds, busy)
+        workshop.draining.set()
+        threading.Thread(target=stop_in_time, daemon=True).start()
+        try:
+            self._queue.close(seconds + _CLEANUP_SECONDS if busy else 0)
+        finally:
+            workshop.stopping.set()
+            self._runner.wait_until(lambda active: not active, _CLEANUP_SECONDS)
 
 
 @contextmanager
-def start_engine(database: Database, runner: Runner, slots: Mapping[Queue, int]) -> Iterator[Engine]:
-    """DBOS is global to the process, so there can be one engine at a time.
-
-    It serves the queues in `slots`, each with that many jobs at once. Jobs of any other queue wait for another worker.
-    """
-    DBOS(
-        config={
-            "name": "blockport",
-            "system_database_url": database.engine.url.render_as_string(hide_password=False),
-            "application_version": _WORKFLOW_VERSION,
-            "executor_id": _WORKER_ID,
-            "serializer": DBOSPortableJSONSerializer(),
-            "log_level": "WARNING",
-        }
-    )
-
-    launched = threading.Event()
-
-    def enqueue_child(child: Job) -> None:
-        # A recovered parent can get here before DBOS has finished launching.
-        launched.wait(_LAUNCH_SECONDS)
-        # DBOS lets no step start a workflow, which it tells by the context.
-        contextvars.Context().run(engine.enqueue, child)
-
-    # A job's own failure is recorded in its row. The step fails only when even that cannot be written.
-    @DBOS.step(name="run_job", retries_allowed=True, max_attempts=10)
-    def step(job_id: str, attempt: int) -> None:
-        runner.run(job_id, attempt, enqueue_child)
-
-    # The store parks a job that keeps killing the server. DBOS would count orderly restarts too.
-    @DBOS.workflow(name="job", max_recovery_attempts=None)
-    def workflow(job_id: str, attempt: int) -> None:
-        step(job_id, attempt)
-
-    engine = Engine(runner, workflow, slots)
-    try:
-        DBOS.listen_queues(list(slots))
-        DBOS.launch()
-        for queue in get_args(Queue):
-            DBOS.register_queue(
-                queue,
-                worker_concurrency=slots.get(queue, 1),
-                polling_interval_sec=0.2,
-                on_conflict="always_update" if queue in slots else "never_update",
-            )
-        launched.set()
-        # A crash can fall between writing a job's row and queueing it.
-        for job in runner.store.unfinished():
-            engine.enqueue(job)
-        with announced(database, _WORKER_ID, list(slots)):
-            yield engine
-    finally:
-        runner.stop()
-        DBOS.destroy(destroy_registry=True)
+def start_engine(
+    runner: Runner, slots: Mapping[Queue, int], drain_seconds: float, hurry: threading.Event
+) -> Iterator[Engine]:
+    data = runner.workshop.zoo.data
+    with open_queue(data.database, data.presence, slots, runner.run) as queue:
+        engine = Engine(runner, queue)
+        try:
+            engine.rescue()
+            with repeating(engine.rescue, data.presence.beat_seconds, "look for lost jobs"):
+                yield engine
+        finally:
+            engine.drain(drain_seconds, hurry)

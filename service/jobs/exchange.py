@@ -7,15 +7,16 @@ from sqlalchemy.orm import Session
 from blockport.converters.hub import HubModel
 from blockport.errors import UsageError
 from blockport.service.access.caller import Caller
-from blockport.service.jobs.conversion import check_out, digest, readable
+from blockport.service.jobs.conversion import digest, readable
 from blockport.service.jobs.exchange_work import Hub, fetch, send
 from blockport.service.jobs.requests import ExportRequest, ImportRequest
 from blockport.service.jobs.rows import Submission
-from blockport.service.jobs.runner import Publish, Run
+from blockport.service.jobs.run import Publish, Run
 from blockport.service.jobs.schemas import ExportResult, ImportResult
-from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest
+from blockport.service.limits import Limits
+from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_newest
 from blockport.service.zoo.names import ModelName, parse_reference
-from blockport.service.zoo.publishing import Draft, blobs_of, publish
+from blockport.service.zoo.publishing import Draft, ensure_model, publish
 
 
 def _require(hub: Hub | None) -> Hub:
@@ -37,17 +38,18 @@ def plan_import(hub: Hub | None, caller: Caller, request: ImportRequest) -> Subm
 
 
 def run_import_job(hub: Hub | None, run: Run) -> Publish:
-    request, limits = run.request(ImportRequest), run.zoo.limits
+    request = run.request(ImportRequest)
     folder = run.workspace.reserve(request.source)
-    fetched = run.in_child(partial(fetch, _require(hub), request.source, request.code_date, run.workspace, folder))
-    limits.check("max_files", len(fetched.files))
-    limits.check("max_unpacked_size", sum(blob.size for blob in fetched.files.values()))
-    limits.check_documents(folder)
+    limits = Limits.model_construct(**{name: getattr(run.zoo.limits, name) for name in Limits.model_fields})
+    fetched = run.in_child(
+        partial(fetch, _require(hub), request.source, request.code_date, limits, run.workspace, folder)
+    )
     origin = str(HubModel(HubModel.parse(request.source).repo, fetched.commit))
     model = ModelName.parse(request.destination)
     draft = Draft(model, fetched.files, fetched.architecture, request.code_date, f"Imported from {origin}")
 
     def publish_if_new(session: Session) -> ImportResult:
+        ensure_model(session, model)
         newest = find_newest(session, model)
         before, after = ({path: blob.sha256 for path, blob in each.items()} for each in (blobs_of(newest), draft.files))
         if newest is not None and (before, newest.code_date) == (after, request.code_date):
@@ -72,7 +74,7 @@ def plan_export(zoo: Zoo, hub: Hub | None, caller: Caller, request: ExportReques
 
 def run_export_job(hub: Hub | None, run: Run) -> Publish:
     request = run.request(ExportRequest)
-    folder, message = check_out(run.zoo, run.workspace, request.source), request.message or "Upload with blockport"
+    folder, message = run.zoo.check_out(request.source, run.workspace), request.message or "Upload with blockport"
     work = partial(send, _require(hub), request.destination, request.private, message, run.workspace, folder)
     result = ExportResult(destination=str(HubModel(HubModel.parse(request.destination).repo, run.in_child(work))))
     return lambda _: result

@@ -6,17 +6,15 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from blockport.converters import hub
 from blockport.converters.report import Inspection
-from blockport.converters.tensors.stream import sync
 from blockport.errors import BlockportError
-from blockport.service.jobs.child import ReportProgress
-from blockport.service.jobs.conversion_work import hash_folder
+from blockport.service.jobs.child import Parent
+from blockport.service.limits import Limits
+from blockport.service.storage.blobs import StagedBlob
 from blockport.service.workspace import Workspace
-from blockport.service.zoo.blobs import StagedBlob
 
 
 @dataclass(frozen=True)
@@ -38,19 +36,27 @@ def fetch(
     remote: Hub,
     source: str,
     code_date: datetime.date | None,
+    limits: Limits,
     workspace: Workspace,
     folder: Path,
-    progress: ReportProgress,
+    parent: Parent,
 ) -> Fetched:
-    progress("downloading", 0, 0)
+    """Each file goes to the store as it arrives, so scratch space holds one at a time."""
+    files: dict[str, StagedBlob] = {}
+
+    def store(name: str, total: int) -> None:
+        limits.check("max_files", total)
+        files[name] = workspace.blobs.stage_file(workspace.root, folder / name)
+        limits.check("max_unpacked_size", sum(blob.size for blob in files.values()))
+        parent.report("downloading", len(files), total)
+
+    parent.report("downloading", 0, 0)
     with _client(remote, workspace) as token:
-        advance = partial(progress, "downloading")
-        commit = hub.download(source, folder, endpoint=remote.endpoint, token=token, progress=advance).commit
+        commit = hub.download(source, folder, endpoint=remote.endpoint, token=token, arrived=store).commit
     shutil.rmtree(folder / ".cache", ignore_errors=True)
-    architecture, files = workspace.describe(folder, code_date), hash_folder(folder, progress)
-    for blob in files.values():
-        sync(blob.location)
-    return Fetched(commit, files, architecture)
+    workspace.place(folder, files)
+    limits.check_documents(folder)
+    return Fetched(commit, files, workspace.describe(folder, code_date))
 
 
 def send(
@@ -60,15 +66,11 @@ def send(
     message: str,
     workspace: Workspace,
     folder: Path,
-    progress: ReportProgress,
+    parent: Parent,
 ) -> str:
-    progress("uploading", 0, 1)
+    parent.report("uploading", 0, 1)
     with _client(remote, workspace) as token:
-        commit = hub.upload(
-            folder, destination, endpoint=remote.endpoint, token=token, private=private, message=message
-        )
-    progress("uploading", 1, 1)
-    return commit
+        return hub.upload(folder, destination, endpoint=remote.endpoint, token=token, private=private, message=message)
 
 
 @contextmanager

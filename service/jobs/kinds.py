@@ -10,7 +10,7 @@ from blockport.service.jobs.exchange import run_export_job, run_import_job
 from blockport.service.jobs.exchange_work import Hub
 from blockport.service.jobs.folders import Roots
 from blockport.service.jobs.parity import run_parity_job
-from blockport.service.jobs.runner import Handler
+from blockport.service.jobs.run import Handler
 from blockport.service.jobs.schemas import Kind
 from blockport.service.settings import Settings
 

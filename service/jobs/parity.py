@@ -8,13 +8,12 @@ from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface import is_stock
 from blockport.errors import UsageError, require_torch
 from blockport.service.access.caller import Caller
-from blockport.service.jobs.conversion import check_out, digest, readable
+from blockport.service.jobs.conversion import digest, readable
 from blockport.service.jobs.parity_work import compare
 from blockport.service.jobs.requests import ParityRequest
 from blockport.service.jobs.rows import Submission
-from blockport.service.jobs.runner import Publish, Run
+from blockport.service.jobs.run import Publish, Run
 from blockport.service.jobs.schemas import ParityResult
-from blockport.service.workspace import open_workspace
 from blockport.service.zoo.catalogue import Zoo, find_revision
 from blockport.service.zoo.names import parse_reference
 from blockport.service.zoo.publishing import attach_report
@@ -40,8 +39,8 @@ def plan_parity_check(zoo: Zoo, caller: Caller, request: ParityRequest) -> Submi
         raise UsageError("The two revisions have different code dates, and a check takes one. Give it as `code_date`.")
     code_date = request.code_date or next(iter(dates), None)
     if other is None and reference is None and not request.kernels:
-        with open_workspace(zoo.data.scratch) as workspace:
-            if not is_stock(registry.read(zoo.check_out(source, workspace), code_date)):
+        with zoo.data.workspace() as workspace:
+            if not is_stock(registry.read(zoo.check_out(source.reference, workspace), code_date)):
                 raise UsageError(
                     f"There is nothing to compare with, since {source.model} is not of a stock transformers type. "
                     "Add `other`, `reference` or `kernels`."
@@ -53,7 +52,7 @@ def plan_parity_check(zoo: Zoo, caller: Caller, request: ParityRequest) -> Submi
 
 
 def run_parity_job(run: Run) -> Publish:
-    request, folder_of = run.request(ParityRequest), partial(check_out, run.zoo, run.workspace)
+    request, folder_of = run.request(ParityRequest), partial(run.zoo.check_out, workspace=run.workspace)
     other, recording = folder_of(request.other) if request.other else None, None
     if request.reference is not None:
         holder, path = request.reference.split(":", 1)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from blockport.converters.report import ParityReport
 from blockport.converters.verification import verify
-from blockport.service.jobs.child import ReportProgress
+from blockport.service.jobs.child import Parent
 
 
 def compare(
@@ -15,8 +15,8 @@ def compare(
     kernels: bool,
     device: str,
     code_date: datetime.date | None,
-    progress: ReportProgress,
+    parent: Parent,
 ) -> ParityReport:
     return verify(
-        source, other, reference=reference, kernels=kernels, device=device, code_date=code_date, progress=progress
+        source, other, reference=reference, kernels=kernels, device=device, code_date=code_date, progress=parent.report
     )

@@ -1,132 +1,123 @@
 """Running one job from its claim to its end, whatever its kind."""
 
 import logging
+import random
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
-from sqlalchemy.orm import Session
-
-from blockport.errors import BlockportError
-from blockport.service.jobs.child import ReportProgress, call_in_child
+from blockport.errors import BlockportError, UnavailableError
+from blockport.service.errors import DiskFullError, WorkerLostError, as_disk_full
 from blockport.service.jobs.claim import Claim, ClaimLostError
-from blockport.service.jobs.schemas import Job, Kind, Progress, Result
-from blockport.service.jobs.store import JobStore
-from blockport.service.workspace import Workspace, open_workspace
-from blockport.service.zoo.catalogue import Zoo
-
-T = TypeVar("T")
+from blockport.service.jobs.rows import Ticket
+from blockport.service.jobs.run import Handler, Run, WorkerStoppingError, Workshop
+from blockport.service.jobs.schemas import Kind
+from blockport.service.logs import labelled
+from blockport.service.zoo.retention import free_unused
 
 _logger = logging.getLogger(__name__)
-_CLEANUP_SECONDS = 10
+_LONGEST_DELAY = 300
 
-
-class ServerStopping(BaseException):
-    """Not an Exception, so that the engine records no outcome and runs the job again after a restart."""
-
-
-Enqueue = Callable[[Job], object]
+Enqueue = Callable[[Ticket, float], None]
+"""Takes the seconds for which the job is to wait, too."""
 
 
 @dataclass(frozen=True)
-class Run:
-    """What a handler works with."""
+class BackOff:
+    retries: int
+    first_seconds: float
 
-    claim: Claim
-    zoo: Zoo
-    workspace: Workspace
-    _store: JobStore
-    _enqueue: Enqueue
-    _stopping: threading.Event
-
-    @property
-    def job(self) -> Job:
-        return self.claim.job
-
-    def request(self, shape: type[T]) -> T:
-        assert isinstance(self.job.request, shape)
-        return self.job.request
-
-    def in_child(self, function: Callable[[ReportProgress], T]) -> T:
-        """Do heavy work in a process that a cancellation kills. `function` and its result must pickle."""
-        return call_in_child(function, self.report, self.check)
-
-    def enqueue_children(self) -> None:
-        for child in self._store.unfinished(self.job.id):
-            self.check()
-            self._enqueue(child)
-
-    def report(self, stage: str, done: int, total: int) -> None:
-        self.claim.report(Progress(stage=stage, done=done, total=total))
-
-    def check(self, after: float = 0) -> None:
-        """Raises if the job is to stop. With `after`, it first waits that many seconds."""
-        if self._stopping.wait(after):
-            raise ServerStopping
-        self.claim.check()
-
-
-Publish = Callable[[Session], Result]
-Handler = Callable[[Run], Publish]
-"""Does a job's work, perhaps more than once. The function that it returns commits once, and gives the job's result."""
+    def delay(self, faults: int) -> float:
+        """Jittered, so that the jobs of one outage do not all come back at once."""
+        return min(self.first_seconds * 2.0 ** min(faults, 32), _LONGEST_DELAY) * random.uniform(0.75, 1.25)
 
 
 class Runner:
-    def __init__(self, store: JobStore, zoo: Zoo, handlers: Mapping[Kind, Handler]) -> None:
-        self.store = store
-        self._zoo = zoo
+    def __init__(self, workshop: Workshop, handlers: Mapping[Kind, Handler], back_off: BackOff) -> None:
+        self.workshop = workshop
         self._handlers = handlers
-        self._stopping = threading.Event()
-        self._active: list[tuple[str, int]] = []
+        self._back_off = back_off
+        self._active: Counter[str] = Counter()
         self._changed = threading.Condition()
 
-    def run(self, job_id: str, attempt: int, enqueue: Enqueue) -> None:
-        with self._tracked(job_id, attempt), suppress(ClaimLostError):
-            if claim := self.store.claim(job_id, attempt):
-                self._run(claim, enqueue)
-
-    def wait_until_ended(self, jobs: Iterable[Job]) -> None:
-        """Wait for the processes and files of cancelled jobs to be gone."""
-        runs = {(job.id, job.attempt) for job in jobs}
+    @property
+    def active(self) -> set[str]:
+        """The ids of the jobs that this process is at, from before their claim until after their clean-up."""
         with self._changed:
-            self._changed.wait_for(lambda: runs.isdisjoint(self._active), _CLEANUP_SECONDS)
+            return set(self._active)
 
-    def stop(self) -> None:
-        """Put the running jobs back in the queue, and start no more."""
+    def run(self, job_id: str, attempt: int, turn: int, enqueue: Enqueue) -> None:
+        """Whatever cannot be recorded is left for `rescue` to find."""
+        rest = 0.0
+        with self._tracked(job_id), labelled(job_id=job_id):
+            try:
+                if claim := self.workshop.store.claim(job_id, attempt, turn, self.workshop.zoo.data.presence.id):
+                    with labelled(request_id=claim.request_id):
+                        rest = self._run(claim, enqueue)
+            except ClaimLostError:
+                _logger.info("The job was cancelled, or has moved to another worker")
+                self._free_shards()
+            except BlockportError as error:
+                _logger.warning("The job's state could not be recorded: %s", error)
+        # If the fault is this machine's own, it would otherwise be first in line for this job and all the others.
+        self.workshop.draining.wait(rest)
+
+    def wait_until(self, condition: Callable[[set[str]], bool], seconds: float) -> bool:
+        """The condition takes `active`."""
         with self._changed:
-            self._stopping.set()
-            self._changed.wait_for(lambda: not self._active, _CLEANUP_SECONDS)
+            return self._changed.wait_for(lambda: condition(self.active), seconds)
 
-    def _run(self, claim: Claim, enqueue: Enqueue) -> None:
-        job = claim.job
-        _logger.info("Job %s started", job.id)
+    def _run(self, claim: Claim, enqueue: Enqueue) -> float:
+        """Returns the seconds for which its slot is to stay empty."""
         try:
-            with open_workspace(self._zoo.data.scratch) as workspace:
-                run = Run(claim, self._zoo, workspace, self.store, enqueue, self._stopping)
-                problem = claim.succeed(self._handlers[job.kind](run))
-        except ServerStopping:
-            _logger.info("Job %s will start again with the server", job.id)
-            claim.release()
-            raise
+            if self.workshop.draining.is_set():
+                raise WorkerStoppingError
+            _logger.info("The %s started", claim.job.kind)
+            with self.workshop.zoo.data.staging() as workspace:
+                run = Run(claim, workspace, self.workshop, lambda ticket: enqueue(ticket, 0))
+                publish = self._handlers[claim.job.kind](run)
+                problem = self.workshop.persist(lambda: claim.succeed(publish))
         except ClaimLostError:
-            _logger.info("Job %s was cancelled", job.id)
+            raise
         except Exception as error:
-            _logger.warning("Job %s failed: %s", job.id, error, exc_info=not isinstance(error, BlockportError))
-            claim.fail(error)
+            return self._settle(claim, as_disk_full(error), enqueue)
+        _logger.info("The job %s", f"failed: {problem.detail}" if problem else "succeeded")
+        return 0
+
+    def _settle(self, claim: Claim, error: Exception, enqueue: Enqueue) -> float:
+        persist, ticket, delay = self.workshop.persist, None, 0.0
+        if isinstance(error, WorkerStoppingError):
+            _logger.info("The job goes back in the queue, since this process is stopping")
+            ticket = persist(claim.release)
+        elif isinstance(error, WorkerLostError):
+            _logger.warning("%s", error)
+            ticket = persist(lambda: claim.crash(str(error)))
+        elif isinstance(error, UnavailableError | DiskFullError) and claim.faults < self._back_off.retries:
+            delay = self._back_off.delay(claim.faults)
+            _logger.warning("The job will be tried again in %.1f s: %s", delay, error)
+            ticket = persist(lambda: claim.postpone(error))
         else:
-            _logger.info("Job %s %s", job.id, f"failed: {problem.detail}" if problem else "succeeded")
+            _logger.warning("The job failed: %s", error, exc_info=not isinstance(error, BlockportError) and error)
+            persist(lambda: claim.fail(error))
+        if ticket is None:
+            self._free_shards()
+        else:
+            enqueue(ticket, delay)
+        return 2 * delay if isinstance(error, DiskFullError) else 0
+
+    def _free_shards(self) -> None:
+        with suppress(BlockportError, OSError):  # Then the next sweep does it.
+            free_unused(self.workshop.zoo.data)
 
     @contextmanager
-    def _tracked(self, job_id: str, attempt: int) -> Iterator[None]:
+    def _tracked(self, job_id: str) -> Iterator[None]:
         with self._changed:
-            if self._stopping.is_set():
-                raise ServerStopping
-            self._active.append((job_id, attempt))
+            self._active[job_id] += 1
         try:
             yield
         finally:
             with self._changed:
-                self._active.remove((job_id, attempt))
+                self._active -= Counter([job_id])
                 self._changed.notify_all()

@@ -74,7 +74,7 @@ _SHAPES: dict[str, dict[str | None, type[BaseModel]]] = {
 
 
 class Progress(BaseModel):
-    stage: str = Field(description="For a conversion: `writing`, `verifying`, `storing`. For a batch: `checkpoints`.")
+    stage: str = Field(description="For a conversion: `writing`, then `verifying`. For a batch: `checkpoints`.")
     done: int = Field(description="Counts within the stage, up to `total`.")
     total: int
 
@@ -86,7 +86,8 @@ class Job(BaseModel):
     kind: Kind = Field(description="It decides the shapes of `request` and `result`.")
     status: Status
     queue: Queue
-    waiting_for: str | None = Field(default=None, description="What it lacks, while no live worker can run it.")
+    waiting_for: str | None = Field(default=None, description="Why it has not started, if not just for its turn.")
+    worker: str | None = Field(default=None, description="The process that runs it or ran it last, as in the logs.")
     parent: str | None = Field(description="The id of the batch that it is part of.")
     attempt: int = Field(description="1, and one more for each retry.")
     created_at: datetime.datetime

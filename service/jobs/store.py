@@ -10,16 +10,14 @@ from sqlalchemy.orm import Session
 
 from blockport.service.access.caller import Caller
 from blockport.service.database import Database, now
-from blockport.service.errors import ConflictError, NotFoundError, WorkerLostError
+from blockport.service.errors import ConflictError, NotFoundError
 from blockport.service.jobs import rows
-from blockport.service.jobs.claim import Claim, record_failure
-from blockport.service.jobs.rows import Submission, describe
+from blockport.service.jobs.claim import Claim, record_crash
+from blockport.service.jobs.rows import Submission, Ticket, describe
 from blockport.service.jobs.schemas import UNFINISHED, Job, Status
 from blockport.service.jobs.tables import JobOwnerRow, JobRow
 from blockport.service.limits import Limits
 from blockport.service.paging import Page, PageRequest
-
-MAX_CRASHES = 3
 
 
 @dataclass(frozen=True)
@@ -63,17 +61,20 @@ class JobStore:
             found, cursor = page.newest_first(session, query, JobRow.serial)
             return Page(items=[describe(session, row) for row in found], next_cursor=cursor)
 
-    def unfinished(self, parent: str | None = None) -> list[Job]:
-        """The children of `parent`, or all."""
+    def queued(self, *, job_id: str | None = None, parent: str | None = None, limit: int | None = None) -> list[Ticket]:
+        """In the order in which they are to run."""
+        columns = (JobRow.id, JobRow.attempt, JobRow.turn, JobRow.queue, JobRow.parent_serial.is_not(None))
+        query = select(*columns).filter_by(status="queued").order_by(columns[-1], JobRow.serial).limit(limit)
         with self.database.read() as session:
-            query = select(JobRow).where(JobRow.status.in_(UNFINISHED))
+            if job_id is not None:
+                query = query.filter_by(id=job_id)
             if parent is not None:
-                query = rows.unfinished_children(_find(session, parent).serial)
-            return [Job.model_validate(row) for row in session.scalars(query.order_by(JobRow.serial))]
+                query = query.filter_by(parent_serial=_find(session, parent).serial)
+            return [Ticket(*fields) for fields in session.execute(query)]
 
     def cancel(self, caller: Caller, job_id: str) -> Job:
         with self.database.write() as session:
-            row = _find(session, job_id, caller)
+            row = _find(session, job_id, caller, lock=True)
             _require_control(caller, row)
             if row.status in UNFINISHED:
                 rows.finish(session, row, "cancelled")
@@ -83,32 +84,48 @@ class JobStore:
 
     def retry(self, caller: Caller, job_id: str) -> Job:
         with self.database.write() as session:
-            row = _find(session, job_id, caller)
+            row = _find(session, job_id, caller, lock=True)
             _require_control(caller, row)
             if row.status not in ("failed", "cancelled"):
                 raise ConflictError(f"Only a failed or cancelled job can be retried; {job_id} is `{row.status}`.")
             if live := _find_live(session, row.key):
                 raise ConflictError(f"Job {live.id} is already doing the same. Follow that one.")
             self._queue(session, row)
-            row.attempt, row.crashes = row.attempt + 1, 0
+            row.attempt += 1
+            try:
+                session.flush()
+            except IntegrityError:
+                raise ConflictError("Another job has just begun to do the same.") from None
             return describe(session, row)
 
-    def claim(self, job_id: str, attempt: int) -> Claim | None:
-        """Begin a run, unless this attempt is over."""
+    def claim(self, job_id: str, attempt: int, turn: int, worker: str) -> Claim | None:
+        """Begin a run, unless the job has moved on."""
         with self.database.write() as session:
-            row = _find(session, job_id)
-            if row.attempt != attempt or row.status not in UNFINISHED:
+            row = _find(session, job_id, lock=True)
+            if (row.status, row.attempt, row.turn) != ("queued", attempt, turn):
                 return None
-            # A server that stops in good order puts its jobs back in the queue. A parent that only waits for its
-            # children cannot have been the cause.
-            if row.status == "running" and row.entries is None:
-                row.crashes += 1
-            if row.crashes >= MAX_CRASHES:
-                reason = f"The server died {row.crashes} times while it ran this job, so the job was not started again."
-                record_failure(session, row, WorkerLostError(reason))
+            row.status, row.run, row.worker, row.started_at = "running", secrets.token_hex(16), worker, now()
+            return Claim(self.database, Job.model_validate(row), row.run, row.faults, row.request_id)
+
+    def renew(self, ticket: Ticket) -> Ticket | None:
+        """For a job that is still queued, although its ticket has been used."""
+        with self.database.write() as session:
+            row = _find(session, ticket.job_id, lock=True)
+            return rows.requeue(row, row.setback) if row.status == "queued" and Ticket.of(row) == ticket else None
+
+    def running(self) -> list[tuple[str, str | None, str | None]]:
+        """The id, the run and the worker of each."""
+        with self.database.read() as session:
+            query = select(JobRow.id, JobRow.run, JobRow.worker).filter_by(status="running")
+            return [(job_id, run, worker) for job_id, run, worker in session.execute(query)]
+
+    def take_back(self, job_id: str, run: str | None, crash: str | None) -> Ticket | None:
+        """End a run that nobody is working on. `crash` is the reason, if its process died."""
+        with self.database.write() as session:
+            row = _find(session, job_id, lock=True)
+            if (row.status, row.run) != ("running", run):
                 return None
-            row.status, row.run, row.started_at, row.progress = "running", secrets.token_hex(16), now(), None
-            return Claim(self.database, Job.model_validate(row), row.run)
+            return record_crash(session, row, crash) if crash else rows.requeue(row)
 
 
 def _visible(caller: Caller) -> Select[Any]:
@@ -124,9 +141,10 @@ def _find_live(session: Session, key: str | None) -> JobRow | None:
     return None if key is None else session.scalar(select(JobRow).filter_by(live_key=key))
 
 
-def _find(session: Session, job_id: str, caller: Caller | None = None) -> JobRow:
+def _find(session: Session, job_id: str, caller: Caller | None = None, *, lock: bool = False) -> JobRow:
     """To a caller who may not read all its owners, a job does not exist."""
-    row = session.scalar((select(JobRow) if caller is None else _visible(caller)).filter_by(id=job_id))
+    query = (select(JobRow) if caller is None else _visible(caller)).filter_by(id=job_id)
+    row = session.scalar(query.with_for_update(key_share=True) if lock else query) if job_id.isalnum() else None
     if row is None:
         raise NotFoundError(f"There is no job {job_id!r}.")
     return row

@@ -1,4 +1,4 @@
-"""The tables of jobs and workers. They, and not the job engine, are the truth about a job."""
+"""The tables of jobs. They, and not the job engine, are the truth about a job."""
 
 import datetime
 
@@ -29,11 +29,17 @@ class JobRow(Table):
     inputs: Mapped[list[str]] = mapped_column(JSON)
     owners: Mapped[list["JobOwnerRow"]] = relationship()
 
-    # A retry begins a new attempt. Within one, each restart of the server begins a new run. Only the run named here
-    # may write to the row, so one that was cancelled or replaced cannot publish.
+    # A user's retry begins a new attempt. Within one, each return to the queue is a new turn, and each start a new run.
+    # Only the run named here may write to the row, so one that was cancelled or replaced cannot publish.
     attempt: Mapped[int] = mapped_column(default=1)
+    turn: Mapped[int] = mapped_column(default=0, server_default="0")
     run: Mapped[str | None] = mapped_column(String(32))
+    worker: Mapped[str | None]
+    # How often a process died under it, how often it met a passing fault, and the last of either.
     crashes: Mapped[int] = mapped_column(default=0)
+    faults: Mapped[int] = mapped_column(default=0, server_default="0")
+    setback: Mapped[str | None]
+    request_id: Mapped[str | None]
 
     created_at: Mapped[datetime.datetime] = mapped_column(default=now)
     started_at: Mapped[datetime.datetime | None]
@@ -58,13 +64,3 @@ class JobOwnerRow(Table):
     job_serial: Mapped[int] = mapped_column(ForeignKey("jobs.serial"), primary_key=True)
     owner_key: Mapped[str] = mapped_column(primary_key=True)
     rights: Mapped[Right] = mapped_column(String)
-
-
-class WorkerRow(Table):
-    """A process that takes jobs from a queue."""
-
-    __tablename__ = "workers"
-
-    id: Mapped[str] = mapped_column(primary_key=True)
-    queue: Mapped[str] = mapped_column(primary_key=True)
-    seen_at: Mapped[datetime.datetime]

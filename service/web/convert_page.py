@@ -11,7 +11,6 @@ from blockport.service.jobs.requests import ConversionRequest
 from blockport.service.jobs.routes import TheEngine
 from blockport.service.web.model_pages import PREFIX, TheView
 from blockport.service.web.rendering import Fields, redirect, refused, render
-from blockport.service.workspace import open_workspace
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.routes import TheZoo
 from blockport.service.zoo.schemas import Revision
@@ -56,8 +55,8 @@ def _describe(zoo: Zoo, revision: Revision, code_date: str) -> Inspection | str:
     if revision.architecture or not code_date:
         return revision.architecture or revision.architecture_error or ""
     try:
-        with open_workspace(zoo.data.scratch) as workspace:
+        with zoo.data.workspace() as workspace:
             day = ReadOptions.parse(code_date=code_date).code_date
-            return workspace.describe(zoo.check_out(revision, workspace), day)
+            return workspace.describe(zoo.check_out(revision.reference, workspace), day)
     except BlockportError as error:
         return str(error)

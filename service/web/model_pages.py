@@ -15,7 +15,6 @@ from blockport.service.web.cards import MAX_CARD, render_card
 from blockport.service.web.plot import plots_of
 from blockport.service.web.rendering import render
 from blockport.service.web.snippets import loading_snippets
-from blockport.service.workspace import open_workspace
 from blockport.service.zoo.cards import read_card
 from blockport.service.zoo.catalogue import Zoo, shown_to
 from blockport.service.zoo.names import MAIN
@@ -96,5 +95,5 @@ def show_report(request: Request, view: TheView, number: Annotated[int | None, Q
 def _stored(zoo: Zoo, revision: Revision) -> Weights:
     if revision.architecture is None:
         return {}
-    with open_workspace(zoo.data.scratch) as workspace:
-        return registry.read(zoo.check_out(revision, workspace), revision.code_date).stored
+    with zoo.data.workspace() as workspace:
+        return registry.read(zoo.check_out(revision.reference, workspace), revision.code_date).stored

@@ -20,7 +20,7 @@ import inflate64
 
 from blockport.service.errors import UploadError
 from blockport.service.limits import Limits
-from blockport.service.zoo.blobs import BLOCK_SIZE
+from blockport.service.storage.blobs import BLOCK_SIZE
 
 AddFile = Callable[[str, Iterable[bytes]], None]
 

@@ -1,7 +1,6 @@
 """A model's card is the README.md of its revision."""
 
-from blockport.service.workspace import open_workspace
-from blockport.service.zoo.blobs import SMALL_FILE_SIZE, stage
+from blockport.service.storage.blobs import SMALL_FILE_SIZE
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.commits import commit
 from blockport.service.zoo.names import CARD, ModelName
@@ -10,14 +9,13 @@ from blockport.service.zoo.schemas import Revision
 
 def read_card(zoo: Zoo, revision: Revision) -> str | None:
     """Markdown from a user, not yet sanitised. A very long one is cut."""
-    for file in revision.files:
-        if file.path == CARD:
-            with zoo.data.blobs.path(file.sha256).open("rb") as content:
-                return content.read(SMALL_FILE_SIZE).decode("utf-8-sig", errors="replace")
+    if blob := zoo.blobs(revision.reference).get(CARD):
+        content = b"".join(zoo.data.blobs.read(blob, 0, min(blob.size, SMALL_FILE_SIZE)))
+        return content.decode("utf-8-sig", errors="replace")
     return None
 
 
 def write_card(zoo: Zoo, model: ModelName, markdown: bytes) -> Revision:
-    with open_workspace(zoo.data.scratch) as workspace:
-        blob = stage(workspace.root / "card", [markdown])
+    with zoo.data.staging() as workspace:
+        blob = workspace.stage([markdown])
         return commit(zoo, workspace, model, lambda _, files: files | {CARD: blob}, message="Update the card")

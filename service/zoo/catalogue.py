@@ -9,19 +9,20 @@ from sqlalchemy.orm import Session, selectinload
 from blockport.converters.options import ConvertOptions
 from blockport.converters.report import Inspection
 from blockport.service.access.caller import Caller
-from blockport.service.data_dir import DataDir
 from blockport.service.errors import NoFileError, NoModelError, NoRevisionError
 from blockport.service.limits import Limits
 from blockport.service.paging import Page, PageRequest
+from blockport.service.storage.base import Storage
+from blockport.service.storage.blobs import Blob
 from blockport.service.workspace import Workspace
-from blockport.service.zoo.names import MAIN, ModelName
+from blockport.service.zoo.names import MAIN, ModelName, parse_reference
 from blockport.service.zoo.schemas import File, Lineage, Model, Revision, RevisionSummary, Search, StoredReport
 from blockport.service.zoo.tables import FileRow, ModelRow, RevisionRow, TagRow
 
 
 @dataclass(frozen=True)
 class Zoo:
-    data: DataDir
+    data: Storage
     limits: Limits = field(default_factory=Limits)
 
     def models(self, caller: Caller, page: PageRequest, search: Search) -> Page[Model]:
@@ -52,14 +53,21 @@ class Zoo:
         with self.data.database.read() as session:
             return describe_revision(find_revision(session, name, revision))
 
-    def file(self, name: ModelName, revision: str, path: str) -> Path:
-        """Where a file's content is. The name there is its sha256."""
+    def file(self, name: ModelName, revision: str, path: str) -> Blob:
         with self.data.database.read() as session:
-            return self.data.blobs.path(find_file(session, find_revision(session, name, revision), path).sha256)
+            return find_file(session, find_revision(session, name, revision), path).blob.content
 
-    def check_out(self, revision: Revision, workspace: Workspace) -> Path:
-        files = {file.path: self.data.blobs.path(file.sha256) for file in revision.files}
-        return workspace.assemble(revision.reference, files)
+    def blobs(self, reference: str) -> dict[str, Blob]:
+        """The files of `owner/name@revision`, by their paths."""
+        with self.data.database.read() as session:
+            return blobs_of(find_revision(session, *parse_reference(reference)))
+
+    def check_out(self, reference: str, workspace: Workspace) -> Path:
+        return workspace.assemble(reference, self.blobs(reference))
+
+
+def blobs_of(row: RevisionRow | None) -> dict[str, Blob]:
+    return {} if row is None else {file.path: file.blob.content for file in row.files}
 
 
 def shown_to(caller: Caller, revision: Revision) -> Revision:

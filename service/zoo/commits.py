@@ -8,12 +8,12 @@ from pathlib import PurePosixPath
 from blockport.converters.report import Inspection
 from blockport.errors import CheckpointError, ConfigError
 from blockport.service.errors import UploadError
+from blockport.service.storage.blobs import Blob
 from blockport.service.workspace import Workspace
 from blockport.service.zoo import retention
-from blockport.service.zoo.blobs import Blob, StagedBlob
-from blockport.service.zoo.catalogue import Zoo, describe_revision, find_model, find_newest
+from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model, find_newest
 from blockport.service.zoo.names import CARD, ModelName
-from blockport.service.zoo.publishing import Draft, blobs_of, ensure_model, publish
+from blockport.service.zoo.publishing import Draft, ensure_model, publish
 from blockport.service.zoo.schemas import Revision
 
 Edit = Callable[[str | None, dict[str, Blob]], Mapping[str, Blob]]
@@ -80,11 +80,7 @@ def _examine(
         for parent in map(str, PurePosixPath(path).parents):
             if parent in files:
                 raise UploadError(f"The upload has {parent!r} both as a file and as a folder.")
-    contents = {
-        path: blob.location if isinstance(blob, StagedBlob) else zoo.data.blobs.path(blob.sha256)
-        for path, blob in files.items()
-    }
-    folder = workspace.assemble(str(model), contents)
+    folder = workspace.assemble(str(model), files)
     zoo.limits.check_documents(folder)
     try:
         return workspace.describe(folder, code_date)

@@ -72,9 +72,10 @@ def unpin(session: Session, job_id: str) -> None:
 
 
 def sweep(zoo: Zoo) -> None:
-    """Free what abandoned uploads have left."""
-    zoo.data.parts.discard_idle(zoo.limits.upload_seconds)
-    retention.free_unused(zoo.data)
+    """Free what abandoned uploads and parked jobs have left."""
+    if zoo.data.presence.takes_a_turn():
+        zoo.data.parts.discard_idle(zoo.limits.upload_seconds)
+        retention.free_unused(zoo.data)
 
 
 def _check_tag(tag: str) -> None:

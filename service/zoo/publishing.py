@@ -11,9 +11,9 @@ import blockport
 from blockport.converters.options import ConvertOptions
 from blockport.converters.report import CheckedReport, ConversionReport, Inspection
 from blockport.service.database import now, upsert
+from blockport.service.storage.blobs import Blob
 from blockport.service.zoo import retention
-from blockport.service.zoo.blobs import Blob
-from blockport.service.zoo.catalogue import Zoo, describe_revision, find_model
+from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model
 from blockport.service.zoo.names import MAIN, ModelName
 from blockport.service.zoo.schemas import Revision
 from blockport.service.zoo.tables import FileRow, InspectionRow, ModelRow, ReportRow, RevisionRow, TagRow
@@ -65,10 +65,6 @@ def publish_copy(zoo: Zoo, session: Session, original: RevisionRow, model: Model
     return describe_revision(row)
 
 
-def blobs_of(row: RevisionRow | None) -> dict[str, Blob]:
-    return {} if row is None else {file.path: Blob(file.blob.size, file.sha256) for file in row.files}
-
-
 def attach_report(row: RevisionRow, kind: str, report: CheckedReport) -> None:
     """The newest report that reached a verdict decides the revision's `parity`."""
     row.reports.append(ReportRow(kind=kind, report=report.model_dump(mode="json")))
@@ -79,7 +75,7 @@ def attach_report(row: RevisionRow, kind: str, report: CheckedReport) -> None:
 def _add(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
     """The blobs are durable before the rows that name them, so a crash can leave a spare blob but never a gap."""
     model = ensure_model(session, draft.model)
-    retention.store(session, zoo.data.blobs, draft.files.values())
+    retention.store(session, zoo.data, draft.files.values())
     row = RevisionRow(
         id=secrets.token_hex(20),
         model=model,
@@ -89,7 +85,7 @@ def _add(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
         mixers="",
         parity="unverified",
         code_date=draft.code_date,
-        files=[FileRow(path=path, sha256=blob.sha256) for path, blob in sorted(draft.files.items())],
+        _files=[FileRow(path=path, sha256=blob.sha256) for path, blob in draft.files.items()],
     )
     _record_architecture(row, draft.architecture)
     if (made := draft.derivation) is not None:

@@ -10,9 +10,8 @@ from dataclasses import asdict, dataclass
 from blockport.service.access.caller import Caller
 from blockport.service.access.gate import Gate
 from blockport.service.errors import ConflictError, UploadError
-from blockport.service.workspace import open_workspace
+from blockport.service.storage.blobs import Blob
 from blockport.service.zoo import retention
-from blockport.service.zoo.blobs import Blob
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.commits import commit
 from blockport.service.zoo.names import ModelName, clean_path
@@ -64,7 +63,7 @@ def begin(
             continue
         upload = Upload(model.key, sha256, size, max(limits.part_size, -(-size // _MAX_PARTS)))
         query = f"?grant={gate.sign(caller, PURPOSE, limits.upload_seconds, asdict(upload))}"
-        received = set() if every_part else zoo.data.parts.received(upload.name)
+        received = set() if every_part else _received(zoo, upload)
         parts = [
             MissingPart(offset=offset, size=length, url=f"/v1/uploads/parts/{number}{query}")
             for number in upload.numbers
@@ -73,6 +72,10 @@ def begin(
         ]
         missing.append(MissingFile(sha256=sha256, size=size, parts=parts, complete_url=f"/v1/uploads/complete{query}"))
     return missing
+
+
+def _received(zoo: Zoo, upload: Upload) -> set[int]:
+    return {int(name) for name in zoo.data.parts.pieces(upload.name) if name.isdecimal()}
 
 
 def receive_part(zoo: Zoo, upload: Upload, number: int, blocks: Iterable[bytes]) -> None:
@@ -99,19 +102,20 @@ def complete(zoo: Zoo, caller: Caller, upload: Upload) -> None:
     if done:  # The answer to an earlier call was lost, or someone else sent the same file.
         zoo.data.parts.discard(upload.name)
         return
-    if absent := set(upload.numbers) - zoo.data.parts.received(upload.name):
+    if absent := set(upload.numbers) - _received(zoo, upload):
         raise ConflictError(f"The upload still lacks {len(absent)} of its parts, the first being part {min(absent)}.")
-    with zoo.data.parts.finish(upload.name) as blob:
+    with zoo.data.staging() as workspace, zoo.data.parts.finish(upload.name, workspace.root) as blob:
         keep(zoo, model, blob, upload.sha256)
 
 
-def keep(zoo: Zoo, model: ModelName, blob: Blob, announced: str) -> None:
+def keep(zoo: Zoo, model: ModelName, blob: Blob, announced: str) -> Blob:
     """Store a file that has arrived whole, for a coming revision of `model`."""
     if blob.sha256 != announced:
         raise UploadError(f"The file was announced with sha256 {announced}, but has {blob.sha256}. Send it again.")
     with zoo.data.database.write() as session:
-        retention.store(session, zoo.data.blobs, [blob])
-        retention.hold(session, model, [blob.sha256], zoo.limits.upload_seconds)
+        stored = retention.store(session, zoo.data, [blob])
+        retention.hold(session, model, stored, zoo.limits.upload_seconds)
+    return stored[announced]
 
 
 def commit_uploaded(zoo: Zoo, caller: Caller, model: ModelName, request: CommitRequest) -> Revision:
@@ -127,7 +131,7 @@ def commit_uploaded(zoo: Zoo, caller: Caller, model: ModelName, request: CommitR
         if sha256 not in present:
             raise not_uploaded(path)
         files[path] = present[sha256]
-    with open_workspace(zoo.data.scratch) as workspace:
+    with zoo.data.workspace() as workspace:
         return commit(
             zoo,
             workspace,

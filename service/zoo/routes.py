@@ -11,7 +11,7 @@ from blockport.service.problems import declared
 from blockport.service.zoo import curation
 from blockport.service.zoo.cards import write_card
 from blockport.service.zoo.catalogue import Zoo, shown_to
-from blockport.service.zoo.downloads import BINARY, TAR, BlobResponse, archive_response
+from blockport.service.zoo.downloads import BINARY, TAR, archive_response, file_response
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.schemas import Model, Revision, RevisionSummary, Search, TagRequest
 
@@ -109,7 +109,7 @@ async def set_card(zoo: TheZoo, caller: TheCaller, model: Name, request: Request
 )
 def download_archive(zoo: TheZoo, model: Name, revision: IdOrTag, request: Request) -> Response:
     """All the revision's files as a tar, with no folder around them."""
-    return archive_response(zoo.revision(model, revision), zoo.data.blobs, head=request.method == "HEAD")
+    return archive_response(request, zoo, zoo.revision(model, revision))
 
 
 @router.head(_REVISION + "/files/{path:path}", include_in_schema=False)
@@ -123,6 +123,7 @@ def download_archive(zoo: TheZoo, model: Name, revision: IdOrTag, request: Reque
         **declared({416: "The range is outside the file."}),
     },
 )
-def download_file(zoo: TheZoo, model: Name, revision: IdOrTag, path: str) -> Response:
+def download_file(zoo: TheZoo, model: Name, revision: IdOrTag, path: str, request: Request) -> Response:
     """One file, or with a `Range` header part of it. The `ETag` is its sha256."""
-    return BlobResponse(zoo.file(model, revision, path), path)
+    blob = zoo.file(model, revision, path)
+    return file_response(request, zoo.data.blobs, blob, path, blob.sha256)

@@ -6,6 +6,7 @@ from sqlalchemy import BigInteger, ForeignKey, String
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from blockport.service.database import Document, Table, now
+from blockport.service.storage.blobs import Blob
 from blockport.service.zoo.schemas import Parity
 
 
@@ -50,8 +51,13 @@ class RevisionRow(Table):
 
     model: Mapped[ModelRow] = relationship()
     inspection: Mapped["InspectionRow"] = relationship()
-    files: Mapped[list["FileRow"]] = relationship(order_by="FileRow.path")
+    _files: Mapped[list["FileRow"]] = relationship()
     reports: Mapped[list["ReportRow"]] = relationship(order_by="ReportRow.serial")
+
+    @property
+    def files(self) -> list["FileRow"]:
+        """Sorted here, since Postgres would sort by the rules of its locale."""
+        return sorted(self._files, key=lambda file: file.path)
 
     @property
     def reference(self) -> str:
@@ -84,6 +90,11 @@ class BlobRow(Table):
     sha256: Mapped[str] = mapped_column(String(64), primary_key=True)
     size: Mapped[int] = mapped_column(BigInteger)
     git_sha1: Mapped[str | None] = mapped_column(String(40))
+    key: Mapped[str | None] = mapped_column(index=True)
+
+    @property
+    def content(self) -> Blob:
+        return Blob(self.size, self.sha256, self.key)
 
 
 class FileRow(Table):
@@ -114,6 +125,19 @@ class HoldRow(Table):
     model_key: Mapped[str] = mapped_column(primary_key=True)
     sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), primary_key=True, index=True)
     expires_at: Mapped[datetime.datetime]
+
+
+class ShardRow(Table):
+    """A file that an unfinished conversion has written, and need not write again."""
+
+    __tablename__ = "job_shards"
+
+    job_id: Mapped[str] = mapped_column(String(32), primary_key=True)
+    path: Mapped[str] = mapped_column(primary_key=True)
+    recipe: Mapped[str] = mapped_column(String(64))
+    sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+
+    blob: Mapped[BlobRow] = relationship(lazy="joined")
 
 
 class PinRow(Table):

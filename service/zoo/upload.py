@@ -2,15 +2,14 @@
 
 import datetime
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from blockport.converters.options import ReadOptions
 from blockport.service.bodies import as_file
 from blockport.service.errors import UploadError
 from blockport.service.limits import Limits
-from blockport.service.workspace import open_workspace
+from blockport.service.storage.blobs import StagedBlob
+from blockport.service.workspace import Workspace
 from blockport.service.zoo.archives import is_archive, may_be_archive, unpack
-from blockport.service.zoo.blobs import StagedBlob, stage
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.commits import commit
 from blockport.service.zoo.form import Part
@@ -19,8 +18,8 @@ from blockport.service.zoo.schemas import Revision
 
 
 def receive_upload(zoo: Zoo, model: ModelName, form: Iterable[Part]) -> Revision:
-    with open_workspace(zoo.data.scratch) as workspace:
-        upload = _Upload(workspace.root, zoo.limits)
+    with zoo.data.staging() as workspace:
+        upload = _Upload(workspace, zoo.limits)
         for part in form:
             upload.take(part)
         files = upload.checkpoint_files()
@@ -28,9 +27,9 @@ def receive_upload(zoo: Zoo, model: ModelName, form: Iterable[Part]) -> Revision
 
 
 class _Upload:
-    def __init__(self, staging: Path, limits: Limits) -> None:
+    def __init__(self, workspace: Workspace, limits: Limits) -> None:
         self.code_date: datetime.date | None = None
-        self._staging = staging
+        self._workspace = workspace
         self._limits = limits
         self._files: dict[str, StagedBlob] = {}
         self._size = 0
@@ -52,7 +51,7 @@ class _Upload:
             self._add(part.filename, part.content)
         elif is_archive(part.filename, content := as_file(part.content)):
             self._archive = part.filename
-            unpack(part.filename, content, self._staging, self._limits, self._add)
+            unpack(part.filename, content, self._workspace.root, self._limits, self._add)
         else:
             self._add(part.filename, iter(content.read1, b""))
 
@@ -72,7 +71,7 @@ class _Upload:
         if path in self._files:
             raise UploadError(f"The upload has two files named {path!r}.")
         self._limits.check("max_files", len(self._files) + 1)
-        self._files[path] = stage(self._staging / f"upload-{len(self._files)}", self._counted(content))
+        self._files[path] = self._workspace.stage(self._counted(content))
 
     def _counted(self, blocks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
         for block in blocks:

@@ -35,6 +35,10 @@ class OutputError(BlockportError):
     """The destination cannot be written."""
 
 
+class UnavailableError(BlockportError):
+    """A store or a server could not be reached. The same request may work later."""
+
+
 class MissingDependencyError(BlockportError):
     """The command needs an optional package."""
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from blockport import UsageError
 from blockport.converters.parity.weights import to_torch
-from blockport.converters.tensors import evaluate, stream
+from blockport.converters.tensors import evaluate, sequence, stream, tasks
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor, concatenate, flatten, side_by_side
 from blockport.converters.tensors.nodes import Stored
@@ -25,14 +25,19 @@ def store(path, **tensors):
 
 
 def streamed(tensor, path):
-    stream.write_files({path: [encode_header({"x": tensor}, {}), tensor.node]}, lambda _: None)
+    content = [encode_header({"x": tensor}, {}), tensor.node]
+    stream.write_files({path: content}, lambda _: None)
+    assert b"".join(sequence.read_content(content, path.parent)) == path.read_bytes()
     return load_file(path)["x"]
 
 
 @pytest.fixture
 def tiny_buffers(monkeypatch):
     """So that small matrices take the paths of huge ones."""
-    for name, value in {"_TILE_BYTES": 64, "_TRANSPOSED_TILE_BYTES": 200, "_COPY_BYTES": 52, "_SMALL_BYTES": 0}.items():
+    for module in (tasks, stream, sequence):
+        monkeypatch.setattr(module, "TILE_BYTES", 64)
+    monkeypatch.setattr(tasks, "_TRANSPOSED_TILE_BYTES", 200)
+    for name, value in {"_COPY_BYTES": 52, "_SMALL_BYTES": 0}.items():
         monkeypatch.setattr(stream, name, value)
     sizes = {"_TRANSPOSE_ROWS": 3, "_TRANSPOSE_COLUMNS": 5, "_SKIPPABLE_BYTES": 16, "_STRIP_VALUES": 4}
     for name, value in sizes.items():

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from hub_models import build, logits_of
+from support import lacking
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +27,7 @@ def provided():
 
     def get(variable, purpose):
         if not os.environ.get(variable):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"set {variable} {purpose}")
+            lacking(f"set {variable} {purpose}")
         return os.environ[variable]
 
     return get

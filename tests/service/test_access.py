@@ -1,7 +1,5 @@
 import json
 import re
-import subprocess
-import sys
 import time
 from types import SimpleNamespace
 
@@ -12,8 +10,8 @@ from blockport.service.access.caller import LOCAL_USER
 from blockport.service.access.gate import Gate
 from blockport.service.access.guard import access_of
 from blockport.service.app import create_app
-from blockport.service.data_dir import open_data_dir
 from blockport.service.errors import UnauthorizedError
+from blockport.service.storage.embedded import open_data_dir
 from blockport.service.zoo.catalogue import Zoo
 from support import EXAMPLE
 
@@ -21,7 +19,7 @@ from support import EXAMPLE
 OPEN = {"/sign-in", "/sign-out", "/static/{asset}", "/healthz", "/readyz", "/docs", "/openapi.json"}
 # These answer any valid token, and must say nothing of other owners.
 FOR_ANY_TOKEN = {"GET /v1/models", "GET /v1/jobs", "GET /api/models", "GET /api/whoami-v2", "POST /api/validate-yaml"}
-FOR_ANY_TOKEN |= {"POST /v1/configs/migrate"}
+FOR_ANY_TOKEN |= {"POST /v1/configs/migrate", "GET /metrics"}
 FOR_ANY_TOKEN |= {"GET /", "GET /upload", "GET /jobs", "GET /migrate", "POST /migrate"}
 # These learn the owner from their body.
 BODIES = {
@@ -59,7 +57,7 @@ FORMS = {
 @pytest.fixture(scope="module")
 def routes(tmp_path_factory):
     with open_data_dir(tmp_path_factory.mktemp("routes")) as data:
-        app = create_app(Zoo(data), None, Gate(data.database, loopback=True))
+        app = create_app(Zoo(data), None, Gate(data.database, loopback=True), None)
     # A mounted application has no methods, and none of this one's dependencies.
     return [
         SimpleNamespace(method=method, path=route.path, key=f"{method} {route.path}", access=access_of(route.endpoint))
@@ -194,8 +192,7 @@ def test_the_first_token_closes_a_running_server_for_good(start_server):
     server = start_server()
 
     def token(*arguments):
-        command = [sys.executable, "-m", "blockport", "token", *arguments, "--data-dir", server.data_dir]
-        return subprocess.run(command, capture_output=True, text=True, timeout=120)
+        return server.command("token", *arguments)
 
     def status(secret):
         with server.acting_as(secret) as http:
@@ -216,4 +213,4 @@ def test_the_first_token_closes_a_running_server_for_good(start_server):
             assert '"succeeded"' not in events.read().decode()
 
     assert (status(None), status(secret)) == (401, 401)
-    assert not [path for path in server.data_dir.glob("blockport.db*") if secret[3:].encode() in path.read_bytes()]
+    assert not server.has_stored(secret[3:])

@@ -107,8 +107,9 @@ def test_models_of_the_zoo_are_cancelled_with_their_parent_and_retried(lab, owne
         lab.upload_folder(f"{owner}/{name}")
     assert "its own output" in refusal(start(lab, models=[f"{owner}/a"], destination=owner), 422, "invalid-request")
     body = {"models": [f"{owner}/*"], "destination": owner, "suffix": "-new", "exclude": ["c"]}
+    lab.arm()
     job_id = start(lab, **body).json()["id"]
-    process = lab.freeze_child()
+    process = lab.frozen_child()
     assert start(lab, **body).json()["id"] == job_id
     refusal(lab.http.delete(f"/v1/models/{owner}/b"), 409, "conflict")
 
@@ -126,8 +127,9 @@ def test_a_batch_survives_a_killed_server(start_server, tmp_path):
     for name in ("a", "b"):
         plant(tmp_path / name)
     server = start_server(BLOCKPORT_BATCH_ROOTS=str(tmp_path), BLOCKPORT_CONCURRENT_JOBS="1")
+    server.arm()
     job_id = start(server, folder=str(tmp_path), destination="team").json()["id"]
-    server.freeze_child()
+    server.frozen_child()
     server.kill()
 
     job = server.start().finished(job_id)

@@ -1,6 +1,5 @@
 """The pages in a real Chromium."""
 
-import os
 import shutil
 import tarfile
 
@@ -8,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import blockport
-from support import EXAMPLE, EXAMPLE_LOGITS
+from support import EXAMPLE, EXAMPLE_LOGITS, lacking
 
 PATIENCE_MS = 120_000
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run"]
@@ -19,7 +18,7 @@ FLAGS += ["--disable-background-networking", "--disable-component-update", "--di
 def browser():
     path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     if path is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not on PATH.")
+        lacking("Chromium is not on PATH.")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=FLAGS) as browser:
         yield browser

@@ -9,11 +9,11 @@ from alembic.runtime.migration import MigrationContext
 from blockport.errors import UsageError
 from blockport.service.access.caller import LOCAL_USER
 from blockport.service.access.tables import TokenRow
-from blockport.service.data_dir import open_data_dir
 from blockport.service.database import Table
 from blockport.service.jobs.store import JobStore
 from blockport.service.jobs.tables import JobRow
 from blockport.service.paging import PageRequest
+from blockport.service.storage.embedded import open_data_dir
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.names import ModelName, parse_reference
 from blockport.service.zoo.tables import ModelRow

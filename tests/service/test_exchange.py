@@ -53,7 +53,7 @@ def test_the_hubs_refusal_fails_the_job_and_shows_no_token(local, guarded, secre
 
     assert "refused access" in job["error"]["detail"]
     assert secret not in json.dumps(job) + local.log
-    assert not [path for path in local.data_dir.glob("blockport.db*") if secret.encode() in path.read_bytes()]
+    assert not local.has_stored(secret)
 
 
 def test_a_request_cannot_choose_the_hub(local, server, guarded, refusal):

@@ -1,22 +1,28 @@
 """The orderings that are too narrow to hit from outside a server."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from blockport.service.access.caller import LOCAL_USER
-from blockport.service.data_dir import open_data_dir
-from blockport.service.jobs.claim import ClaimLostError
+from blockport.service.jobs.claim import MAX_CRASHES, ClaimLostError
 from blockport.service.jobs.requests import ConversionRequest
 from blockport.service.jobs.rows import Submission
-from blockport.service.jobs.store import MAX_CRASHES, JobStore
+from blockport.service.jobs.store import JobStore
 from blockport.service.zoo.tables import ModelRow
 
 REQUEST = ConversionRequest(source="team/old", destination="team/new", to="fast-llm")
 
 
 @pytest.fixture
-def store(tmp_path):
-    with open_data_dir(tmp_path) as data:
-        yield JobStore(data.database)
+def store(new_server):
+    with new_server().database() as database:
+        yield JobStore(database)
+
+
+def claim(store):
+    (ticket,) = store.queued()
+    return store.claim(ticket.job_id, ticket.attempt, ticket.turn, "worker")
 
 
 @pytest.fixture
@@ -29,18 +35,29 @@ def must_not_publish(session):
 
 
 def test_a_replaced_run_cannot_publish(store, job):
-    stale = store.claim(job.id, 1)
-    store.claim(job.id, 1)
+    stale = claim(store)
+    store.take_back(job.id, stale.run, "It died.")
+    fresh = claim(store)
+
     with pytest.raises(ClaimLostError):
         stale.succeed(must_not_publish)
+    assert store.take_back(job.id, stale.run, "Another process noticed too.") is None
+    fresh.check()
+
+
+def test_of_workers_that_get_the_same_ticket_one_runs_the_job(store, job):
+    with ThreadPoolExecutor(8) as pool:
+        claims = list(pool.map(lambda number: store.claim(job.id, 1, 0, str(number)), range(8)))
+
+    assert len(list(filter(None, claims))) == 1
 
 
 def test_a_cancelled_attempt_stays_over_after_a_retry(store, job):
-    stale = store.claim(job.id, 1)
+    stale = claim(store)
     store.cancel(LOCAL_USER, job.id)
     store.retry(LOCAL_USER, job.id)
 
-    assert store.claim(job.id, 1) is None
+    assert store.claim(job.id, 1, 0, "worker") is None
     with pytest.raises(ClaimLostError):
         stale.succeed(must_not_publish)
     assert store.get(LOCAL_USER, job.id).status == "queued"
@@ -53,7 +70,7 @@ def test_a_publication_that_fails_halfway_leaves_no_rows(store, job):
         raise OSError
 
     with pytest.raises(OSError):  # noqa: PT011
-        store.claim(job.id, 1).succeed(publish)
+        claim(store).succeed(publish)
 
     with store.database.read() as session:
         assert session.query(ModelRow).count() == 0
@@ -62,21 +79,22 @@ def test_a_publication_that_fails_halfway_leaves_no_rows(store, job):
 
 def test_crashes_park_a_job_and_orderly_stops_do_not(store, job):
     for _ in range(2 * MAX_CRASHES):
-        store.claim(job.id, 1).release()
-    for _ in range(MAX_CRASHES):
-        assert store.claim(job.id, 1) is not None
+        claim(store).release()
+    tickets = [store.take_back(job.id, claim(store).run, "Its worker died.") for _ in range(MAX_CRASHES)]
 
-    assert store.claim(job.id, 1) is None
-    assert store.get(LOCAL_USER, job.id).error.type == "urn:blockport:worker-lost"
-    assert store.claim(job.id, store.retry(LOCAL_USER, job.id).attempt) is not None
+    assert [bool(ticket) for ticket in tickets] == [True, True, False]
+    error = store.get(LOCAL_USER, job.id).error
+    assert (error.type, error.detail.endswith("Its worker died.")) == ("urn:blockport:worker-lost", True)
+    store.retry(LOCAL_USER, job.id)
+    assert store.take_back(job.id, claim(store).run, "Its worker died.")
 
 
-def test_a_job_that_was_recorded_but_never_queued_runs_after_a_restart(start_server):
+def test_a_job_that_was_recorded_but_never_queued_is_found(start_server):
     server = start_server()
     server.upload_folder("team/old")
     server.kill()
-    with open_data_dir(server.data_dir) as data:
+    with server.database() as database:
         submission = Submission("conversion", REQUEST.model_copy(update={"verify": False}), ["team/old"], ["team"])
-        job = JobStore(data.database).create(LOCAL_USER, submission)
+        job = JobStore(database).create(LOCAL_USER, submission)
 
     assert server.start().finished(job.id)["status"] == "succeeded"

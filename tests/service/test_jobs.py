@@ -1,17 +1,10 @@
-import contextlib
 import json
 import signal
 import socket
 
-import psutil
 import pytest
 
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from processes import is_gone
 
 
 def test_cancel_kills_the_process_and_retry_finishes_the_job(server, owner, refusal):
@@ -38,16 +31,32 @@ def test_cancel_kills_the_process_and_retry_finishes_the_job(server, owner, refu
     assert "Traceback" not in server.log
 
 
-def test_a_killed_process_fails_its_job_until_it_is_retried(server, owner):
+def test_a_job_that_keeps_dying_is_parked_until_it_is_retried(server, owner):
     server.upload_folder(f"{owner}/old")
     job_id, child = server.start_frozen(f"{owner}/old", f"{owner}/new")
 
+    for _ in range(2):
+        server.arm()
+        child.kill()
+        child = server.frozen_child()
     child.kill()
 
     job = server.finished(job_id)
     assert (job["status"], job["error"]["type"]) == ("failed", "urn:blockport:worker-lost")
+    assert "died 3 times" in job["error"]["detail"]
+    assert "out of memory" in job["error"]["detail"]
     assert server.scratch == []
     assert server.http.post(f"/v1/jobs/{job_id}/retry").json()["error"] is None
+    assert server.finished(job_id)["status"] == "succeeded"
+
+
+def test_jobs_go_on_after_the_process_that_forks_them_is_killed(server, owner):
+    server.upload_folder(f"{owner}/old")
+    job_id, child = server.start_frozen(f"{owner}/old", f"{owner}/new")
+
+    child.parent().kill()
+    child.kill()
+
     assert server.finished(job_id)["status"] == "succeeded"
 
 
@@ -87,49 +96,92 @@ def test_an_unknown_job(server, refusal, method, route):
     assert "nothing" in refusal(server.http.request(method, f"/v1/jobs/nothing{route}"), 404, "not-found")
 
 
-def test_a_restart_after_kill_9_finishes_each_job_once(start_server):
+def test_a_restart_after_kill_9_resumes_and_finishes_each_job_once(start_server):
+    server = start_server(BLOCKPORT_CONCURRENT_JOBS="1")
+    server.upload_folder("team/old")
+    running_id, child = server.start_frozen("team/old", "team/running", shards=3, max_shard_size="20KB", verify=True)
+    queued_id = server.convert("team/old", "team/queued", max_shard_size="20KB").json()["id"]
+
+    server.kill()
+
+    server.wait_for(lambda: is_gone(child))
+    assert server.scratch
+    server.start()
+    jobs = [server.finished(job_id) for job_id in (running_id, queued_id)]
+    assert [(job["status"], job["attempt"]) for job in jobs] == [("succeeded", 1)] * 2
+    assert jobs[0]["result"]["report"]["verified"]
+    assert "resumes after 3 finished shards" in server.log
+    for job in jobs:
+        assert server.history(job["result"]["model"]) == [job["result"]["revision"]]
+    files = {name: server.files(f"team/{name}") for name in ("old", "running", "queued")}
+    assert files["running"] == files["queued"]
+    kept = {sha256 for listing in files.values() for sha256 in listing.values()}
+    server.wait_for(lambda: not server.scratch and server.blobs <= kept)
+    assert server.blobs == kept
+
+
+def test_cancelling_frees_the_finished_shards(server, owner):
+    server.upload_folder(f"{owner}/old")
+    before = server.blobs
+    job_id, _ = server.start_frozen(f"{owner}/old", f"{owner}/new", shards=2, max_shard_size="21KB", dtype="float16")
+    assert len(server.blobs - before) >= 2
+
+    server.http.post(f"/v1/jobs/{job_id}/cancel")
+
+    assert (server.blobs, server.scratch) == (before, [])
+
+
+def test_a_large_batch_does_not_starve_a_single_conversion(start_server):
+    server = start_server(BLOCKPORT_CONCURRENT_JOBS="1")
+    for number in range(6):
+        server.upload_folder(f"team/{number}")
+    server.arm()
+    body = {"models": ["team/*"], "destination": "many", "to": "fast-llm", "verify": False}
+    batch_id = server.http.post("/v1/batches", json=body).json()["id"]
+    child = server.frozen_child()
+    single_id = server.convert("team/0", "team/single", to="blockport").json()["id"]
+
+    child.resume()
+
+    single = server.finished(single_id)
+    assert server.finished(batch_id)["status"] == "succeeded"
+    children = server.http.get("/v1/jobs", params={"parent": batch_id}).json()["items"]
+    assert sum(each["started_at"] < single["started_at"] for each in children) == 1
+
+
+@pytest.mark.parametrize(("limit", "value"), [("SECONDS", "0.5"), ("MEMORY", "1MB")])
+def test_a_job_past_a_limit_is_stopped_for_good(start_server, limit, value):
+    server = start_server(**{f"BLOCKPORT_MAX_JOB_{limit}": value})
+    server.upload_folder("team/old")
+
+    job = server.finished(server.convert("team/old", "team/new", verify=True).json()["id"])
+
+    assert (job["status"], job["error"]["type"]) == ("failed", "urn:blockport:job-limit")
+    assert f"BLOCKPORT_MAX_JOB_{limit}" in job["error"]["detail"]
+    assert server.log.count("The conversion started") == 1
+    assert server.scratch == []
+
+
+def test_sigterm_lets_running_jobs_finish_and_starts_no_more(start_server):
     server = start_server(BLOCKPORT_CONCURRENT_JOBS="1")
     server.upload_folder("team/old")
     running_id, child = server.start_frozen("team/old", "team/running")
-    queued_id = server.convert("team/old", "team/queued").json()["id"]
-    # With the server stopped, the child writes its output and nobody publishes it.
-    server.process.send_signal(signal.SIGSTOP)
+    queued_id = server.convert("team/old", "team/queued", to="blockport").json()["id"]
+
+    # As a service manager does, to every process.
+    for process in (server.process, child.parent(), child):
+        process.send_signal(signal.SIGTERM)
+    server.wait_for(lambda: "Waiting up to 60 s" in server.log)
     child.resume()
-    server.wait_for(lambda: is_gone(child))
-    server.kill()
-    assert [path.name for path in server.scratch].count("metadata.yaml") == 2
 
-    server.start()
-
-    jobs = [server.finished(job_id) for job_id in (running_id, queued_id)]
-    assert [(job["status"], job["attempt"]) for job in jobs] == [("succeeded", 1)] * 2
-    for job in jobs:
-        assert server.history(job["result"]["model"]) == [job["result"]["revision"]]
-    server.wait_for(lambda: not server.scratch)
-    files = {
-        name: server.http.get(f"/v1/models/team/{name}/revisions/main").json()["files"]
-        for name in ("old", "running", "queued")
-    }
-    assert files["running"] == files["queued"]
-    assert server.blobs == {file["sha256"] for listing in files.values() for file in listing}
+    assert server.process.wait(timeout=120) == 0
+    assert [each["job_id"] for each in server.events if each["message"] == "The job succeeded"] == [running_id]
+    assert server.start().finished(queued_id)["status"] == "succeeded"
 
 
-def test_a_child_dies_with_the_server_without_doing_its_work(start_server):
-    server = start_server()
-    server.upload_folder("team/old")
-    _, child = server.start_frozen("team/old", "team/new")
-    left = set(server.scratch)
-
-    server.kill()
-    with contextlib.suppress(psutil.NoSuchProcess):
-        child.resume()
-
-    server.wait_for(lambda: is_gone(child))
-    assert set(server.scratch) == left
-
-
-def test_sigterm_and_ctrl_c_stop_cleanly_and_the_job_survives(start_server):
-    server = start_server()
+@pytest.mark.parametrize(("number", "seconds"), [(signal.SIGTERM, "0.5"), (signal.SIGINT, "600")])
+def test_a_job_that_cannot_be_waited_for_goes_back_in_the_queue(start_server, number, seconds):
+    server = start_server(BLOCKPORT_DRAIN_SECONDS=seconds)
     server.upload_folder("team/old")
     job_id, child = server.start_frozen("team/old", "team/new")
     url = server.http.base_url
@@ -138,18 +190,17 @@ def test_sigterm_and_ctrl_c_stop_cleanly_and_the_job_survives(start_server):
         socket.create_connection((url.host, url.port)) as upload,
         server.http.stream("GET", f"/v1/jobs/{job_id}/events"),
     ):
+        before = len(server.scratch)
         upload.sendall(
             b"POST /v1/models/team/slow/revisions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n"
             b"Content-Type: multipart/form-data; boundary=x\r\n\r\n--x\r\n"
         )
-        server.wait_for(lambda: len(list((server.data_dir / "scratch").iterdir())) == 2)
-        server.process.send_signal(signal.SIGTERM)
+        server.wait_for(lambda: len(server.scratch) > before)
+        server.process.send_signal(number)
         assert server.process.wait(timeout=120) == 0
 
     assert is_gone(child)
     assert server.scratch == []
     assert server.start().finished(job_id)["status"] == "succeeded"
-    server.process.send_signal(signal.SIGINT)
-    assert server.process.wait(timeout=120) == 0
+    assert {each["level"] for each in server.events} == {"INFO"}
     assert "Traceback" not in server.log
-    assert "ERROR" not in server.log

@@ -11,9 +11,8 @@ import pytest
 
 from blockport.service.access.caller import LOCAL_USER
 from blockport.service.access.gate import Gate
-from blockport.service.data_dir import open_data_dir
+from blockport.service.storage.embedded import open_data_dir
 from blockport.service.zoo import resumable, retention
-from blockport.service.zoo.blobs import stage
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.curation import sweep
 from blockport.service.zoo.names import ModelName
@@ -118,7 +117,10 @@ def test_a_full_queue(limited, refusal):
 
 
 def test_a_full_disk(limited, example_files, refusal):
-    response = limited.upload("team/full", [*example_files, ("large.txt", bytes(5_500_000))])
+    # A zip passes through the scratch disk even on its way to a bucket.
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as packing:
+        packing.writestr("large.txt", bytes(5_500_000))
+    response = limited.upload("team/full", [("large.zip", archive.getvalue())])
 
     assert "disk is full" in refusal(response, 507, "storage-failed")
     assert limited.scratch == []
@@ -143,9 +145,9 @@ def test_abandoned_uploads_are_swept_and_live_ones_kept(tmp_path):
     model = ModelName("team", "model")
     with open_data_dir(tmp_path) as data:
         zoo = Zoo(data)
-        stale, live = (stage(data.scratch / name, [name.encode()]) for name in ("stale", "live"))
+        stale, live = (data.blobs.stage(data.scratch, [name.encode()]) for name in ("stale", "live"))
         with data.database.write() as session:
-            retention.store(session, data.blobs, [stale, live])
+            retention.store(session, data, [stale, live])
             retention.hold(session, model, [stale.sha256], -1)
             retention.hold(session, model, [live.sha256], 3600)
         for name in ("stale", "live"):
@@ -158,4 +160,4 @@ def test_abandoned_uploads_are_swept_and_live_ones_kept(tmp_path):
         missing = resumable.begin(zoo, Gate(data.database, loopback=True), LOCAL_USER, model, contents)
         assert [file.sha256 for file in missing] == [stale.sha256]
         assert [path.name for path in data.blobs.root.glob("*/*")] == [live.sha256]
-        assert (data.parts.received("stale"), data.parts.received("live")) == (set(), {1})
+        assert (data.parts.pieces("stale"), "1" in data.parts.pieces("live")) == ([], True)

@@ -4,17 +4,16 @@ import datetime
 import json
 
 import pytest
+import torch
 from safetensors.numpy import load_file, save
 from sqlalchemy import update
 
-from blockport.service.data_dir import open_data_dir
-from blockport.service.jobs.devices import has_cuda
-from blockport.service.jobs.tables import WorkerRow
-from blockport.service.jobs.workers import announced, is_served
+from blockport.service.presence import Presence, ProcessRow, is_served
+from blockport.service.storage.embedded import open_data_dir
 from support import EXAMPLE_LOGITS
 
 WITH_A_FALSE_GPU = (
-    "import runpy, blockport.service.jobs.devices as devices; devices.has_cuda = lambda: True; "
+    "import runpy, blockport.service.jobs.devices as devices; devices.has_cuda = lambda _: True; "
     "runpy.run_module('blockport', run_name='__main__')"
 )
 
@@ -59,7 +58,7 @@ def test_refusals(server, owner, refusal):
 
 
 def test_gpu_jobs_wait_for_a_gpu_worker_and_never_run_on_the_cpu(start_server):
-    if has_cuda():
+    if torch.cuda.is_available():
         pytest.skip("This needs a machine without a GPU.")
     server = start_server()
     server.upload_folder("team/old")
@@ -74,7 +73,7 @@ def test_gpu_jobs_wait_for_a_gpu_worker_and_never_run_on_the_cpu(start_server):
     assert server.http.post(f"/v1/jobs/{jobs[0]['id']}/cancel").json()["waiting_for"] is None
     server.kill()
 
-    job = start_server(program=("-c", WITH_A_FALSE_GPU)).finished(jobs[1]["id"])
+    job = start_server(program=("-c", WITH_A_FALSE_GPU), **server.variables).finished(jobs[1]["id"])
     assert "0 CUDA devices" in job["error"]["detail"]
 
 
@@ -83,12 +82,12 @@ def test_a_worker_counts_until_it_leaves_or_falls_silent(tmp_path):
         with data.database.read() as session:
             return is_served(session, "gpu")
 
-    with open_data_dir(tmp_path) as data, announced(data.database, "first", ["cpu"]):
-        with announced(data.database, "second", ["gpu"]):
+    with open_data_dir(tmp_path) as data, data.presence.announced(["cpu"]):
+        with Presence(data.database).announced(["gpu"]):
             assert served()
         assert not served()
-        with announced(data.database, "third", ["gpu"]):
+        with Presence(data.database).announced(["gpu"]):
             with data.database.write() as session:
                 long_ago = datetime.datetime.now(datetime.UTC) - datetime.timedelta(minutes=2)
-                session.execute(update(WorkerRow).values(seen_at=long_ago))
+                session.execute(update(ProcessRow).values(alive_until=long_ago))
             assert not served()

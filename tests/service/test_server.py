@@ -6,6 +6,7 @@ import pytest
 
 from blockport.errors import UsageError
 from blockport.service.settings import Settings
+from blockport.service.storage.embedded import open_data_dir
 
 
 def refused_start(*arguments):
@@ -22,12 +23,14 @@ def test_health_and_docs(server):
 
 
 def test_not_ready_without_its_storage(server, refusal):
-    blobs = server.data_dir / "blobs"
-    moved = blobs.rename(server.data_dir / "moved")
+    (folder,) = server.data_dir.glob("fleet-scratch/*" if server.backing else "blobs")
+    moved = folder.rename(server.data_dir / "moved")
     try:
         refusal(server.http.get("/readyz"), 503, "unavailable")
+        assert server.command("ready", server.url).returncode == 1
     finally:
-        moved.rename(blobs)
+        moved.rename(folder)
+    assert server.command("ready", server.url).returncode == 0
 
 
 def test_the_schema_is_whole_and_declares_errors_as_problems(server):
@@ -85,8 +88,9 @@ def test_a_busy_port(server, tmp_path):
     assert "--port" in refused_start("--port", server.http.base_url.port, "--data-dir", tmp_path)
 
 
-def test_a_data_directory_serves_one_server(server):
-    assert "in use by another" in refused_start("--port", 0, "--data-dir", server.data_dir)
+def test_a_data_directory_serves_one_server(tmp_path):
+    with open_data_dir(tmp_path):
+        assert "in use by another" in refused_start("--port", 0, "--data-dir", tmp_path)
 
 
 def test_options_override_variables_and_both_are_checked(monkeypatch):

@@ -107,7 +107,7 @@ def test_a_wrong_hash_is_refused_and_a_late_part_changes_nothing(server, owner, 
     assert [server.http.post(file["complete_url"]).status_code for _ in range(2)] == [204, 204]
     server.send_parts(file["parts"][:1], bytes(SIZE))
 
-    assert (server.data_dir / "blobs" / file["sha256"][:2] / file["sha256"]).read_bytes() == content
+    assert server.command("storage", "check").returncode == 0
     refusal(server.commit(f"{owner}/model", [("../out", content)]), 422, "invalid-upload")
     refusal(server.commit(f"{owner}/model", [("lone.txt", content)]), 422, "invalid-checkpoint")
 

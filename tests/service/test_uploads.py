@@ -169,15 +169,17 @@ def test_bad_forms(server, owner, example_files, refusal):
 
 @pytest.mark.usefixtures("leaves_nothing")
 def test_an_abandoned_upload(server, owner):
-    url = server.http.base_url
+    url, blobs = server.http.base_url, server.blobs
     with socket.create_connection((url.host, url.port)) as connection:
         connection.sendall(
             f"POST /v1/models/{owner}/model/revisions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999\r\n"
             "Content-Type: multipart/form-data; boundary=x\r\n\r\n"
             '--x\r\nContent-Disposition: form-data; name="files"; filename="a.bin"\r\n\r\n'.encode()
-            + bytes(20_000_000)
+            + bytes(60_000_000)
         )
-        server.wait_for(lambda: any(path.is_file() and path.stat().st_size for path in server.scratch))
+        server.wait_for(
+            lambda: server.blobs != blobs or any(path.is_file() and path.stat().st_size for path in server.scratch)
+        )
     server.wait_for(lambda: not server.scratch)
     assert "Traceback" not in server.log
 

@@ -1,19 +1,19 @@
 import pytest
 
-from blockport.converters.publish import staged
 from blockport.errors import CheckpointError
+from blockport.service.storage.file_blobs import FileBlobs
 from blockport.service.workspace import open_workspace
 
 
 def test_refusals_speak_of_models_files_and_fields(tmp_path):
     def refuse():
-        with open_workspace(tmp_path) as workspace:
+        with open_workspace(tmp_path, FileBlobs(tmp_path)) as workspace:
             source = workspace.assemble("team/old@main", {})
-            with staged(workspace.reserve("team/new"), overwrite=False) as output:
-                raise CheckpointError(f"{source}/a/b.bin in {source}. {output}/c.bin in {output}. Pass --code-date.")
+            output = workspace.reserve("team/new")
+            raise CheckpointError(f"{source}/a/b.bin in {source}. {output}/c.bin in {output}. Pass --code-date.")
 
     with pytest.raises(CheckpointError) as caught:
         refuse()
 
-    assert str(caught.value) == "a/b.bin in team/old@main. c.bin in the output. Pass `code_date`."
+    assert str(caught.value) == "a/b.bin in team/old@main. c.bin in team/new. Pass `code_date`."
     assert list(tmp_path.iterdir()) == []

@@ -10,7 +10,7 @@ from blockport.converters.documents import MAX_DOCUMENT_BYTES, read_document
 from blockport.converters.formats.folder import side_files
 from blockport.converters.formats.huggingface.carried import TOKEN_KEYS, Carried
 from blockport.converters.hub import locate
-from blockport.converters.tensors.source import unreadable
+from blockport.converters.tensors.source import SourceFile, unreadable
 from blockport.errors import CheckpointError, UsageError
 
 Source = str | os.PathLike[str]
@@ -117,7 +117,7 @@ def _vocabulary(files: dict[str, Path]) -> dict[str, int]:
         elif path.name == "vocab.json":
             tokens = read_document(path)
         else:
-            with path.open("rb") as stream:
+            with SourceFile.at(path).open() as stream:
                 data = stream.read(MAX_DOCUMENT_BYTES)
             words = data.splitlines() if path.name == "vocab.txt" else _sentence_pieces(data)
             tokens = {word.decode(errors="backslashreplace"): index for index, word in enumerate(words)}

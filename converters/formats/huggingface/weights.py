@@ -47,9 +47,8 @@ def read_weights(folder: Path, names: list[str]) -> tuple[Weights, list[str]]:
 
 
 def _is_safetensors(path: Path) -> bool:
-    SourceFile.at(path)
     try:
-        with path.open("rb") as stream:
+        with SourceFile.at(path).open() as stream:
             return stream.read(10)[8:] == b'{"'
     except OSError as error:
         raise unreadable(path, error) from None

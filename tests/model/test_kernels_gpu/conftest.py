@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from blockport.model.kernels import get_backend, loaders
+from support import lacking
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 PACKAGES = {"torch": [], "triton": ["triton"], "mamba_ssm": ["triton", "mamba_ssm", "causal_conv1d"]}
@@ -32,8 +33,7 @@ def need():
     def need(name):
         for package in PACKAGES[name]:
             if package not in sys.modules and find_spec(package) is None:
-                stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-                stop(f"needs {package}: run `make test-kernels`")
+                lacking(f"needs {package}: run `make test-kernels`")
 
     return need
 

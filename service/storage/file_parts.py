@@ -1,11 +1,10 @@
-"""Where unfinished uploads wait. Unlike scratch, this survives a restart.
+"""Unfinished uploads on a disk.
 
 An upload is a folder of named pieces. A file sent in parts is written in place, so finishing it copies nothing; an
 empty piece named by a part's number records that the part is on disk.
 """
 
 import fcntl
-import hashlib
 import os
 import secrets
 import shutil
@@ -16,19 +15,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from blockport.converters.tensors.stream import sync
-from blockport.service.errors import ConflictError
-from blockport.service.zoo.blobs import EagerWriter, StagedBlob, gather
+from blockport.converters.disk import EagerWriter, sync
+from blockport.service.errors import upload_ended
+from blockport.service.storage.blobs import StagedBlob, gather
+from blockport.service.storage.file_blobs import staged_at
 
 _CONTENT = "content"
 
 
 @dataclass(frozen=True)
-class PartStore:
+class FileParts:
     root: Path
-
-    def received(self, upload: str) -> set[int]:
-        return {int(name) for name in self.pieces(upload) if name.isdecimal()}
 
     def write_part(self, upload: str, number: int, offset: int, blocks: Iterable[bytes]) -> None:
         folder = self._folder(upload)
@@ -46,18 +43,16 @@ class PartStore:
                 (folder / str(number)).touch()
 
     @contextmanager
-    def finish(self, upload: str) -> Iterator[StagedBlob]:
-        """The joined file. No late part can change it once it has been hashed, and the upload ends with the block."""
+    def finish(self, upload: str, area: Path) -> Iterator[StagedBlob]:
         path = self.root / upload / _CONTENT
         with _unless_ended(), path.open("rb") as file, _locked(file, path, fcntl.LOCK_EX):
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            blob = staged_at(path)
             try:
-                yield StagedBlob.at(path, sha256)
+                yield blob
             finally:
                 self.discard(upload)
 
     def put(self, upload: str, name: str, blocks: Iterable[bytes]) -> None:
-        """A piece is there whole or not at all."""
         partial = self._folder(upload) / f".{secrets.token_hex(8)}"
         try:
             with _unless_ended():
@@ -79,7 +74,6 @@ class PartStore:
         return [path.name for path in (self.root / upload).glob("*")]
 
     def find(self, prefix: str, name: str) -> str | None:
-        """An upload whose name starts with `prefix` and which has this piece."""
         return next((path.parent.name for path in self.root.glob(f"{prefix}*/{name}")), None)
 
     def discard(self, upload: str) -> None:
@@ -112,4 +106,4 @@ def _unless_ended() -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise ConflictError("The upload has been completed or has expired meanwhile. Start it again.") from None
+        raise upload_ended() from None

@@ -1,0 +1,35 @@
+"""The probes, which the API and a worker both answer."""
+
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+from sqlalchemy import select
+
+from blockport.service.access.guard import Access
+from blockport.service.problems import declared
+from blockport.service.zoo.routes import TheZoo
+from blockport.service.zoo.tables import ModelRow
+
+router = APIRouter(tags=["health"])
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+@router.get("/healthz")
+@Access(public=True)
+async def check_health() -> Health:
+    """The process is answering."""
+    return Health()
+
+
+@router.get("/readyz", responses=declared({503: "The database or the store cannot be used."}))
+@Access(public=True)
+def check_readiness(zoo: TheZoo) -> Health:
+    """The database and the store answer."""
+    with zoo.data.database.read() as session:
+        session.execute(select(ModelRow.serial).limit(1))
+    zoo.data.probe()
+    return Health()

@@ -1,0 +1,82 @@
+"""Checking the stored blobs against their hashes."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+
+from pydantic import BaseModel
+from sqlalchemy import func, select
+
+from blockport.converters.tensors.sequence import in_order
+from blockport.service.database import Database
+from blockport.service.errors import LostBlobError
+from blockport.service.storage.blobs import Blob, BlobStore
+from blockport.service.zoo.tables import BlobRow, FileRow, ModelRow, RevisionRow
+
+_PAGE = 1000
+
+
+class Damage(BaseModel):
+    sha256: str
+    place: str
+    problem: str
+    files: list[str]
+    """Each as `owner/name@revision:path`."""
+
+
+class Audit(BaseModel):
+    blobs: int = 0
+    bytes: int = 0
+    damaged: list[Damage] = []
+
+
+def all_blobs(database: Database) -> Iterator[Blob]:
+    """A page at a time, since no transaction should last as long as reading them does."""
+    last = ""
+    while True:
+        with database.read() as session:
+            query = select(BlobRow).where(BlobRow.sha256 > last).order_by(BlobRow.sha256).limit(_PAGE)
+            page = [row.content for row in session.scalars(query)]
+        if not page:
+            return
+        yield from page
+        last = page[-1].sha256
+
+
+def total_size(database: Database) -> int:
+    with database.read() as session:
+        return int(session.scalar(select(func.sum(BlobRow.size))) or 0)
+
+
+def audit(database: Database, blobs: BlobStore, threads: int, progress: Callable[[str, int, int], None]) -> Audit:
+    """It changes nothing, and can run beside a server."""
+    result, total = Audit(), total_size(database)
+    for blob, problem in in_order(lambda blob: (blob, _examine(blobs, blob)), all_blobs(database), threads):
+        result.blobs, result.bytes = result.blobs + 1, result.bytes + blob.size
+        progress("checking", min(result.bytes, total), total)
+        if problem and (files := _users(database, blob)) is not None:
+            place = blob.key or str(blobs.locate(blob))
+            result.damaged.append(Damage(sha256=blob.sha256, place=place, problem=problem, files=files))
+    return result
+
+
+def _examine(blobs: BlobStore, blob: Blob) -> str | None:
+    digest = hashlib.sha256()
+    try:
+        for block in blobs.read(blob, 0, blob.size):
+            digest.update(block)
+    except LostBlobError:
+        return "It is missing or cut short."
+    except OSError as error:
+        return f"It cannot be read: {error.strerror}."
+    return None if digest.hexdigest() == blob.sha256 else f"Its content has the hash {digest.hexdigest()}."
+
+
+def _users(database: Database, blob: Blob) -> list[str] | None:
+    """None if the blob has been deleted since it was listed."""
+    with database.read() as session:
+        row = session.get(BlobRow, blob.sha256)
+        if row is None or row.content != blob:
+            return None
+        query = select(ModelRow.id, RevisionRow.id, FileRow.path).select_from(FileRow).join(RevisionRow).join(ModelRow)
+        found = session.execute(query.where(FileRow.sha256 == blob.sha256))
+        return sorted(f"{model}@{revision}:{path}" for model, revision, path in found)

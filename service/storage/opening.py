@@ -1,0 +1,38 @@
+"""The storage that the settings name.
+
+The database's Alembic revision is the version of all of it: of the tables, of the JSON in them and of the blobs'
+layout. A release that changes any of these adds a migration, which also makes older releases refuse it.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from blockport.service.database import Database
+from blockport.service.settings import Settings
+from blockport.service.storage.base import Storage
+from blockport.service.storage.blobs import BlobStore
+from blockport.service.storage.embedded import BLOBS_FOLDER, open_data_dir, open_data_dir_database
+from blockport.service.storage.file_blobs import FileBlobs
+from blockport.service.storage.fleet import open_fleet, open_fleet_database
+
+
+def open_storage(settings: Settings) -> AbstractContextManager[Storage]:
+    return open_fleet(settings) if settings.is_fleet else open_data_dir(settings.data_dir)
+
+
+def open_database(settings: Settings, *, create: bool) -> AbstractContextManager[Database]:
+    """The database alone, which a running server may be using too."""
+    if settings.is_fleet:
+        return open_fleet_database(settings)
+    return open_data_dir_database(settings.data_dir, create=create)
+
+
+@contextmanager
+def open_for_reading(settings: Settings) -> Iterator[tuple[Database, BlobStore]]:
+    """Beside a running server, if there is one."""
+    if settings.is_fleet:
+        with open_fleet(settings) as fleet:
+            yield fleet.database, fleet.blobs
+    else:
+        with open_data_dir_database(settings.data_dir, create=False) as database:
+            yield database, FileBlobs(settings.data_dir.expanduser().resolve() / BLOBS_FOLDER)

@@ -1,0 +1,173 @@
+"""Conversions on three workers while everything around them breaks.
+
+BLOCKPORT_FAULT_JOBS and BLOCKPORT_FAULT_SEED set the length and the order. `make test-faults` runs 100.
+"""
+
+import contextlib
+import hashlib
+import io
+import os
+import random
+import signal
+import subprocess
+import tarfile
+import time
+
+import httpx
+import psutil
+import pytest
+
+import blockport
+from backing import Backing, free_port, wait_for
+from blockport.converters.report import REPORT_FILE
+from processes import Server
+from support import EXAMPLE, lacking
+
+JOBS = int(os.environ.get("BLOCKPORT_FAULT_JOBS", 24))
+SEED = int(os.environ.get("BLOCKPORT_FAULT_SEED", 0))
+JOBS_PER_FAULT = 4
+TARGETS = ("fast-llm", "fast-llm-0.3", "blockport")
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder], capture_output=True).returncode:
+        lacking("Filling a disk takes the right to mount a small one.")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+class Fleet:
+    """Each fault is a context: broken inside it, and mended after."""
+
+    def __init__(self, backing, folder, disk, stack):
+        self.backing, self.disk, self.port = backing, disk, free_port()
+        self.api = Server(folder, backing, arguments=backing.services["api"]["command"])
+        self.workers = [self.api.worker("a", BLOCKPORT_DATA_DIR=str(disk)), self.api.worker("b"), self.api.worker("c")]
+        self.workers[0].data_dir = disk
+        for process in (self.api, *self.workers):
+            stack.enter_context(contextlib.closing(process))
+        secret = self.api.command("token", "create", "admin", "--rights", "admin", "--all-owners").stdout.strip()
+        for process in [self.api.launch("--port", str(self.port)), *(worker.launch() for worker in self.workers)]:
+            process.wait()
+        self.api.http.headers["Authorization"] = f"Bearer {secret}"
+
+    def catch(self, submit, rng):
+        """Give a worker a job, and hold it between two shards. The others may take jobs first."""
+        for worker in self.workers:
+            worker.arm(shards=rng.randint(1, 4))
+        submit()
+        caught = wait_for(lambda: [each for each in self.workers if list(each.folder.glob("freeze.*"))])[0]
+        return caught, caught.frozen_child()
+
+    def release(self):
+        """The other workers' jobs go on."""
+        for worker in self.workers:
+            (worker.folder / "freeze").unlink(missing_ok=True)
+            while list(worker.folder.glob("freeze.*")):
+                worker.frozen_child().resume()
+
+    def kill_a_worker(self, worker):
+        worker.kill()
+        yield
+        worker.start()
+
+    def kill_the_api(self, _):
+        self.api.kill()
+        yield
+        self.api.start(self.port)
+
+    def pause_a_worker(self, worker):
+        worker.process.send_signal(signal.SIGSTOP)
+        yield
+        wait_for(lambda: not self.api.sql(f"SELECT id FROM jobs WHERE status = 'running' AND worker = '{worker.name}'"))
+        worker.process.send_signal(signal.SIGCONT)
+
+    def _restart(self, service, cause):
+        service.kill()
+        yield
+        assert cause in self.api.http.get("/readyz").json()["detail"]
+        time.sleep(8)  # Longer than it takes for a silent worker to count as dead.
+        service.start()
+        service.wait()
+
+    def restart_postgres(self, _):
+        return self._restart(self.backing.postgres, "database")
+
+    def restart_the_store(self, _):
+        return self._restart(self.backing.store, "bucket")
+
+    def fill_a_disk(self, _):
+        with contextlib.suppress(OSError), (self.disk / "ballast").open("wb", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
+        # The others must not take every job from the worker with that disk.
+        for worker in self.workers[1:]:
+            worker.process.send_signal(signal.SIGSTOP)
+        yield
+        seen = self.workers[0].log.count("disk is full")
+        self.extra()
+        wait_for(lambda: self.workers[0].log.count("disk is full") > seen)
+        for worker in self.workers[1:]:
+            worker.process.send_signal(signal.SIGCONT)
+        time.sleep(1)
+        (self.disk / "ballast").unlink()
+
+
+def test_no_job_is_lost_and_nothing_is_published_twice_or_left_behind(small_disk, tmp_path):
+    rng = random.Random(SEED)
+    # No two are equal, so none is answered with the output of another.
+    recipes = [{"to": rng.choice(TARGETS), "max_shard_size": 9_000 + 97 * number} for number in range(JOBS)]
+    accepted = []
+
+    def submit(count=1):
+        def post():
+            with contextlib.suppress(httpx.TransportError):
+                response = api.convert("team/old", f"out/{len(accepted)}", **recipes[len(accepted)])
+                assert response.status_code in (202, 503), response.text
+                return response.is_success and response.json()["id"]
+
+        for _ in range(min(count, JOBS - len(accepted))):
+            accepted.append(wait_for(post))
+
+    with Backing() as backing, contextlib.ExitStack() as stack:
+        fleet = Fleet(backing, tmp_path, small_disk, stack)
+        api, fleet.extra = fleet.api, submit
+        api.upload_folder("team/old")
+        faults = [fleet.kill_a_worker, fleet.kill_the_api, fleet.pause_a_worker]
+        faults += [fleet.restart_postgres, fleet.restart_the_store, fleet.fill_a_disk]
+        rounds = JOBS // JOBS_PER_FAULT
+        for number, fault in enumerate(fault for _ in range(-(-rounds // 6)) for fault in rng.sample(faults, 6)):
+            if number == rounds:
+                break
+            worker, child = fleet.catch(lambda: submit(JOBS_PER_FAULT - 1), rng)
+            with contextlib.contextmanager(fault)(worker):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.resume()
+                fleet.release()
+            submit((number + 1) * JOBS_PER_FAULT - len(accepted))
+        submit(JOBS)
+
+        jobs = [api.finished(job_id) for job_id in accepted]
+        assert [job["error"] for job in jobs] == [None] * JOBS
+        kept = set(api.files("team/old").values())
+        for number, (job, recipe) in enumerate(zip(jobs, recipes, strict=True)):
+            assert api.history(f"out/{number}") == [job["result"]["revision"]]
+            blockport.convert(EXAMPLE, local := tmp_path / "undisturbed", overwrite=True, **recipe)
+            expected = {path.name: path.read_bytes() for path in local.iterdir() if path.name != REPORT_FILE}
+            with tarfile.open(fileobj=io.BytesIO(api.http.get(job["result"]["archive_url"]).content)) as archive:
+                assert {member.name: archive.extractfile(member).read() for member in archive} == expected
+            kept |= {hashlib.sha256(content).hexdigest() for content in expected.values()}
+
+        processes = (api, *fleet.workers)
+        wait_for(lambda: api.blobs == kept and not any(each.scratch for each in processes), lambda: api.blobs ^ kept)
+        assert api.uploads == api.sql("SELECT * FROM job_shards") == api.sql("SELECT * FROM pins") == []
+        assert api.command("storage", "check").returncode == 0
+        assert [each.process.poll() for each in processes] == [None] * 4
+        logs = "".join(each.log for each in processes)
+        for sign in ("resumes after", "died or stopped answering", "has moved to another worker", "disk is full"):
+            assert sign in logs
+        assert "The database failed" in logs
+        assert "The bucket failed" in logs
+        assert [event for each in processes for event in each.events if "exception" in event] == []
