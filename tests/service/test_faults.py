@@ -27,6 +27,8 @@ JOBS = int(os.environ.get("BLOCKPORT_FAULT_JOBS", 24))
 SEED = int(os.environ.get("BLOCKPORT_FAULT_SEED", 0))
 JOBS_PER_FAULT = 4
 TARGETS = ("fast-llm", "fast-llm-0.3", "blockport")
+# No two are equal, so none is answered with the output of another.
+RECIPES = [{"to": TARGETS[number % 3], "max_shard_size": 9_000 + 97 * number} for number in range(JOBS)]
 
 
 @pytest.fixture
@@ -42,7 +44,7 @@ class Fleet:
     """Each fault is a context: broken inside it, and mended after."""
 
     def __init__(self, backing, folder, disk, stack):
-        self.backing, self.disk, self.port = backing, disk, free_port()
+        self.backing, self.disk, self.port, self.accepted = backing, disk, free_port(), []
         self.api = Server(folder, backing, arguments=backing.services["api"]["command"])
         self.workers = [self.api.worker("a", BLOCKPORT_DATA_DIR=str(disk)), self.api.worker("b"), self.api.worker("c")]
         self.workers[0].data_dir = disk
@@ -53,20 +55,25 @@ class Fleet:
             process.wait()
         self.api.http.headers["Authorization"] = f"Bearer {secret}"
 
-    def catch(self, submit, rng):
-        """Give a worker a job, and hold it between two shards. The others may take jobs first."""
+    def catch(self, rng):
+        """Submit jobs, and hold some between two shards. Returns those workers, each with the job's process."""
         for worker in self.workers:
             worker.arm(shards=rng.randint(1, 4))
-        submit()
-        caught = wait_for(lambda: [each for each in self.workers if list(each.folder.glob("freeze.*"))])[0]
-        return caught, caught.frozen_child()
-
-    def release(self):
-        """The other workers' jobs go on."""
+        self.submit(JOBS_PER_FAULT - 1)
+        wait_for(lambda: any(list(each.folder.glob("freeze.*")) for each in self.workers))
         for worker in self.workers:
             (worker.folder / "freeze").unlink(missing_ok=True)
-            while list(worker.folder.glob("freeze.*")):
-                worker.frozen_child().resume()
+        return [(each, each.frozen_child()) for each in self.workers if list(each.folder.glob("freeze.*"))]
+
+    def submit(self, count):
+        def post():
+            with contextlib.suppress(httpx.TransportError):
+                response = self.api.convert("team/old", f"out/{len(self.accepted)}", **RECIPES[len(self.accepted)])
+                assert response.status_code in (202, 503), response.text
+                return response.is_success and response.json()["id"]
+
+        for _ in range(min(count, JOBS - len(self.accepted))):
+            self.accepted.append(wait_for(post))
 
     def kill_a_worker(self, worker):
         worker.kill()
@@ -105,9 +112,9 @@ class Fleet:
         # The others must not take every job from the worker with that disk.
         for worker in self.workers[1:]:
             worker.process.send_signal(signal.SIGSTOP)
-        yield
         seen = self.workers[0].log.count("disk is full")
-        self.extra()
+        yield
+        self.submit(1)
         wait_for(lambda: self.workers[0].log.count("disk is full") > seen)
         for worker in self.workers[1:]:
             worker.process.send_signal(signal.SIGCONT)
@@ -117,42 +124,26 @@ class Fleet:
 
 def test_no_job_is_lost_and_nothing_is_published_twice_or_left_behind(small_disk, tmp_path):
     rng = random.Random(SEED)
-    # No two are equal, so none is answered with the output of another.
-    recipes = [{"to": rng.choice(TARGETS), "max_shard_size": 9_000 + 97 * number} for number in range(JOBS)]
-    accepted = []
-
-    def submit(count=1):
-        def post():
-            with contextlib.suppress(httpx.TransportError):
-                response = api.convert("team/old", f"out/{len(accepted)}", **recipes[len(accepted)])
-                assert response.status_code in (202, 503), response.text
-                return response.is_success and response.json()["id"]
-
-        for _ in range(min(count, JOBS - len(accepted))):
-            accepted.append(wait_for(post))
-
     with Backing() as backing, contextlib.ExitStack() as stack:
         fleet = Fleet(backing, tmp_path, small_disk, stack)
-        api, fleet.extra = fleet.api, submit
+        api = fleet.api
         api.upload_folder("team/old")
         faults = [fleet.kill_a_worker, fleet.kill_the_api, fleet.pause_a_worker]
         faults += [fleet.restart_postgres, fleet.restart_the_store, fleet.fill_a_disk]
-        rounds = JOBS // JOBS_PER_FAULT
-        for number, fault in enumerate(fault for _ in range(-(-rounds // 6)) for fault in rng.sample(faults, 6)):
-            if number == rounds:
-                break
-            worker, child = fleet.catch(lambda: submit(JOBS_PER_FAULT - 1), rng)
-            with contextlib.contextmanager(fault)(worker):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    child.resume()
-                fleet.release()
-            submit((number + 1) * JOBS_PER_FAULT - len(accepted))
-        submit(JOBS)
+        schedule = [fault for _ in range(JOBS) for fault in rng.sample(faults, len(faults))][: JOBS // JOBS_PER_FAULT]
+        for number, fault in enumerate(schedule, 1):
+            caught = fleet.catch(rng)
+            with contextlib.contextmanager(fault)(rng.choice(caught)[0]):
+                for _, child in caught:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        child.resume()
+            fleet.submit(number * JOBS_PER_FAULT - len(fleet.accepted))
+        fleet.submit(JOBS)
 
-        jobs = [api.finished(job_id) for job_id in accepted]
+        jobs = [api.finished(job_id) for job_id in fleet.accepted]
         assert [job["error"] for job in jobs] == [None] * JOBS
         kept = set(api.files("team/old").values())
-        for number, (job, recipe) in enumerate(zip(jobs, recipes, strict=True)):
+        for number, (job, recipe) in enumerate(zip(jobs, RECIPES, strict=True)):
             assert api.history(f"out/{number}") == [job["result"]["revision"]]
             blockport.convert(EXAMPLE, local := tmp_path / "undisturbed", overwrite=True, **recipe)
             expected = {path.name: path.read_bytes() for path in local.iterdir() if path.name != REPORT_FILE}
