@@ -29,7 +29,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed
-	$(BIN)/python benchmarks/migrate.py $(ARGS)
+	$(PIP) matplotlib
+	$(BIN)/python benchmarks/conversions.py $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "blockport needs Python 3.11 or newer: try make PYTHON=python3.12")'

@@ -9,6 +9,7 @@ from urllib.parse import quote
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from blockport.converters.options import Progress
 from blockport.errors import BlockportError, UsageError
 from blockport.service.jobs.requests import ConversionRequest
 from blockport.service.jobs.schemas import UNFINISHED, Job
@@ -18,7 +19,6 @@ from blockport.service.zoo.schemas import CommitRequest, Content, Revision, Uplo
 
 T = TypeVar("T")
 R = TypeVar("R", bound=BaseModel)
-Progress = Callable[[str, int, int], None]
 
 _PAUSES = (0.2, 0.5, 1, 2, 4, 8, 15, 30)
 _POLL_SECONDS = 0.25

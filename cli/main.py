@@ -1,6 +1,8 @@
 """The `blockport` command. Each command imports what it needs when it runs, so `--help` is quick."""
 
+import atexit
 import gc
+import os
 import signal
 import sys
 from typing import Annotated
@@ -60,7 +62,11 @@ def _interrupt(number: int, _frame: object) -> None:
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # At the default, collections take a tenth of the time that importing takes.
+    # Each of these saves about a tenth of a short command: collecting while modules load and as they unload, and
+    # searching every installed package for a plugin.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)

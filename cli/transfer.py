@@ -13,8 +13,9 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from blockport.cli.client import Client, Progress, RemoteError, TransferError
+from blockport.cli.client import Client, RemoteError, TransferError
 from blockport.converters.disk import EagerWriter, sync
+from blockport.converters.options import Progress
 from blockport.errors import CheckpointError, OutputError, UsageError
 from blockport.service.storage.blobs import BLOCK_SIZE, gather
 from blockport.service.zoo.names import ModelName, clean_path

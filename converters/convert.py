@@ -1,6 +1,5 @@
 """A conversion from end to end: read, plan, stream, check, publish."""
 
-import os
 import time
 from collections.abc import Callable
 from datetime import date
@@ -11,15 +10,10 @@ from blockport.converters.destination import Destination, Folder
 from blockport.converters.environment import describe_environment
 from blockport.converters.formats import registry
 from blockport.converters.hub import is_hub_source
-from blockport.converters.options import ConvertOptions
+from blockport.converters.options import ConvertOptions, Progress, StrPath
 from blockport.converters.plan import Plan, check_plan, check_written, make_plan
 from blockport.converters.report import Check, CheckName, ConversionReport, DroppedItem
 from blockport.errors import VerificationError, require_torch
-
-Progress = Callable[[str, int, int], None]
-"""Takes the stage, `writing` or `verifying`, how much of it is done, and its total. Any thread may call it."""
-
-StrPath = str | os.PathLike[str]
 
 
 def convert(

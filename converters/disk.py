@@ -1,4 +1,4 @@
-"""Getting bytes onto the disk for good."""
+"""Keeping the disk busy, and getting bytes onto it for good. What a system lacks is left out."""
 
 import errno
 import fcntl
@@ -7,8 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-_WORTH_STARTING = 1 << 20
+_WORTH_STARTING = 1 << 17
 _WRITEBACK_SIZE = 16 << 20
+
+
+def start_reading(descriptor: int, offset: int, length: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
 
 
 def start_write_back(descriptor: int, offset: int, length: int) -> None:

@@ -5,10 +5,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from blockport.converters.checkpoint import Checkpoint
-from blockport.converters.convert import StrPath
 from blockport.converters.formats import registry
 from blockport.converters.hub import is_hub_source
-from blockport.converters.options import TARGETS, ReadOptions
+from blockport.converters.options import TARGETS, ReadOptions, StrPath
 from blockport.converters.report import BlockSummary, Inspection
 
 
@@ -23,7 +22,7 @@ def inspect(source: StrPath, *, code_date: date | str | None = None) -> Inspecti
 
 def describe(checkpoint: Checkpoint) -> Inspection:
     config, tensors = checkpoint.config, checkpoint.tensors.values()
-    weights_only = checkpoint.replace(moments={})
+    whole, weights_only = registry.Targets(checkpoint), registry.Targets(checkpoint.replace(moments={}))
     return Inspection(
         **checkpoint.origin.model_dump(),
         hidden_size=config.hidden_size,
@@ -45,10 +44,7 @@ def describe(checkpoint: Checkpoint) -> Inspection:
         prediction_blocks=config.prediction_blocks,
         has_optimizer=bool(checkpoint.moments),
         side_files=list(checkpoint.side_files),
-        targets={
-            target: registry.fit(checkpoint if target == "fast-llm-resume" else weights_only, target)
-            for target in TARGETS
-        },
+        targets={target: (whole if target == "fast-llm-resume" else weights_only).fit(target) for target in TARGETS},
         notes=checkpoint.ledger.notes,
         warnings=checkpoint.ledger.warnings,
     )

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from blockport.converters.checkpoint import Checkpoint, Weights
-from blockport.converters.convert import Progress, StrPath, write_checkpoint
+from blockport.converters.convert import write_checkpoint
 from blockport.converters.destination import Folder
 from blockport.converters.documents import read_document
 from blockport.converters.formats import native, registry
 from blockport.converters.formats.settings import trace_native
 from blockport.converters.formats.table import require_tensors
-from blockport.converters.options import ConvertOptions, ReadOptions
+from blockport.converters.options import ConvertOptions, Progress, ReadOptions, StrPath
 from blockport.converters.report import ConversionReport, Origin
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.errors import UsageError, require_torch

@@ -1,11 +1,17 @@
 """The options of a conversion, shared by Python, the command line and REST."""
 
 import datetime
+import os
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 
 from blockport.errors import UsageError
+
+StrPath = str | os.PathLike[str]
+Progress = Callable[[str, int, int], None]
+"""Takes a stage, such as `writing`, how much of it is done, and its total. Any thread may call it."""
 
 Target = Literal[
     "blockport",

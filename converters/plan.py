@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blockport.converters.checkpoint import Checkpoint, Dropped, Files, Output, Weights
-from blockport.converters.formats import registry
+from blockport.converters.formats.registry import Targets
 from blockport.converters.options import ConvertOptions
 from blockport.converters.report import Check, TensorMove
 from blockport.converters.tensors.dtypes import BY_CODE, FLOAT32, WEIGHT_TYPES, DType
@@ -49,7 +49,7 @@ class Plan:
 
 def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
     keep = options.keep_optimizer or options.to == "fast-llm-resume"
-    output = registry.write(_require_moments(checkpoint) if keep else without_moments(checkpoint), options.to)
+    output = Targets(_require_moments(checkpoint) if keep else without_moments(checkpoint)).write(options.to)
     tensors = output.tensors
     if options.dtype:
         if keep:

@@ -4,11 +4,10 @@ from datetime import date
 from pathlib import Path
 
 from blockport.converters.checkpoint import Checkpoint
-from blockport.converters.convert import Progress, StrPath
 from blockport.converters.environment import describe_environment
 from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface import is_stock
-from blockport.converters.options import ConvertOptions, ReadOptions
+from blockport.converters.options import ConvertOptions, Progress, ReadOptions, StrPath
 from blockport.converters.plan import check_plan, make_plan
 from blockport.converters.report import Check, CheckName, ParityReport
 from blockport.errors import UsageError, require_torch

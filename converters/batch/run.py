@@ -16,8 +16,7 @@ from typing import Protocol
 from blockport.converters.batch.discover import Found, discover, matches, select
 from blockport.converters.batch.task import Task, already_done, earlier_report, survey
 from blockport.converters.batch.worker import Worker
-from blockport.converters.convert import Progress, StrPath
-from blockport.converters.options import ConvertOptions, ReadOptions
+from blockport.converters.options import ConvertOptions, Progress, ReadOptions, StrPath
 from blockport.converters.publish import publish_file
 from blockport.converters.report import BatchItem, BatchReport
 from blockport.errors import OutputError, UsageError, require_torch

@@ -11,11 +11,11 @@ from typing import Any
 from pydantic import BaseModel
 
 import blockport
-from blockport.converters.convert import Progress, write_checkpoint
+from blockport.converters.convert import write_checkpoint
 from blockport.converters.destination import Folder
 from blockport.converters.formats import registry
 from blockport.converters.formats.folder import is_weight_file
-from blockport.converters.options import ConvertOptions
+from blockport.converters.options import ConvertOptions, Progress
 from blockport.converters.plan import make_plan
 from blockport.converters.report import REPORT_FILE, BatchItem
 from blockport.errors import BlockportError

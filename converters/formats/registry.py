@@ -2,7 +2,9 @@
 
 import os
 from datetime import date
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from blockport.converters import hub
 from blockport.converters.checkpoint import Checkpoint, Output, UnfitError
@@ -15,6 +17,9 @@ from blockport.converters.options import TARGETS
 from blockport.converters.report import TargetFit
 from blockport.converters.tensors.source import unreadable
 from blockport.errors import BlockportError, CheckpointError, UnsupportedTargetError
+
+if TYPE_CHECKING:
+    from blockport.converters.formats.huggingface.writer import Writer
 
 
 def list_folder(folder: Path) -> list[str]:
@@ -59,37 +64,49 @@ def _read_folder(folder: Path, code_date: date | None) -> Checkpoint:
     raise CheckpointError(f"{folder}: expected a checkpoint, with a metadata.yaml or a config.json, found {found}.")
 
 
-def _write(checkpoint: Checkpoint, target: str) -> Output:
-    checkpoint = checkpoint.fork()
-    if target == "blockport":
-        if checkpoint.moments:
-            raise UnfitError(["the native format holds no optimizer state"])
-        return native.write(checkpoint)
-    if target.partition(":")[0] == "hf":
-        from blockport.converters.formats.huggingface import writer
+class Targets:
+    """The formats as one checkpoint meets them."""
 
-        return writer.write(checkpoint, target.partition(":")[2] or None)
-    if target == "fast-llm-resume":
-        from blockport.converters.formats.fast_llm.distributed.writer import write_resumable
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
 
-        return write_resumable(checkpoint)
-    return fast_llm_writer.write(checkpoint, DIALECTS[target])
+    @cached_property
+    def _huggingface(self) -> "Writer":
+        from blockport.converters.formats.huggingface.writer import Writer
 
+        return Writer(self._checkpoint)
 
-def fit(checkpoint: Checkpoint, target: str) -> TargetFit:
-    try:
-        output = _write(checkpoint, target)
-    except UnfitError as error:
-        return TargetFit(fits=False, obstacles=error.obstacles)
-    chosen = output.settings.get("model_type", native.MODEL_TYPE) if target == "hf" else None
-    return TargetFit(fits=True, obstacles=[], model_type=chosen)
+    def write(self, target: str) -> Output:
+        try:
+            return self._write(target)
+        except UnfitError as error:
+            fitting = [other for other in TARGETS if other != target and self.fit(other).fits]
+            others = (
+                f"Formats that fit: {', '.join(fitting)}." if fitting else "No format fits with the optimizer state."
+            )
+            obstacles = "; ".join(error.obstacles[:5]) + ("; and more" if len(error.obstacles) > 5 else "")
+            raise UnsupportedTargetError(f"{target} cannot hold this model: {obstacles}. {others}") from None
 
+    def fit(self, target: str) -> TargetFit:
+        try:
+            output = self._write(target)
+        except UnfitError as error:
+            return TargetFit(fits=False, obstacles=error.obstacles)
+        chosen = output.settings.get("model_type", native.MODEL_TYPE) if target == "hf" else None
+        return TargetFit(fits=True, obstacles=[], model_type=chosen)
 
-def write(checkpoint: Checkpoint, target: str) -> Output:
-    try:
-        return _write(checkpoint, target)
-    except UnfitError as error:
-        fitting = [other for other in TARGETS if other != target and fit(checkpoint, other).fits]
-        others = f"Formats that fit: {', '.join(fitting)}." if fitting else "No format fits with the optimizer state."
-        obstacles = "; ".join(error.obstacles[:5]) + ("; and more" if len(error.obstacles) > 5 else "")
-        raise UnsupportedTargetError(f"{target} cannot hold this model: {obstacles}. {others}") from None
+    def _write(self, target: str) -> Output:
+        checkpoint = self._checkpoint.fork()
+        if target == "blockport":
+            if checkpoint.moments:
+                raise UnfitError(["the native format holds no optimizer state"])
+            return native.write(checkpoint)
+        if target.partition(":")[0] == "hf":
+            return self._huggingface.write(target.partition(":")[2] or None)
+        if target == "fast-llm-resume":
+            if not checkpoint.moments:
+                raise UnfitError(["it has no optimizer state to resume from"])
+            from blockport.converters.formats.fast_llm.distributed.writer import write_resumable
+
+            return write_resumable(checkpoint)
+        return fast_llm_writer.write(checkpoint, DIALECTS[target])

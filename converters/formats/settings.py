@@ -1,6 +1,7 @@
 """Telling what a resolved config states from what it only spells out."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 from blockport.converters.draft import Draft, Leaf, Ledger, leaves
@@ -29,22 +30,35 @@ TRAINING_FIELDS = frozenset(
 
 
 def transform(config: C, change: Callable[[Any], Any]) -> C:
-    """Apply a function to every section of a config, from the inside out."""
+    """Apply a function to every section of a config, from the inside out. Only what changes is copied."""
+    children: dict[str, Any] = {}
+    for name, value in vars(config).items():
+        if type(value) is dict:
+            children[name] = {key: transform(each, change) if is_section(each) else each for key, each in value.items()}
+        elif is_section(value) and (changed := transform(value, change)) is not value:
+            children[name] = changed
+    result: C = change(config.replace(**children) if children else config)
+    return result
 
-    def visit(value: Any) -> Any:
-        if isinstance(value, Config):
-            return transform(value, change)
-        return {key: visit(child) for key, child in value.items()} if isinstance(value, dict) else value
 
-    children = {name: visit(value) for name, value in config if isinstance(value, Config | dict)}
-    changed: C = change(config.replace(**children) if children else config)
-    return changed
+def is_section(value: object) -> bool:
+    """`isinstance` goes through pydantic's metaclass, which takes several times as long."""
+    return Config in type(value).__mro__
+
+
+@cache
+def _defaults(kind: type[Config], fields: frozenset[str]) -> dict[str, Any]:
+    return {name: info.default for name, info in kind.model_fields.items() if name in fields}
 
 
 def _reset(config: C, fields: frozenset[str]) -> C:
     def reset(section: Config) -> Config:
-        defaults = type(section).model_fields
-        return section.replace(**{name: defaults[name].default for name in fields & defaults.keys()})
+        changes = {
+            name: value
+            for name, value in _defaults(type(section), fields).items()
+            if getattr(section, name) is not value
+        }
+        return section.replace(**changes) if changes else section
 
     return transform(config, reset)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from blockport.converters.checkpoint import Checkpoint, UnfitError
-from blockport.converters.convert import StrPath
 from blockport.converters.documents import dump_json, dump_yaml, parse_document, read_text
 from blockport.converters.draft import Draft, Ledger, jsonable, leaves
 from blockport.converters.formats import native
@@ -20,7 +19,7 @@ from blockport.converters.formats.settings import omit_defaults, trace_native
 from blockport.converters.migration import splice, training_keys
 from blockport.converters.migration.partial import keep_stated
 from blockport.converters.migration.shapes import Source, identify
-from blockport.converters.options import MigrateOptions
+from blockport.converters.options import MigrateOptions, StrPath
 from blockport.converters.publish import publish_file
 from blockport.converters.report import MigrationReport, Origin
 from blockport.converters.tensors.dtypes import FLOAT32

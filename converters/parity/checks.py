@@ -1,13 +1,12 @@
 """Which checks run, for `convert` and for `verify`."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from blockport.converters.checkpoint import Checkpoint
 from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface import is_stock
-from blockport.converters.options import ConvertOptions
+from blockport.converters.options import ConvertOptions, Progress
 from blockport.converters.parity import parts
 from blockport.converters.parity.kernels import check_kernels
 from blockport.converters.parity.logits import check_logits
@@ -17,8 +16,6 @@ from blockport.converters.parity.stock import check_stock
 from blockport.converters.parity.weights import find_device
 from blockport.converters.report import Check, CheckName
 from blockport.errors import CheckpointError, ConfigError
-
-Progress = Callable[[str, int, int], None]
 
 
 def run_checks(

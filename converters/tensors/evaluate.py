@@ -113,13 +113,23 @@ class Evaluator:
                 self._files.read(extent.file, extent.offset, into[: extent.length])
                 into = into[extent.length :]
         elif (node.columns - width) * out.itemsize > _SKIPPABLE_BYTES:
-            for line in range(height):
-                self._read(node, row + line, column, out[line : line + 1])
+            self._read_lines(node, row, column, out)
         else:
             for top, strip in _strips(out, _STRIP_VALUES * 2 * width // node.columns):
                 with self.scratch(len(strip), node.columns, out.dtype) as whole:
                     self._read(node, row + top, 0, whole)
                     strip[...] = whole[:, column : column + width]
+
+    def _read_lines(self, node: Stored, row: int, column: int, out: Bits) -> None:
+        stride = node.columns * out.itemsize
+        start, *others = cut_extents(node.extents, row * stride, len(out) * stride)
+        if others:
+            for line in range(len(out)):
+                self._read(node, row + line, column, out[line : line + 1])
+        else:
+            self._files.read_spaced(
+                start.file, start.offset + column * out.itemsize, stride, [line.data for line in out]
+            )
 
     def _fill_joined(self, node: Joined, row: int, column: int, out: Bits) -> None:
         sizes = (part.size(node.axis) for part in node.parts)

@@ -3,7 +3,9 @@
 import io
 import os
 import stat
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -12,6 +14,8 @@ from blockport.converters.tensors.remote import Remote, RemoteStream, behind
 from blockport.errors import CheckpointError
 
 _OPEN_FILES = 32
+_SHORT_READS = threading.Lock()
+"""Each gives up the interpreter's lock, and threads that hand it back and forth that often spend their time waking."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +84,14 @@ def join_extents(first: Sequence[Extent], second: Sequence[Extent]) -> tuple[Ext
     return (*first, *second)
 
 
+def _read_into(descriptor: int, into: memoryview, offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [into], offset)
+    data = os.pread(descriptor, len(into), offset)
+    into[: len(data)] = data
+    return len(data)
+
+
 class OpenFiles:
     """The descriptors of one thread. Few stay open, because a training checkpoint may have thousands of files."""
 
@@ -103,12 +115,17 @@ class OpenFiles:
         descriptor = self.descriptor(file)
         try:
             while into:
-                count = os.preadv(descriptor, [into], offset)
+                count = _read_into(descriptor, into, offset)
                 if not count:
                     raise file.changed()
                 into, offset = into[count:], offset + count
         except OSError as error:
             raise unreadable(file.path, error) from None
+
+    def read_spaced(self, file: SourceFile, offset: int, stride: int, lines: Sequence[memoryview]) -> None:
+        with nullcontext() if file.remote else _SHORT_READS:
+            for number, line in enumerate(lines):
+                self.read(file, offset + number * stride, line.cast("B"))
 
     def close(self) -> None:
         while self._descriptors:

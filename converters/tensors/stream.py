@@ -15,7 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from blockport.converters.disk import start_write_back, sync
+from blockport.converters.disk import start_reading, start_write_back, sync
 from blockport.converters.tensors.source import Extent, OpenFiles
 from blockport.converters.tensors.tasks import TILE_BYTES, Content, Tile, Work, content_size, cut
 
@@ -37,7 +37,9 @@ def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, turn: threading.Lock) -> None:
+        # Writes to one file take turns in the kernel anyway, where the thread that waits spins. Here it sleeps.
+        self._turn = turn
         self._files = OpenFiles()
         self._range_copy = hasattr(os, "copy_file_range")
 
@@ -75,9 +77,11 @@ class _Worker:
         while done < extent.length and self._range_copy and not extent.file.remote:
             try:
                 source = self._files.descriptor(extent.file)
-                count = os.copy_file_range(
-                    source, descriptor, extent.length - done, extent.offset + done, offset + done
-                )
+                start_reading(source, extent.offset + done, extent.length - done)
+                with self._turn:
+                    count = os.copy_file_range(
+                        source, descriptor, extent.length - done, extent.offset + done, offset + done
+                    )
             except OSError as error:
                 if error.errno not in _NO_RANGE_COPY:
                     raise
@@ -101,12 +105,13 @@ class _Worker:
         with self._evaluator.scratch(tile.height, tile.width, bits_type(node.dtype)) as out:
             self._evaluator.fill(node, tile.row, tile.column, out)
             data = out.reshape(-1).data.cast("B")
-            if length == stride:
-                _write_all(descriptor, data, offset)
-            else:
-                for line in range(tile.height):
-                    _write_all(descriptor, data[line * length : (line + 1) * length], offset + line * stride)
-        if tile.column + tile.width == node.columns:
+            with self._turn:
+                if length == stride:
+                    _write_all(descriptor, data, offset)
+                else:
+                    for line in range(tile.height):
+                        _write_all(descriptor, data[line * length : (line + 1) * length], offset + line * stride)
+        if tile.ends_its_rows:
             start_write_back(descriptor, offset - tile.column * node.dtype.size, tile.height * stride)
         return tile.height * length
 
@@ -119,19 +124,22 @@ def write_files(files: Mapping[Path, Content], advance: Callable[[int], None]) -
             stream.truncate(content_size(content))
     tasks = ((path, *task) for path, content in files.items() for task in cut(content, _COPY_BYTES))
     touched: set[Path] = set()
-    lock, stop = threading.Lock(), threading.Event()
+    lock, turn, stop = threading.Lock(), threading.Lock(), threading.Event()
 
     def work() -> None:
-        worker = _Worker()
+        worker = _Worker(turn)
         try:
             while not stop.is_set():
                 with lock:
                     task = next(tasks, None)
                 if task is None:
                     return
+                path, _, piece = task
                 size = worker.run(*task)
                 with lock:
-                    touched.add(task[0])
+                    # Rows with gaps would go to the disk as thousands of small writes.
+                    if not isinstance(piece, Tile) or piece.ends_its_rows:
+                        touched.add(path)
                     advance(size)
         finally:
             worker.close()

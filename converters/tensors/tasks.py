@@ -11,6 +11,8 @@ Content = Sequence[bytes | Node]
 
 TILE_BYTES = 4 << 20
 _TRANSPOSED_TILE_BYTES = 32 << 20
+_WIDEST_BAND = 4
+"""In sides of a square tile. Up to here, short reads cost less than scattered writes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,10 @@ class Tile:
     column: int
     height: int
     width: int
+
+    @property
+    def ends_its_rows(self) -> bool:
+        return self.column + self.width == self.node.columns
 
 
 Work = bytes | Extent | Tile
@@ -58,7 +64,8 @@ def _tiles(node: Node) -> Iterator[Tile]:
     """Bands of whole rows. A large transposition gets squares, so that neither its reads nor its writes are tiny."""
     if transposes(node):
         values = _TRANSPOSED_TILE_BYTES // node.dtype.size
-        height = min(node.rows, max(values // node.columns, math.isqrt(values)))
+        side = math.isqrt(values)
+        height = min(node.rows, values // node.columns if node.columns <= _WIDEST_BAND * side else side)
     else:
         values = TILE_BYTES // node.dtype.size
         height = min(node.rows, max(values // node.columns, 1))

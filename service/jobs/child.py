@@ -1,5 +1,6 @@
 """Calling a function in a process of its own, which can be killed and which dies with its parent."""
 
+import logging
 import signal
 import threading
 import time
@@ -22,10 +23,11 @@ _POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 0.5
 
 
-class Parent:
-    """What a child can say. Any of its threads may."""
+class Parent(logging.Handler):
+    """What a child can say. Any of its threads may. Its log goes this way too, to get the job's id and the format."""
 
     def __init__(self, connection: Connection) -> None:
+        super().__init__()
         self._connection = connection
         self._lock = threading.Lock()
         self._stage = ""
@@ -37,6 +39,10 @@ class Parent:
             if stage != self._stage or time.monotonic() - self._sent_at >= _PROGRESS_SECONDS:
                 self._stage, self._sent_at = stage, time.monotonic()
                 self._connection.send(("progress", (stage, done, total)))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with self._lock:
+            self._connection.send(("logged", (record.levelno, "%s", self.format(record))))
 
     def ask(self, *question: object) -> Any:
         """Waits for the supervisor's `answer`."""
@@ -86,6 +92,8 @@ def _supervise(connection: Connection, pid: int, supervisor: Supervisor) -> tupl
             connection.send(supervisor.answer(*value))
         elif kind == "progress":
             supervisor.report(*value)
+        elif kind == "logged":
+            logging.getLogger(__name__).log(*value)
         if time.monotonic() - checked_at >= _POLL_SECONDS:
             supervisor.check(_memory_of(pid))
             checked_at = time.monotonic()
@@ -108,8 +116,11 @@ def _describe_death(status: int) -> str:
 
 
 def _call(function: Callable[[Parent], object], connection: Connection) -> None:
+    parent = Parent(connection)
+    logging.basicConfig(handlers=[parent], format="%(message)s", force=True)
+    logging.captureWarnings(True)
     try:
-        outcome = ("returned", function(Parent(connection)))
+        outcome = ("returned", function(parent))
     except (BlockportError, OSError) as error:
         outcome = ("raised", error)
     except Exception:

@@ -1,11 +1,12 @@
 """Checking the stored blobs against their hashes."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from pydantic import BaseModel
 from sqlalchemy import func, select
 
+from blockport.converters.options import Progress
 from blockport.converters.tensors.sequence import in_order
 from blockport.service.database import Database
 from blockport.service.errors import LostBlobError
@@ -47,7 +48,7 @@ def total_size(database: Database) -> int:
         return int(session.scalar(select(func.sum(BlobRow.size))) or 0)
 
 
-def audit(database: Database, blobs: BlobStore, threads: int, progress: Callable[[str, int, int], None]) -> Audit:
+def audit(database: Database, blobs: BlobStore, threads: int, progress: Progress) -> Audit:
     """It changes nothing, and can run beside a server."""
     result, total = Audit(), total_size(database)
     for blob, problem in in_order(lambda blob: (blob, _examine(blobs, blob)), all_blobs(database), threads):

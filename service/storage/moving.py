@@ -1,12 +1,12 @@
 """Copying a data directory's zoo into a new fleet."""
 
 import datetime
-from collections.abc import Callable
 
 from sqlalchemy import Table as SqlTable
 from sqlalchemy import delete, func, insert, select
 from sqlalchemy.orm import Session
 
+from blockport.converters.options import Progress
 from blockport.converters.tensors.sequence import in_order
 from blockport.errors import CheckpointError, UsageError
 from blockport.service.access.tables import KeyRow
@@ -29,7 +29,7 @@ _THREADS = 2
 _NOT_COPIED = {table.__tablename__ for table in (BlobRow, KeyRow, ProcessRow, AreaRow)}
 
 
-def move(source: Storage, fleet: Storage, progress: Callable[[str, int, int], None]) -> tuple[int, int]:
+def move(source: Storage, fleet: Storage, progress: Progress) -> tuple[int, int]:
     """Returns the number of models and of bytes. The source stays as it is, and a move that was stopped can go on."""
     with fleet.database.read() as session:
         _require_unused(session)

@@ -63,7 +63,13 @@ class Fleet:
         wait_for(lambda: any(list(each.folder.glob("freeze.*")) for each in self.workers))
         for worker in self.workers:
             (worker.folder / "freeze").unlink(missing_ok=True)
-        return [(each, each.frozen_child()) for each in self.workers if list(each.folder.glob("freeze.*"))]
+        caught = []
+        for worker in self.workers:
+            for order in worker.folder.glob("freeze.*"):
+                with contextlib.suppress(psutil.NoSuchProcess):  # It had resumed, with fewer shards left than that.
+                    caught.append((worker, worker.frozen_child()))
+                order.unlink(missing_ok=True)
+        return caught
 
     def submit(self, count):
         def post():
@@ -133,7 +139,7 @@ def test_no_job_is_lost_and_nothing_is_published_twice_or_left_behind(small_disk
         schedule = [fault for _ in range(JOBS) for fault in rng.sample(faults, len(faults))][: JOBS // JOBS_PER_FAULT]
         for number, fault in enumerate(schedule, 1):
             caught = fleet.catch(rng)
-            with contextlib.contextmanager(fault)(rng.choice(caught)[0]):
+            with contextlib.contextmanager(fault)(rng.choice([worker for worker, _ in caught] or fleet.workers)):
                 for _, child in caught:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         child.resume()

@@ -102,8 +102,12 @@ class Family:
         write_template({**self.model, "head.normalization": self.norm}, native, keys, config.hidden_size)
         return keys
 
+    def kinds_of(self, config: ModelConfig) -> dict[str, str]:
+        """The family's block that comes nearest to each of the config's."""
+        return {name: self._kind_of(name, config.blocks[name]) for name in dict.fromkeys(config.layout)}
+
     def write_blocks(self, config: ModelConfig, native: Draft, keys: Draft) -> None:
-        kinds = {name: self._kind_of(name, config.blocks[name]) for name in dict.fromkeys(config.layout)}
+        kinds = self.kinds_of(config)
         for name, value in self.layout.write([kinds[name] for name in config.layout]).items():
             keys.set(name, value, None, native.sources("block_pattern" if isinstance(value, list) else "num_blocks"))
         for name, kind in kinds.items():

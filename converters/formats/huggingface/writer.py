@@ -6,6 +6,7 @@ model, so a setting that a family knows nothing of is refused and never dropped.
 
 import json
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from blockport.converters.checkpoint import Checkpoint, Files, Output, Shard, UnfitError, Weights
@@ -39,20 +40,41 @@ class _Fitted:
     """The keys that mean something to the family, which a carried setting must not supply."""
 
 
-def write(checkpoint: Checkpoint, model_type: str | None) -> Output:
-    """As this type or, without one, as the simplest stock type that is exact, or else in the native format."""
-    if checkpoint.moments:
-        raise UnfitError(["a Hugging Face folder holds no optimizer state"])
-    simple = adapt.simplify(checkpoint.fork())
-    if model_type:
-        return _output(WRITABLE[model_type], _fit(WRITABLE[model_type], simple))
-    before = Carried.of(checkpoint).model_type
-    refusals: dict[str, UnfitError] = {}
-    for family in sorted(STOCK.values(), key=lambda family: family.name != before):
-        try:
-            return _output(family, _fit(family, simple))
-        except UnfitError as error:
-            refusals[family.name] = error
+class Writer:
+    """Of one checkpoint. It tries each family once, however many targets are asked about."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._tried: dict[str, Output | UnfitError] = {}
+
+    @cached_property
+    def _simple(self) -> Checkpoint:
+        return adapt.simplify(self._checkpoint.fork())
+
+    def write(self, model_type: str | None) -> Output:
+        """As this type or, without one, as the simplest stock type that is exact, or else in the native format."""
+        if self._checkpoint.moments:
+            raise UnfitError(["a Hugging Face folder holds no optimizer state"])
+        before = Carried.of(self._checkpoint).model_type
+        refusals: dict[str, UnfitError] = {}
+        for name in [model_type] if model_type else sorted(STOCK, key=lambda name: name != before):
+            if isinstance(outcome := self._try(WRITABLE[name]), Output):
+                return outcome
+            refusals[name] = outcome
+        if model_type:
+            raise refusals[model_type]
+        return _fall_back(self._checkpoint.fork(), refusals)
+
+    def _try(self, family: Family) -> Output | UnfitError:
+        if family.name not in self._tried:
+            try:
+                self._tried[family.name] = _output(family, _fit(family, self._simple))
+            except UnfitError as error:
+                self._tried[family.name] = error
+        return self._tried[family.name]
+
+
+def _fall_back(checkpoint: Checkpoint, refusals: dict[str, UnfitError]) -> Output:
     nearest = sorted(refusals, key=lambda name: _distance(refusals[name]))[:3]
     checkpoint.ledger.warn(
         "No stock type is exact, so this is the native format. transformers loads it after `import "
@@ -78,6 +100,7 @@ def _fit(family: Family, checkpoint: Checkpoint) -> _Fitted:
         checkpoint = adapt.split_blocks(checkpoint)
     if not family.ties:
         checkpoint = adapt.untie(checkpoint)
+    family.kinds_of(checkpoint.config)  # Most families fail here, before the work of a draft.
     for _ in range(_ROUNDS):
         keys = family.write(checkpoint.config, checkpoint.draft())
         again = parse_keys(keys.plain(), f"as {family.name}")

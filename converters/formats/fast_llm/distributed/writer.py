@@ -17,8 +17,6 @@ from blockport.converters.tensors.lazy import LazyTensor, flatten
 
 
 def write_resumable(checkpoint: Checkpoint) -> Output:
-    if not checkpoint.moments:
-        raise UnfitError(["it has no optimizer state to resume from"])
     spelled = write_config(checkpoint, V0_4)
     metadata, settings = describe(spelled, V0_4)
     step = metadata["metadata"].get("completed_steps")

@@ -231,6 +231,10 @@ class _Apriel2(Family):
         read_template({"num_blocks": key("num_blocks", 32)}, decoder, native)
         read_template({} if fixed else {"block_pattern": key("pattern", None)}, decoder, native)
 
+    def kinds_of(self, config: ModelConfig) -> dict[str, str]:
+        """Its config spells out each block, so it has no fixed kinds to choose from."""
+        return {}
+
     def write_blocks(self, config: ModelConfig, native: Draft, keys: Draft) -> None:
         decoder, fixed = keys.child("decoder"), len(config.blocks) == 1
         decoder.set("type", "fixed" if fixed else "pattern")
