@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-faults test-kernels install-kernels install-transformers-4 lint bench
+.PHONY: run test test-faults test-kernels install-kernels install-transformers-4 lint fuzz bench
 
 run: $(VENV)/.installed
 	$(BIN)/blockport serve $(ARGS)
@@ -27,6 +27,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+FUZZ_SECONDS ?= 60
+fuzz: $(VENV)/.installed-dev
+	$(PIP) atheris
+	for target in header index metadata shards config config_text archive form xet; do \
+		$(BIN)/python tests/fuzzing/fuzz.py $$target -max_total_time=$(FUZZ_SECONDS) || exit 1; \
+	done
 
 bench: $(VENV)/.installed
 	$(PIP) matplotlib

@@ -4,17 +4,24 @@ import codecs
 import json
 import re
 from collections.abc import Hashable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from blockport.converters.tensors.safetensors import is_text
 from blockport.converters.tensors.source import SourceFile, unreadable
 from blockport.errors import ConfigError
 
 MAX_DOCUMENT_BYTES = 64 << 20
 MAX_DEPTH = 64
-MAX_ALIASED_VALUES = 1_000_000
+MAX_YAML_VALUES = 300_000
+"""With aliases followed. Each takes half a kilobyte while it is parsed."""
+MAX_JSON_VALUES = 4_000_000
+"""The largest tokenizers have about half as many."""
+_BYTES_PER_VALUE = 64
+_MAX_DIGITS = 100
 
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -23,7 +30,7 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
-_EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
+_EXPONENT = re.compile(r"^[-+]?(\d[\d_]*(\.\d*)?|\.\d+)[eE][-+]?\d+$")
 _AMBIGUOUS = re.compile(r"^[-+]?(0\d+|\d+(:\d+)+(\.\d*)?|[\d.]+(,[\d.]+)+([eE][-+]?\d+)?)$")
 
 BaseLoader: type[yaml.SafeLoader] = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -52,7 +59,15 @@ class _Loader(BaseLoader):  # type: ignore[valid-type,misc]
             text = AmbiguousText(node.value)
             text.line = node.start_mark.line + 1
             return text
+        if node.tag == "tag:yaml.org,2002:int":
+            _short(node.value)
         return super().construct_object(node, deep)
+
+
+def _short(digits: str) -> str:
+    if len(digits) > _MAX_DIGITS:
+        raise ValueError(f"a whole number has over {_MAX_DIGITS} digits")
+    return digits
 
 
 class _Dumper(_BaseDumper):  # type: ignore[valid-type,misc]
@@ -106,8 +121,12 @@ def parse_document(text: str, name: object, *, json_only: bool = False) -> dict[
 
 def parse_value(text: str, name: object, *, json_only: bool = False) -> Any:
     if json_only or text.lstrip().startswith("{"):
+        if sum(map(text.count, ",[{")) > MAX_JSON_VALUES:
+            raise ConfigError(f"{name}: expected at most {MAX_JSON_VALUES:,} values, found more.")
         try:
-            return _require_shallow(json.loads(text, object_pairs_hook=lambda pairs: _unique(pairs, text, name)), name)
+            unique = partial(_unique, text=text, name=name)
+            document = json.loads(text, object_pairs_hook=unique, parse_int=lambda digits: int(_short(digits)))
+            return _require_sane_json(document, name)
         except RecursionError:
             raise _too_deep(name) from None
         except ValueError as error:
@@ -142,11 +161,15 @@ def _too_deep(name: object) -> ConfigError:
     return ConfigError(f"{name}: expected at most {MAX_DEPTH} levels of nesting, found more.")
 
 
-def _require_shallow(document: Any, name: object) -> Any:
+def _require_sane_json(document: Any, name: object) -> Any:
     level = [document]
     for _ in range(MAX_DEPTH):
+        if not all(is_text(item) for item in level if isinstance(item, str)):
+            raise ConfigError(f"{name}: expected Unicode text, found an escape for half of a surrogate pair.")
         containers = (item for item in level if isinstance(item, dict | list))
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        level = [
+            child for item in containers for child in ([*item, *item.values()] if isinstance(item, dict) else item)
+        ]
     if level:
         raise _too_deep(name)
     return document
@@ -179,7 +202,7 @@ def _require_sane_yaml(text: str, name: object) -> None:
     """Refuse duplicate keys, and anything that would be huge or endless once aliases are followed."""
     stack = [_Collection(None, False)]
     anchors: dict[str | None, tuple[int, int]] = {}
-    aliased = 0
+    values = 0
     for event in yaml.parse(text, BaseLoader):
         line = event.start_mark.line + 1 if event.start_mark else 0
         if isinstance(event, yaml.CollectionStartEvent):
@@ -191,7 +214,7 @@ def _require_sane_yaml(text: str, name: object) -> None:
             closed = stack.pop()
             size, depth = anchors[closed.anchor] = closed.size, closed.depth
         elif isinstance(event, yaml.ScalarEvent):
-            size, depth = anchors[event.anchor] = 1, 0
+            size, depth = anchors[event.anchor] = 1 + len(event.value) // _BYTES_PER_VALUE, 0
             if stack[-1].is_mapping and stack[-1].children % 2 == 0 and event.value != "<<":
                 if event.value in stack[-1].keys:
                     first = stack[-1].keys[event.value]
@@ -203,13 +226,14 @@ def _require_sane_yaml(text: str, name: object) -> None:
             if event.anchor not in anchors:
                 raise ConfigError(f"{name}: the alias *{event.anchor} on line {line} has no finished anchor before it.")
             size, depth = anchors[event.anchor]
-            aliased += size
-            if aliased > MAX_ALIASED_VALUES:
-                raise ConfigError(f"{name}: its aliases expand to more than {MAX_ALIASED_VALUES:,} values.")
             if len(stack) + depth > MAX_DEPTH:
                 raise _too_deep(name)
         else:
             continue
+        values += 1 if isinstance(event, yaml.CollectionEndEvent) else size
+        if values > MAX_YAML_VALUES:
+            cause = "its aliases expand to" if isinstance(event, yaml.AliasEvent) else "it has"
+            raise ConfigError(f"{name}: {cause} more than {MAX_YAML_VALUES:,} values.")
         parent = stack[-1]
         parent.children, parent.size, parent.depth = (
             parent.children + 1,

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from blockport.converters.documents import dump_yaml, parse_document
+from blockport.converters.documents import BaseLoader, dump_yaml, parse_document
 from blockport.errors import ConfigError
 
 
@@ -25,7 +25,7 @@ def _entries(text: str) -> Iterator[_Entry]:
     """The entries of block mappings, innermost first."""
     open_keys: list[list[Any]] = []
     last_line = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
+    for event in yaml.parse(text, BaseLoader):
         assert event.start_mark is not None
         assert event.end_mark is not None
         top = open_keys[-1] if open_keys else None
@@ -52,7 +52,7 @@ def _entries(text: str) -> Iterator[_Entry]:
 def _comments(text: str) -> dict[int, str]:
     """By line. A comment is whatever starts with a # outside every token."""
     covered = {}
-    for token in yaml.scan(text, yaml.SafeLoader):
+    for token in yaml.scan(text, BaseLoader):
         if token.end_mark.index > token.start_mark.index:
             covered.update(dict.fromkeys(range(token.start_mark.line, token.end_mark.line), len(text)))
             covered[token.end_mark.line] = token.end_mark.column
@@ -104,7 +104,7 @@ def rewrite(old: str, document: dict[str, Any], key: str | None, heirs: Mapping[
 
 def _inline_aliases(text: str, section: _Entry) -> str:
     """An anchor inside the section is about to vanish, so each later use of it becomes the value itself."""
-    events = list(yaml.parse(text, yaml.SafeLoader))
+    events = list(yaml.parse(text, BaseLoader))
     inside = range(section.line, section.last_line + 1)
     lost = {
         event.anchor
@@ -126,10 +126,12 @@ def _inline_aliases(text: str, section: _Entry) -> str:
     probe = "".join(
         f"{' ' * section.column}blockport alias {number}: *{use.anchor}\n" for number, use in enumerate(uses)
     )
-    values = parse_document("\n".join(text.split("\n")[: inside.stop]) + "\n" + probe, section.path)
+    lines = text.split("\n")
+    values = parse_document("\n".join(lines[: inside.stop]) + "\n" + probe, section.path)
     for number, use in reversed(list(enumerate(uses))):
         assert use.start_mark is not None
         assert use.end_mark is not None
         value = dump_yaml([values[f"blockport alias {number}"]], default_flow_style=True, width=1 << 30).strip()[1:-1]
-        text = text[: use.start_mark.index] + value + text[use.end_mark.index :]
-    return text
+        line = lines[use.start_mark.line]
+        lines[use.start_mark.line] = line[: use.start_mark.column] + value + line[use.end_mark.column :]
+    return "\n".join(lines)

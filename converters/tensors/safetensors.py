@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import struct
 from collections import Counter
 from collections.abc import Mapping
@@ -15,6 +16,9 @@ from blockport.converters.tensors.source import Extent, SourceFile, unreadable
 from blockport.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000
+_MAX_VALUES = 4_000_000
+"""Enough for 400,000 tensors in one file."""
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _LENGTH = struct.Struct("<Q")
 
 
@@ -33,14 +37,17 @@ def read_header(path: Path) -> Header:
     file = SourceFile.at(path)
     try:
         text = _read_text(file)
+        if text.count(b",") + text.count(b"[") + text.count(b"{") > _MAX_VALUES:
+            raise _MalformedError(f"expected a header of at most {_MAX_VALUES:,} values, found more")
         try:
-            entries = json.loads(text, object_pairs_hook=_without_duplicates)
+            # `int` refuses NaN and Infinity, which JSON does not have.
+            entries = json.loads(text.decode(), object_pairs_hook=_without_duplicates, parse_constant=int)
         except (ValueError, RecursionError) as error:
             raise _MalformedError(f"expected a JSON header, found damaged text ({error})") from None
         if not isinstance(entries, dict):
             raise _MalformedError("expected a header that lists tensors, found some other JSON")
-        metadata = entries.pop("__metadata__", None) or {}
-        if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        metadata = {} if (stated := entries.pop("__metadata__", None)) is None else stated
+        if not isinstance(metadata, dict) or not all(map(is_text, [*metadata, *metadata.values()])):
             raise _MalformedError("expected header metadata that maps names to text")
         start = _LENGTH.size + len(text)
         tensors = {name: _tensor(file, start, name, entry) for name, entry in entries.items()}
@@ -78,6 +85,11 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
         raise _MalformedError(f"expected each name once in the header, found {name!r} again")
     return entries
+
+
+def is_text(value: object) -> bool:
+    """JSON can spell half of a surrogate pair, which no encoding can write again."""
+    return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
 
 
 def _are_counts(values: object) -> bool:

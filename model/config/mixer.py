@@ -27,7 +27,7 @@ class StochasticMixerConfig(MixerConfig):
     """Several mixers in one place. Training draws one for each pass, and evaluation uses the main one."""
 
     type: Literal["stochastic"] = "stochastic"
-    mixers: Annotated[dict[str, Mixer], Field(min_length=1)]
+    mixers: Annotated[dict[str, Mixer], Field(min_length=1, max_length=64)]
     main_mixer_name: str | None = None
     """By default the first in alphabetical order."""
     sampling_weights: dict[str, NonNegative] | None = None

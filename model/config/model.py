@@ -8,6 +8,7 @@ from pydantic import Field
 
 from blockport.model.config.base import NonNegative, Positive, Probability, Size, nearest, reject
 from blockport.model.config.block import BlockConfig
+from blockport.model.config.mlp import MAX_EXPERTS
 from blockport.model.config.normalization import LayerNormConfig, Normalization
 from blockport.model.config.parameter import LayerConfig, OptionalParameterConfig, ParameterConfig, Tensors
 from blockport.model.config.section import Defaults, SectionConfig
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
     from blockport.model.layers.embeddings import Embeddings
     from blockport.model.layers.head import Head
 
-MAX_BLOCKS = 4096
+MAX_BLOCKS = 1024
+MAX_MIXERS = 4096
+"""In all blocks together. With these limits, no small config can describe millions of tensors."""
 
 
 class EmbeddingsConfig(LayerConfig):
@@ -113,6 +116,12 @@ class ModelConfig(SectionConfig):
                 )
         if self.prediction_blocks and self.num_blocks == 0:
             raise reject("prediction_blocks", "extra heads need at least one decoder block")
+        blocks = [self.blocks[name] for name in (*self.layout, *self.prediction_blocks)]
+        if (mixers := sum(len(block.mixer.leaves()) for block in blocks if block.mixer)) > MAX_MIXERS:
+            raise reject("num_blocks", f"expected at most {MAX_MIXERS:,} mixers in all, found {mixers:,}")
+        mlps = (leaf for block in blocks if block.mlp for leaf in block.mlp.leaves().values())
+        if (experts := sum(getattr(mlp, "experts", 0) for mlp in mlps)) > MAX_EXPERTS:
+            raise reject("num_blocks", f"expected at most {MAX_EXPERTS:,} experts in all, found {experts:,}")
         coefficients = self.head.prediction_loss_coefficient
         if coefficients is not None and len(coefficients) != self.prediction_heads:
             raise reject(

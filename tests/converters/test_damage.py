@@ -73,6 +73,9 @@ def test_a_git_lfs_pointer(source):
         (lambda header: header[D].update(shape=[2**40, 2**40]), "bytes for layers.1.mixer.D"),
         (lambda header: header[D].update(data_offsets=[0, 192]), "overlaps"),
         (lambda header: header.update(__metadata__={"a": 1}), "maps names to text"),
+        (lambda header: header.update(__metadata__=[]), "maps names to text"),
+        (lambda header: header.update(__metadata__={"a": "\ud800"}), "maps names to text"),
+        (lambda header: header[D].update(extra=float("nan")), "expected a JSON header"),
         (lambda header: header[D].update(dtype="I32"), "found int32"),
     ],
 )
@@ -127,6 +130,12 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         (b"config: !!python/object/apply:os.getpid []", "expected YAML"),
         (b"config: &loop [*loop]", "no finished anchor"),
         (BOMB.encode(), "aliases expand"),
+        (b"a: &a " + b"x" * 100_000 + b"\nb: [" + b"*a," * 1000 + b"]", "aliases expand"),
+        (b"- 1\n" * 300_001, "more than 300,000 values"),
+        (b"config: 0x" + b"9" * 5000, "over 100 digits"),
+        (b"config: " + b"1" * 200_000 + b"x", "`config` to be a section"),
+        (b'{"config": "\\ud800"}', "half of a surrogate pair"),
+        (b'{"config": [' + b"[]," * 2_100_000 + b"1]}", "at most 4,000,000 values"),
         (b"[" * 500, "levels of nesting"),
         (bytes(range(256)), "expected text|expected YAML"),
     ],
@@ -140,7 +149,8 @@ def test_broken_metadata(source, text, message):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("transformer.num_layers", 10**9, r"transformer\.num_layers: expected a number from 0 to 4,096"),
+        ("transformer.num_layers", 10**9, r"transformer\.num_layers: expected a number from 0 to 1,024"),
+        ("transformer.num_experts", 65536, "at most 65,536 experts in all, found 196,608"),
         ("transformer.hidden_size", "wide", r"transformer\.hidden_size: expected a whole number, found 'wide'"),
         ("transformer.head_groups", 3, r"transformer\.num_attention_heads: .*multiple of head_groups \(3\)"),
         ("transformer.hiden_size", 1, r"transformer\.hiden_size: unknown key.*`hidden_size`"),

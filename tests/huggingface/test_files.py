@@ -173,7 +173,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 2.0}
         ("llama", {"hidden_size": "48"}, "hidden_size: should be a valid integer"),
         ("llama", {"rms_norm_eps": None}, "rms_norm_eps: expected a value, found null"),
         ("llama", {"num_key_value_heads": 3}, "num_attention_heads: .*multiple"),
-        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers: expected a number from 1 to 4,096"),
+        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers: expected a number from 1 to 1,024"),
         ("llama", {"num_hidden_layers": 2}, "only tensors that the config describes, found model.layers.2"),
         ("llama", {"vocab_size": 96}, r"embed_tokens.weight of shape \[96, 48\], found \[97, 48\]"),
         ("llama", {"eos_token_id": "2"}, "eos_token_id"),

@@ -17,6 +17,8 @@ from blockport.errors import CheckpointError
 METADATA_FILE = "metadata.yaml"
 STATE_DICT_INDEX = "state_dict.safetensors.index.json"
 CARRIED_KEY = "fast_llm"
+OWN_SHARDS_KEY = "blockport_shards"
+"""Under `metadata`, it marks flat shards that we wrote, whose layout is therefore known."""
 WEIGHTS = "weights"
 MOMENTS = ("exp_avgs", "exp_avgs_sq")
 
@@ -51,6 +53,7 @@ class Metadata:
     index: object = None
     names_its_type: bool = True
     """`config.type` has been written since mid-June 2025, and for hybrids since July."""
+    own_shards: bool = False
 
     @property
     def compute_dtype(self) -> str | None:
@@ -96,7 +99,7 @@ def parse_metadata(document: dict[str, Any], name: object, index: object = None)
     if shards not in ([WEIGHTS], [WEIGHTS, *MOMENTS]):
         raise CheckpointError(f"{name}: expected the shard {WEIGHTS}, alone or with Adam's two, found {shards!r:.80}.")
     free_form = dict(section(document, "metadata", name))
-    index = free_form.pop("state_index", index)
+    index, own_shards = free_form.pop("state_index", index), free_form.pop(OWN_SHARDS_KEY, None) == 1
     version, model_type = document.get("fast_llm_version"), document.get("model") or config.get("type")
     if version is not None and not re.fullmatch(r"0(\.[0-4](\D.*)?)?", str(version)):
         raise CheckpointError(f"{name}: expected a fast_llm_version up to 0.4, found {version!r:.40}.")
@@ -111,6 +114,7 @@ def parse_metadata(document: dict[str, Any], name: object, index: object = None)
         free_form=free_form,
         index=index,
         names_its_type="type" in config,
+        own_shards=own_shards,
     )
 
 

@@ -16,13 +16,12 @@ from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.safetensors import read_header
 from blockport.converters.tensors.source import SourceFile, unreadable
 from blockport.errors import CheckpointError, require_torch
-from blockport.model.config import ModelConfig, MoEConfig
+from blockport.model.config import ModelConfig
 
 PICKLE_FILE = "pytorch_model.bin"
 PICKLE_INDEX = "pytorch_model.bin.index.json"
 
 _BUFFERS = re.compile(r"rotary_emb\.(original_)?inv_freq$|(^|\.)h\.\d+\.attn\.(masked_)?bias$")
-_MAX_EXPERTS_IN_ALL = 1 << 17
 _COMPARED_BYTES = 8 << 20
 
 
@@ -64,9 +63,6 @@ class Restored:
 
 
 def restore(family: Family, config: ModelConfig, stored: Weights, ledger: Ledger, where: Path) -> Restored:
-    mlps = [leaf for use in config.uses() if use.config.mlp for leaf in use.config.mlp.leaves().values()]
-    if (experts := sum(mlp.experts for mlp in mlps if isinstance(mlp, MoEConfig))) > _MAX_EXPERTS_IN_ALL:
-        raise CheckpointError(f"{where}: expected at most {_MAX_EXPERTS_IN_ALL:,} experts in all, found {experts:,}.")
     dropped = [
         Dropped(name, "A buffer that the model computes.", stored[name]) for name in stored if _BUFFERS.search(name)
     ]

@@ -175,7 +175,8 @@ def _layouts(
     misfits.append(f"{metadata.name}: expected keys and shards of one era of Fast-LLM, found a mixture.")
     config, clues = reading.config, reading.clues
     orders = _stated_mixer_order(metadata, clues) or possible_mixer_orders(config, clues)
-    for revision, mixer_order in product(possible_revisions(clues), orders):
+    revisions = [Revision.DECAY_REORDERED] if metadata.own_shards else possible_revisions(clues)
+    for revision, mixer_order in product(revisions, orders):
         try:
             layout = make_layout(config, Rules(revision, config, clues, peft, mixer_order), parallelism)
         except IndivisibleError as error:

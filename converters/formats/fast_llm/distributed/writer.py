@@ -9,7 +9,7 @@ from blockport.converters.formats.fast_llm.dialects import V0_4
 from blockport.converters.formats.fast_llm.distributed.layout import MAX_RANKS, Layout, Parallelism, make_layout
 from blockport.converters.formats.fast_llm.distributed.revisions import Revision, Rules
 from blockport.converters.formats.fast_llm.eras import Clues
-from blockport.converters.formats.fast_llm.metadata import METADATA_FILE, WEIGHTS
+from blockport.converters.formats.fast_llm.metadata import METADATA_FILE, OWN_SHARDS_KEY, WEIGHTS
 from blockport.converters.formats.fast_llm.write_config import write_config
 from blockport.converters.formats.fast_llm.writer import describe, export, header_copy
 from blockport.converters.tensors.dtypes import FLOAT32
@@ -22,6 +22,7 @@ def write_resumable(checkpoint: Checkpoint) -> Output:
     step = metadata["metadata"].get("completed_steps")
     if type(step) is not int or "optimizer" not in metadata["metadata"]:
         raise UnfitError(["its metadata lacks the `completed_steps` and `optimizer` entries that a trainer writes"])
+    metadata["metadata"][OWN_SHARDS_KEY] = 1
     checkpoint, config = spelled.checkpoint, spelled.checkpoint.config
     checkpoint.ledger.note(
         f"To resume, make this folder <run.experiment_dir>/checkpoint/{step} and start Fast-LLM 0.4, of 2026-06-19 or "
