@@ -7,7 +7,6 @@ import typer
 
 from blockport.cli import options, render
 from blockport.cli.progress import progress_bars
-from blockport.cli.push import TOKEN_VARIABLE
 from blockport.errors import require_torch
 
 Patterns = list[str] | None
@@ -38,7 +37,7 @@ def batch(
     ] = None,
     server: Annotated[
         str | None,
-        typer.Option(metavar="URL", help=f"Convert on this server. Its token is read from {TOKEN_VARIABLE}."),
+        typer.Option(metavar="URL", help=f"Convert on this server. Its token is read from {options.TOKEN_VARIABLE}."),
     ] = None,
     owner: Annotated[str, typer.Option(metavar="NAME", help="The owner of the models that --server stores.")] = "batch",
     as_json: options.Json = False,
@@ -57,7 +56,7 @@ def batch(
         if server is not None and not dry_run:
             from blockport.cli.remote_batch import connect
 
-            runner = stack.enter_context(connect(server, os.environ.get(TOKEN_VARIABLE), owner))
+            runner = stack.enter_context(connect(server, os.environ.get(options.TOKEN_VARIABLE), owner))
         elif verify and not dry_run:
             require_torch("Verifying")
         report = run_batch(

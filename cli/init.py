@@ -5,6 +5,7 @@ import typer
 import blockport
 from blockport.cli import options, render
 from blockport.cli.progress import progress_bars
+from blockport.converters import display
 
 
 def init(
@@ -32,7 +33,7 @@ def init(
     if as_json:
         render.print_json(report)
     else:
-        written = f"{len(report.tensor_moves)} tensors, {render.size(sum(report.files.values()))}"
+        written = f"{len(report.tensor_moves)} tensors, {display.size(sum(report.files.values()))}"
         print(
             "\n".join(
                 [

@@ -1,11 +1,14 @@
 """Arguments and options that several commands take."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 EXIT_FAILED = 1
 EXIT_REFUSED = 2
+DEFAULT_SERVER = "http://127.0.0.1:8000"
+TOKEN_VARIABLE = "BLOCKPORT_TOKEN"
 
 _TARGETS = "blockport, fast-llm (0.4), fast-llm-0.3, fast-llm-0.2-split, fast-llm-resume, hf or hf:TYPE"
 
@@ -40,3 +43,15 @@ CodeDate = Annotated[
 ]
 Device = Annotated[str, typer.Option("--device", metavar="D", help="cpu, cuda or cuda:N.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, alone on standard output.")]
+Server = Annotated[
+    str,
+    typer.Option(
+        "--server",
+        metavar="URL",
+        envvar="BLOCKPORT_SERVER",
+        help=f"The service. Its token is read from {TOKEN_VARIABLE}.",
+    ),
+]
+DataDir = Annotated[
+    Path | None, typer.Option(help="Where models, jobs and tokens are kept.", show_default="./blockport-data")
+]

@@ -9,13 +9,13 @@ import typer
 
 from blockport.cli import options, render
 from blockport.cli.progress import progress_bars
-from blockport.cli.push import DEFAULT_SERVER, TOKEN_VARIABLE, Server
+from blockport.converters import display
 
 
 def pull(
     reference: Annotated[str, typer.Argument(metavar="OWNER/NAME[@REVISION]", help="By default its newest revision.")],
     destination: Annotated[Path, typer.Argument(metavar="DST", help="The folder for its files.")],
-    server: Server = DEFAULT_SERVER,
+    server: options.Server = options.DEFAULT_SERVER,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that differ.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -23,7 +23,7 @@ def pull(
     from blockport.cli import transfer
     from blockport.cli.client import Client
 
-    with Client(server, os.environ.get(TOKEN_VARIABLE)) as client, progress_bars() as progress:
+    with Client(server, os.environ.get(options.TOKEN_VARIABLE)) as client, progress_bars() as progress:
         done = transfer.pull(client, reference, destination, overwrite=overwrite, progress=progress)
     revision = done.revision
     ours = {file.path.partition("/")[0] for file in revision.files}
@@ -33,4 +33,4 @@ def pull(
     if as_json:
         render.print_json(revision)
     else:
-        print(f"Pulled {revision.reference}: fetched {render.size(done.moved)} of {render.size(revision.size)}.")
+        print(f"Pulled {revision.reference}: fetched {display.size(done.moved)} of {display.size(revision.size)}.")

@@ -8,25 +8,13 @@ import typer
 
 from blockport.cli import options, render
 from blockport.cli.progress import progress_bars
-
-DEFAULT_SERVER = "http://127.0.0.1:8000"
-TOKEN_VARIABLE = "BLOCKPORT_TOKEN"
-
-Server = Annotated[
-    str,
-    typer.Option(
-        "--server",
-        metavar="URL",
-        envvar="BLOCKPORT_SERVER",
-        help=f"The service. Its token is read from {TOKEN_VARIABLE}.",
-    ),
-]
+from blockport.converters import display
 
 
 def push(
     source: Annotated[Path, typer.Argument(metavar="SRC", help="A checkpoint folder in any readable format.")],
     model: Annotated[str, typer.Argument(metavar="OWNER/NAME", help="The model that gets the new revision.")],
-    server: Server = DEFAULT_SERVER,
+    server: options.Server = options.DEFAULT_SERVER,
     message: Annotated[str | None, typer.Option("--message", "-m", help="A note to store with the revision.")] = None,
     code_date: options.CodeDate = None,
     as_json: options.Json = False,
@@ -38,9 +26,11 @@ def push(
     from blockport.service.zoo.names import ModelName
 
     name, date = ModelName.parse(model), ReadOptions.parse(code_date=code_date).code_date
-    with Client(server, os.environ.get(TOKEN_VARIABLE)) as client, progress_bars() as progress:
+    with Client(server, os.environ.get(options.TOKEN_VARIABLE)) as client, progress_bars() as progress:
         done = transfer.push(client, source, name, code_date=date, message=message, progress=progress)
     if as_json:
         render.print_json(done.revision)
     else:
-        print(f"Pushed {done.revision.reference}: sent {render.size(done.moved)} of {render.size(done.revision.size)}.")
+        print(
+            f"Pushed {done.revision.reference}: sent {display.size(done.moved)} of {display.size(done.revision.size)}."
+        )

@@ -11,6 +11,7 @@ from blockport.cli.client import Client, RemoteError, TransferError
 from blockport.cli.transfer import pull, push
 from blockport.converters.batch.run import Runner
 from blockport.converters.batch.task import Task, own_files
+from blockport.converters.options import Progress
 from blockport.converters.publish import check_destination, staged
 from blockport.converters.report import REPORT_FILE, BatchItem, ConversionReport
 from blockport.errors import BlockportError
@@ -60,9 +61,7 @@ class _RemoteRunner:
     def close(self) -> None:
         self._closed = True
 
-    def _convert(
-        self, task: Task, origin: dict[str, str | None], progress: Callable[[str, int, int], None]
-    ) -> ConversionReport:
+    def _convert(self, task: Task, origin: dict[str, str | None], progress: Progress) -> ConversionReport:
         source, destination, client = Path(task.source), Path(task.destination), self._client
         check_destination(destination, source, overwrite=task.overwrite, size=0)  # Before a long upload.
         # The same path in another archive is another model.

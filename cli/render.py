@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from blockport.converters.display import setting, size
+
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
@@ -42,14 +44,6 @@ _COLOURS = {
 
 def print_json(report: "BaseModel") -> None:
     print(json.dumps(report.model_dump(mode="json"), indent=2))
-
-
-def size(count: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
 
 
 def _visible(text: str) -> str:
@@ -176,18 +170,14 @@ def config_changes(changes: Sequence["ConfigChange"]) -> str:
     for source, group in groupby(changes, lambda change: change.source):
         related = list(group)
         if source is not None:
-            lines.append(f"- {source}: {_value(related[0].old)}")
+            lines.append(f"- {source}: {setting(related[0].old)}")
         for change in related:
             reason = "" if change.reason == "Renamed." else f"  # {change.reason}"
             if change.target is None:
                 lines[-1] += f"  # Dropped. {change.reason}"
             else:
-                lines.append(f"+ {change.target}: {_value(change.new)}{reason}")
+                lines.append(f"+ {change.target}: {setting(change.new)}{reason}")
     return "\n".join(f"  {_visible(line)}" for line in lines)
-
-
-def _value(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _tensor_moves(moves: Sequence["TensorMove"]) -> list[tuple[str, ...]]:

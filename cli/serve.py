@@ -1,13 +1,10 @@
 """`blockport serve`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-DataDir = Annotated[
-    Path | None, typer.Option(help="Where models, jobs and tokens are kept.", show_default="./blockport-data")
-]
+from blockport.cli.options import DataDir
 
 
 def serve(

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from blockport.cli import render
-from blockport.cli.options import EXIT_FAILED
+from blockport.cli.options import EXIT_FAILED, DataDir
 from blockport.cli.progress import progress_bars
-from blockport.cli.serve import DataDir
+from blockport.converters import display
 from blockport.errors import UsageError
 
 storage = typer.Typer(
@@ -35,7 +34,7 @@ def check(
         for damage in result.damaged:
             print(f"{damage.place}: {damage.problem}", *(f"  {file}" for file in damage.files), sep="\n")
         verdict = f"{len(result.damaged):,} damaged" if result.damaged else "all match their hashes"
-        print(f"Read {result.blobs:,} stored files, {render.size(result.bytes)}: {verdict}.")
+        print(f"Read {result.blobs:,} stored files, {display.size(result.bytes)}: {verdict}.")
     if result.damaged:
         raise typer.Exit(EXIT_FAILED)
 
@@ -56,4 +55,4 @@ def move(
     require_data_dir(source)
     with open_data_dir(source) as old, open_fleet(settings) as fleet, progress_bars() as progress:
         models, size = moving.move(old, fleet, progress)
-    print(f"Copied {models:,} models, {render.size(size)}, to {settings.bucket}. {source} has not been deleted.")
+    print(f"Copied {models:,} models, {display.size(size)}, to {settings.bucket}. {source} has not been deleted.")

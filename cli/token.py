@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from blockport.cli import render
-from blockport.cli.serve import DataDir
+from blockport.cli.options import DataDir
 from blockport.errors import UsageError
 
 if TYPE_CHECKING:

@@ -1,7 +1,6 @@
 """How values read on a page."""
 
 import datetime
-import json
 import re
 from urllib.parse import urlencode
 
@@ -37,14 +36,6 @@ TARGETS = {
 _REFERENCE = re.compile(r"(?P<model>\w[\w.-]*/\w[\w.-]*)@(?P<revision>[0-9a-f]{40})", re.ASCII)
 
 
-def size(amount: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if amount < 999.95:
-            return f"{amount:.0f} {unit}" if unit == "bytes" else f"{amount:.1f} {unit}"
-        amount /= 1000
-    return f"{amount:.1f} TB"
-
-
 def quantity(amount: float) -> str:
     for unit in ("", "K", "M", "B"):
         if amount < 999.5:
@@ -65,10 +56,6 @@ def figure(value: float | None) -> str:
 def moment(value: datetime.datetime) -> Markup:
     """The script rewrites it in the reader's time zone."""
     return Markup('<time datetime="{}">{}</time>').format(value.isoformat(), f"{value:%Y-%m-%d %H:%M} UTC")
-
-
-def setting(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def prose(text: str) -> Markup:

@@ -10,6 +10,7 @@ from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 import blockport
+from blockport.converters import display
 from blockport.errors import BlockportError, UsageError
 from blockport.service.problems import Problem
 from blockport.service.web import assets, filters
@@ -35,11 +36,11 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.filters.update(
-    size=filters.size,
+    size=display.size,
     quantity=filters.quantity,
     figure=filters.figure,
     moment=filters.moment,
-    setting=filters.setting,
+    setting=display.setting,
     prose=filters.prose,
     dotted=filters.dotted,
     reference=filters.reference,
