@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from blockport.converters.documents import read_document
 from blockport.converters.formats.folder import INDEX_FILE, SINGLE_FILE, index_files, is_weight_file
 from blockport.converters.report import REPORT_FILE
+from blockport.converters.tensors.remote import RemoteStream
 from blockport.converters.tensors.safetensors import MAX_HEADER_BYTES, encode_header
 from blockport.converters.tensors.source import SourceFile
 from blockport.errors import BlockportError, CheckpointError, OutputError, UnavailableError, UsageError, require_torch
@@ -200,7 +201,7 @@ def _needed(model: HubModel, names: list[str], fetch: Callable[[str], Path]) -> 
     return [*small, layout, *index_files(read_document(index).get("weight_map"), index)]
 
 
-class _RemoteFile(io.RawIOBase):
+class _RemoteFile:
     """A file on the Hub, of which only the ranges that are read are fetched."""
 
     def __init__(self, api: "HfApi", model: HubModel, commit: str, name: str, token: Token) -> None:
@@ -210,7 +211,6 @@ class _RemoteFile(io.RawIOBase):
         self.name = f"{model}/{name}"
         self._url = hf_hub_url(model.repo, name, revision=commit, endpoint=api.endpoint)
         self._headers = {**build_hf_headers(token=token), "Accept-Encoding": "identity"}
-        self._position = 0
         self._start, self._data, self.size = self._get(0, 8)
 
     def _get(self, start: int, count: int) -> tuple[int, bytes, int]:
@@ -223,37 +223,27 @@ class _RemoteFile(io.RawIOBase):
             return 0, response.content, len(response.content)
         return start, response.content, int(response.headers["Content-Range"].rpartition("/")[2])
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        start, count = self._position, max(min(len(buffer), self.size - self._position), 0)
-        if count and not self._start <= start <= self._start + len(self._data) - count:
-            self._start, self._data, _ = self._get(start, count)
-        data = self._data[start - self._start :][:count]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    def read(self, offset: int, into: memoryview) -> None:
+        while into:
+            if not self._start <= offset <= self._start + len(self._data) - len(into):
+                self._start, self._data, _ = self._get(offset, len(into))
+            if not (data := self._data[offset - self._start :][: len(into)]):
+                raise EOFError(f"{self.name} ends at byte {offset:,} of {self.size:,}")
+            into[: len(data)] = data
+            offset, into = offset + len(data), into[len(data) :]
 
 
 def _fetch_header(remote: _RemoteFile, folder: Path, name: str) -> None:
-    size = remote.size
+    size, ranges = remote.size, RemoteStream(remote)
     if name.endswith(".safetensors"):
-        header = remote.read(8) or b""
+        header = ranges.read(8) or b""
         length = struct.unpack("<Q", header)[0] if len(header) == 8 else 0
-        header += (remote.read(length) or b"") if length <= MAX_HEADER_BYTES else b""
+        header += (ranges.read(length) or b"") if length <= MAX_HEADER_BYTES else b""
     else:
         require_torch(f"Reading {remote.name}")
         from blockport.converters.parity.pickles import outline_pickle
 
-        tensors = outline_pickle(io.BufferedReader(remote, _BLOCK), remote.name)
+        tensors = outline_pickle(io.BufferedReader(ranges, _BLOCK), remote.name)
         header = encode_header(tensors, {})
         size = len(header) + sum(tensor.nbytes for tensor in tensors.values())
     with (folder / name).open("wb") as stream:
