@@ -10,7 +10,7 @@ from torch import Tensor
 from blockport.converters.checkpoint import Checkpoint
 from blockport.converters.parity.parts import Sublayer
 from blockport.converters.parity.routing import FEWEST_TOKENS
-from blockport.converters.parity.text import has_tokenizer, load_tokenizer
+from blockport.converters.parity.text import holds_tokenizer, load_tokenizer
 from blockport.errors import BlockportError
 from blockport.model.config import AttentionConfig, MixerConfig, ModelConfig, MoEConfig
 from blockport.model.config.rotary import StretchedRotaryConfig, ThetaRotaryConfig
@@ -90,7 +90,7 @@ def choose_tokens(checkpoints: Sequence[Checkpoint], *, windows: bool) -> Tokens
 
     vocabulary = min(config.embeddings.vocab_size for config in configs)
     text: list[int] = []
-    if folder := next(filter(has_tokenizer, (each.folder for each in checkpoints if each.folder)), None):
+    if folder := next(filter(holds_tokenizer, (each.folder for each in checkpoints if each.folder)), None):
         try:
             text = [token for token in load_tokenizer(folder)(_TEXT)["input_ids"] if token < vocabulary]
         except BlockportError as error:

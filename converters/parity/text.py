@@ -11,7 +11,7 @@ import torch
 from blockport.converters.documents import read_document
 from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface.carried import Carried
-from blockport.converters.formats.huggingface.supplements import VOCABULARIES, is_tokenizer_file
+from blockport.converters.formats.huggingface.tokenizer import VOCABULARIES, is_tokenizer_file
 from blockport.converters.hub import locate
 from blockport.converters.options import ConvertOptions
 from blockport.converters.parity.weights import load_model
@@ -20,13 +20,13 @@ from blockport.model.config.section import known
 from blockport.model.language_model import LanguageModel
 
 
-def has_tokenizer(folder: Path) -> bool:
+def holds_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in VOCABULARIES)
 
 
 def load_tokenizer(folder: Path) -> Any:
     """Code that a checkpoint brings is never run."""
-    if not has_tokenizer(folder):
+    if not holds_tokenizer(folder):
         raise UsageError(f"{folder} has no tokenizer ({', '.join(VOCABULARIES)}). Name a folder with --tokenizer.")
     try:
         from transformers import AutoTokenizer, PretrainedConfig

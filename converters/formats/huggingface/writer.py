@@ -21,8 +21,8 @@ from blockport.converters.formats.huggingface.compare import differences
 from blockport.converters.formats.huggingface.families import STOCK, WRITABLE
 from blockport.converters.formats.huggingface.family import Family, NoSuchBlockError
 from blockport.converters.formats.huggingface.reader import parse_keys
-from blockport.converters.formats.huggingface.supplements import has_tokenizer
 from blockport.converters.formats.huggingface.tensors import HubTable
+from blockport.converters.formats.huggingface.tokenizer import has_tokenizer
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Affine, LowRankSum
 from blockport.errors import ConfigError

@@ -1,0 +1,89 @@
+"""A tokenizer's files, and the vocabulary and token ids that they state."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from blockport.converters.documents import MAX_DOCUMENT_BYTES, read_document
+from blockport.converters.formats.huggingface.carried import TOKEN_KEYS
+from blockport.converters.tensors.source import SourceFile, unreadable
+from blockport.errors import CheckpointError
+
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
+_GENERATION = "generation_config.json"
+
+
+def has_tokenizer(names: Collection[str]) -> bool:
+    return any(name in names for name in VOCABULARIES)
+
+
+def is_tokenizer_file(name: str) -> bool:
+    templates = ("chat_template.", "additional_chat_templates/")
+    return name in (*VOCABULARIES, *_COMPANIONS, _GENERATION) or name.startswith(templates)
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_document(path) if path.is_file() else {}
+
+
+def read_token_ids(folder: Path, vocabulary: dict[str, int]) -> dict[str, Any]:
+    ids: dict[str, Any] = dict.fromkeys(TOKEN_KEYS)
+    words = _optional(folder / "special_tokens_map.json") | _optional(folder / "tokenizer_config.json")
+    stated = _optional(folder / _GENERATION) | _optional(folder / "config.json")
+    for name in TOKEN_KEYS:
+        word = words.get(name.removesuffix("_id"))
+        word = word.get("content") if isinstance(word, dict) else word
+        ids[name] = vocabulary.get(word) if isinstance(word, str) else None
+        if stated.get(name) is not None:
+            ids[name] = stated[name]
+    return ids
+
+
+def read_vocabulary(files: dict[str, Path]) -> dict[str, int]:
+    """Each token's id, read without the libraries that would take seconds to import."""
+    path = next(files[name] for name in VOCABULARIES if name in files)
+    try:
+        if path.name == "tokenizer.json":
+            document = read_document(path)
+            tokens = document["model"]["vocab"]
+            tokens = tokens if isinstance(tokens, dict) else {entry[0]: index for index, entry in enumerate(tokens)}
+            tokens |= {entry["content"]: entry["id"] for entry in document.get("added_tokens") or ()}
+        elif path.name == "vocab.json":
+            tokens = read_document(path)
+        else:
+            with SourceFile.at(path).open() as stream:
+                data = stream.read(MAX_DOCUMENT_BYTES)
+            words = data.splitlines() if path.name == "vocab.txt" else _sentence_pieces(data)
+            tokens = {word.decode(errors="backslashreplace"): index for index, word in enumerate(words)}
+        tokens |= _optional(path.with_name("added_tokens.json"))
+        added = _optional(path.with_name("tokenizer_config.json")).get("added_tokens_decoder") or {}
+        tokens |= {entry["content"]: int(index) for index, entry in added.items()}
+        if tokens and all(type(index) is int for index in tokens.values()):
+            return dict(tokens)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except (LookupError, TypeError, ValueError, AttributeError):
+        pass
+    raise CheckpointError(f"{path}: expected a vocabulary of tokens and their ids, found something else.")
+
+
+def _sentence_pieces(data: bytes) -> Iterator[bytes]:
+    """A SentencePiece model is a protocol buffer. Field 1 repeats, once for each piece, and its field 1 is the text."""
+
+    def first_field(message: bytes, at: int) -> tuple[int, bytes, int]:
+        tag, length, shift = message[at], 0, 0
+        if tag & 7 != 2:
+            raise ValueError(tag)
+        while True:
+            at += 1
+            length |= (message[at] & 127) << shift
+            shift += 7
+            if message[at] < 128 or shift > 28:
+                return tag >> 3, message[at + 1 : at + 1 + length], at + 1 + length
+
+    position = 0
+    while position < len(data):
+        number, piece, position = first_field(data, position)
+        if number == 1:
+            yield first_field(piece, 0)[1]
