@@ -1,14 +1,25 @@
-"""One model from its tokens to the input of its heads, a sublayer at a time."""
+"""One model from its tokens to its heads, a sublayer at a time, and the verdict on other code's logits beside it."""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from blockport.converters.checkpoint import Checkpoint
 from blockport.converters.parity import inputs, parts
-from blockport.converters.parity.measure import HALF_PRECISION_MARGIN, OTHER_CODE_MARGIN, Gap, jitter
+from blockport.converters.parity.findings import Findings
+from blockport.converters.parity.measure import (
+    HALF_PRECISION_MARGIN,
+    OTHER_CODE_MARGIN,
+    Agreement,
+    Gap,
+    jitter,
+    summarize,
+)
 from blockport.converters.parity.parts import Sublayer
 from blockport.converters.parity.running import Residual, Runner, context_for, embed, with_position_noise
 from blockport.converters.parity.session import Session
+from blockport.converters.report import Check
 
 
 def final_states(checkpoint: Checkpoint, ids: Tensor, session: Session) -> list[Tensor]:
@@ -75,3 +86,29 @@ def unexercised(checkpoint: Checkpoint, noisy: NoisyPass) -> list[str]:
         gaps.append(f"Rotary positions past {noisy.near_ties.size(1):,}.")
     spares = any(each.spares for branch in parts.branches(checkpoint) for each in branch)
     return gaps + ["The inactive mixers."] * spares
+
+
+def judge(
+    findings: Findings, noisy: NoisyPass, heads: Iterable[Iterable[list[Tensor]]], success: str, described: str
+) -> Check:
+    """Conclude from end to end. Each chunk of a head holds our logits, their twin's and the other code's."""
+    agreements, noise = [], 0.0
+    for chunks in heads:
+        agreements.append(Agreement())
+        gap = None
+        for ours, twin, theirs in chunks:
+            agreements[-1].add(theirs, ours)
+            gap = Gap.between(ours, twin).join(gap)
+        noise = max(noise, gap.absolute_noise if gap else 0)
+    tolerance = noisy.margin * noise
+    errors = torch.stack([each.gap.errors for each in agreements]).amax(0)
+    kept = noisy.comparable(errors > tolerance) | ~errors.isfinite()
+    if left_out := int((~kept).sum()):
+        findings.not_exercised.append(f"{left_out} tokens that follow a near tie between experts.")
+    figures = summarize(agreements, kept)
+    findings.compare_logits(figures["max_error"], tolerance)
+    check = findings.conclude(success, tolerance=tolerance, inputs=described, **figures)
+    if check.status == "passed" and 2 * left_out > len(kept) and not check.blocks:
+        detail = "Most tokens differ after a near tie between experts, so rounding cannot be told from a fault."
+        return check.model_copy(update={"status": "skipped", "detail": detail})
+    return check

@@ -1,7 +1,7 @@
 """The `independent` check against logits that other code recorded."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +12,7 @@ from blockport.converters.checkpoint import Checkpoint
 from blockport.converters.formats.rewrite import WORDS
 from blockport.converters.parity import inputs, parts
 from blockport.converters.parity.findings import Findings, Place
-from blockport.converters.parity.measure import Agreement, Gap, summarize
-from blockport.converters.parity.passes import NoisyPass, unexercised
+from blockport.converters.parity.passes import NoisyPass, judge, unexercised
 from blockport.converters.parity.running import CHUNK_VALUES, embed, logit_chunks
 from blockport.converters.parity.session import Session
 from blockport.converters.parity.weights import read_rows, row_ranges, to_torch
@@ -124,30 +123,4 @@ def check_recording(checkpoint: Checkpoint, recording: Recording, session: Sessi
     if check.status == "failed" and stored.size < dtype.itemsize:
         hint = f"If the weights were cast to {stored} after the recording, compare with the uncast checkpoint instead."
         return check.model_copy(update={"detail": f"{check.detail} {hint}"})
-    return check
-
-
-def judge(
-    findings: Findings, noisy: NoisyPass, heads: Iterable[Iterable[list[Tensor]]], success: str, described: str
-) -> Check:
-    """Conclude from end to end. Each chunk of a head holds our logits, their twin's and the other code's."""
-    agreements, noise = [], 0.0
-    for chunks in heads:
-        agreements.append(Agreement())
-        gap = None
-        for ours, twin, theirs in chunks:
-            agreements[-1].add(theirs, ours)
-            gap = Gap.between(ours, twin).join(gap)
-        noise = max(noise, gap.absolute_noise if gap else 0)
-    tolerance = noisy.margin * noise
-    errors = torch.stack([each.gap.errors for each in agreements]).amax(0)
-    kept = noisy.comparable(errors > tolerance) | ~errors.isfinite()
-    if left_out := int((~kept).sum()):
-        findings.not_exercised.append(f"{left_out} tokens that follow a near tie between experts.")
-    figures = summarize(agreements, kept)
-    findings.compare_logits(figures["max_error"], tolerance)
-    check = findings.conclude(success, tolerance=tolerance, inputs=described, **figures)
-    if check.status == "passed" and 2 * left_out > len(kept) and not check.blocks:
-        detail = "Most tokens differ after a near tie between experts, so rounding cannot be told from a fault."
-        return check.model_copy(update={"status": "skipped", "detail": detail})
     return check

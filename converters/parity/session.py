@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from blockport.converters.checkpoint import Checkpoint
+from blockport.converters.options import Progress
 from blockport.converters.parity.parts import every_sublayer
 from blockport.converters.report import Check
 from blockport.model.kernels import Backend, get_backend
@@ -19,7 +20,7 @@ _WORKING_ROOM = 1.25
 @dataclass
 class Session:
     device: torch.device
-    progress: Callable[[str, int, int], None]
+    progress: Progress
     total: int = 1
     done: int = 0
 

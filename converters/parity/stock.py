@@ -20,8 +20,7 @@ from blockport.converters.parity.deferred import Deferred, bring_in, rows_of
 from blockport.converters.parity.findings import Findings, Place, some
 from blockport.converters.parity.measure import EPSILON, OTHER_CODE_MARGIN, Gap, jitter
 from blockport.converters.parity.parts import Sublayer
-from blockport.converters.parity.passes import NoisyPass, unexercised
-from blockport.converters.parity.recorded import judge
+from blockport.converters.parity.passes import NoisyPass, judge, unexercised
 from blockport.converters.parity.running import Runner, embed, logit_chunks
 from blockport.converters.parity.session import Session, is_out_of_memory
 from blockport.converters.report import Check

@@ -81,12 +81,8 @@ def from_torch(name: str, tensor: Tensor) -> LazyTensor:
     return LazyTensor(tuple(tensor.shape), Held(rows, columns, dtype, fetch))
 
 
-def fill(module: nn.Module, checkpoint: Checkpoint, prefix: str, device: torch.device, dtype: torch.dtype) -> None:
-    """Give a module that was built on the meta device the checkpoint's tensors."""
-    assign(module, {name: checkpoint.tensors[prefix + name] for name, _ in module.named_parameters()}, device, dtype)
-
-
 def assign(module: nn.Module, tensors: Mapping[str, LazyTensor], device: torch.device, dtype: torch.dtype) -> None:
+    """Give a module that was built on the meta device its tensors."""
     state = {name: read_as(tensors[name], device, dtype) for name, _ in module.named_parameters()}
     module.load_state_dict(state, assign=True)
     module.eval()
@@ -99,5 +95,5 @@ def load_model(checkpoint: Checkpoint, device: object, dtype: object, backend: s
     place = find_device(device)
     with torch.device("meta"):
         model = checkpoint.config.get_layer(backend)
-    fill(model, checkpoint, "", place, dtype)
+    assign(model, checkpoint.tensors, place, dtype)
     return model
