@@ -9,6 +9,7 @@ from blockport.converters.checkpoint import Weights
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor, concatenate, matrix_shape
 from blockport.errors import CheckpointError
+from blockport.model.config import ModelConfig
 from blockport.model.config.base import nearest
 from blockport.model.config.initialization import Shape
 
@@ -47,29 +48,29 @@ class Link:
 
 
 class Table:
-    def __init__(self, shapes: Mapping[str, Shape]) -> None:
-        self.shapes = shapes
+    def __init__(self, config: ModelConfig) -> None:
+        self.shapes = {name: spec.shape for name, spec in config.tensors().items()}
         self.links: dict[str, Link] = {}
 
     def whole(self, name: str) -> Piece:
         return Piece(name, 0, *matrix_shape(self.shapes[name]))
 
-    def add(self, stored: str, *parts: str | Piece, shape: Shape | None = None, transposed: bool = False) -> bool:
+    def add(self, stored: str, *parts: str | Piece, transposed: bool = False) -> bool:
         """Link a stored tensor to native ones. If the config has no such tensor, nothing is added."""
         if any(isinstance(part, str) and part not in self.shapes for part in parts):
             return False
         pieces = tuple(self.whole(part) if isinstance(part, str) else part for part in parts)
-        if shape is None:
-            rows, columns = sum(piece.stored_shape[0] for piece in pieces), pieces[0].stored_shape[1]
-            native = self.shapes[pieces[0].name]
-            if transposed:
-                shape = (columns, rows)
-            elif len(native) == 1:
-                shape = (rows,)
-            elif all(isinstance(part, str) for part in parts):
-                shape = (rows // math.prod(native[1:-1]), *native[1:])
-            else:
-                shape = (rows, columns)
+        rows, columns = sum(piece.stored_shape[0] for piece in pieces), pieces[0].stored_shape[1]
+        native = self.shapes[pieces[0].name]
+        shape: Shape
+        if transposed:
+            shape = (columns, rows)
+        elif len(native) == 1:
+            shape = (rows,)
+        elif all(isinstance(part, str) for part in parts):
+            shape = (rows // math.prod(native[1:-1]), *native[1:])
+        else:
+            shape = (rows, columns)
         self.links[stored] = Link(stored, shape, pieces, transposed)
         return True
 

@@ -85,7 +85,7 @@ SplitRule = Literal["rows", "columns"] | Sequence[int] | None
 
 class FastLLMTable(Table):
     def __init__(self, config: ModelConfig, spelling: Spelling) -> None:
-        super().__init__({name: spec.shape for name, spec in config.tensors().items()})
+        super().__init__(config)
         self.parameters: list[Parameter] = []
         self.spelling = spelling
         self._enter("layers.0" if spelling.numbered else "embeddings", "embeddings", 0, "embeddings")

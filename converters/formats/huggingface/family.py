@@ -23,12 +23,11 @@ _REFUSED = {
 _LAYER_KEYS = ("sliding_window", "layer_types", "layers_block_type", "attention_chunk_size")
 
 
-def model(hidden_size: int, vocab_size: int, *, tied: bool = False, **others: Any) -> Template:
+def model(hidden_size: int, vocab_size: int, *, tied: bool = False) -> Template:
     return {
         "hidden_size": key("hidden_size", hidden_size),
         "embeddings.vocab_size": key("vocab_size", vocab_size),
         "tied_embedding_weight": key("tie_word_embeddings", tied),
-        **others,
     }
 
 

@@ -67,7 +67,7 @@ def mlp(size: int, bias: Setting | bool = False, **others: Any) -> Template:
     }
 
 
-def experts(size: int, count: Setting, routing: str, **others: Any) -> Template:
+def experts(size: int, count: Setting, routing: str) -> Template:
     return {
         "type": "moe",
         "intermediate_size": key("intermediate_size", size),
@@ -77,7 +77,6 @@ def experts(size: int, count: Setting, routing: str, **others: Any) -> Template:
         "experts_per_token": key("num_experts_per_tok", 2),
         "routing": routing,
         "auxiliary_loss_coefficient": key("router_aux_loss_coef", 0.001, nullable=True),
-        **others,
     }
 
 

@@ -88,7 +88,7 @@ class Names:
 
 class HubTable(Table):
     def __init__(self, config: ModelConfig, names: Names) -> None:
-        super().__init__({name: spec.shape for name, spec in config.tensors().items()})
+        super().__init__(config)
         self._names = names
         self._whole: set[str] = set()
         root, depth = names.root, len(config.layout)
