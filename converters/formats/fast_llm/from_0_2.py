@@ -7,7 +7,6 @@ from blockport.converters.draft import Draft
 from blockport.converters.formats.fast_llm import eras, from_0_2_ssm, layer_ranges, legacy_keys
 from blockport.converters.formats.fast_llm.eras import Clues
 from blockport.converters.formats.fast_llm.numbering import block_numbers, is_windowed, layer_scales
-from blockport.model.config.base import nearest
 from blockport.model.config.model import MAX_BLOCKS
 
 _BOUNDS = ("std", "min", "max")
@@ -79,9 +78,9 @@ def to_0_3(model: Draft, clues: Clues) -> Draft:
                 f"this mixes keys of 0.2 and 0.3, as Fast-LLM did for a few hours of {eras.SPLIT_CONFIG}, and that "
                 "spelling cannot be read. Rewrite the config in the spelling of one of the two",
             )
-    _refuse_unknown(model, _MODEL_KEYS)
+    legacy_keys.refuse_unknown(model, _MODEL_KEYS)
     transformer = model.detach("transformer")
-    _refuse_unknown(transformer, _TRANSFORMER_KEYS)
+    legacy_keys.refuse_unknown(transformer, _TRANSFORMER_KEYS)
     extra = model.count("prediction_heads", 1, 1, MAX_BLOCKS) - 1
     if clues.partial:  # The depth is the pretrained model's, but these lists give it away.
         if scales := transformer.typed("per_layer_lr_scale", list, []):
@@ -131,12 +130,6 @@ def to_0_3(model: Draft, clues: Clues) -> Draft:
 def shortest_period(names: list[str]) -> list[str]:
     size = next(size for size in range(1, len(names) + 1) if names[size:] == names[: len(names) - size])
     return names[:size] if len(names) % size == 0 else names
-
-
-def _refuse_unknown(section: Draft, known: set[str]) -> None:
-    for key in section:
-        if key not in known:
-            raise section.refuse(key, f"unknown key; the nearest valid one is `{nearest(key, known)}`")
 
 
 def _name(blocks: dict[_Layer, Draft], named: Draft) -> dict[_Layer, str]:
@@ -224,7 +217,7 @@ def _biases(section: Draft) -> tuple[bool, bool]:
 
 def _block(layer: _Layer, ssm: Draft, clues: Clues) -> Draft:
     section, block = layer.section.copy(), ssm.new()
-    _refuse_unknown(section, _TRANSFORMER_KEYS)
+    legacy_keys.refuse_unknown(section, _TRANSFORMER_KEYS)
     biases = _biases(section)[1], section.sources("add_linear_biases")
     if layer.mixer == "attention":
         block.put("mixer", _attention(section, layer.windowed))

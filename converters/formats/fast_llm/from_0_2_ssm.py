@@ -5,9 +5,8 @@ import math
 from blockport.converters.draft import Draft
 from blockport.converters.formats.fast_llm import eras
 from blockport.converters.formats.fast_llm.eras import Clues
-from blockport.converters.formats.fast_llm.legacy_keys import DT_BIAS, MIXER_TYPES
+from blockport.converters.formats.fast_llm.legacy_keys import DT_BIAS, MIXER_TYPES, refuse_unknown
 from blockport.errors import AmbiguousCheckpointError
-from blockport.model.config.base import nearest
 
 _COMMON = ("state_size", "d_inner", "convolution_layer", "z_layer", "x_layer", "output_layer", "d_weight")
 _OWN_FIELDS = {
@@ -29,9 +28,7 @@ _GROUPED_SIGNS = ("d_xb", "d_inner", "repeat_kv_before_conv", "dt_init", "dt_sca
 
 def mixer_types(model: Draft, ssm: Draft, blocks: int, extra_blocks: int, clues: Clues) -> list[str]:
     """The mixer of each block, those of the extra prediction heads included."""
-    for key in ssm:
-        if key not in _KNOWN:
-            raise ssm.refuse(key, f"unknown key; the nearest valid one is `{nearest(key, _KNOWN)}`")
+    refuse_unknown(ssm, _KNOWN)
     if clues.partial and "hybrid_block_layout" not in model:
         raise model.refuse("hybrid_block_layout", "add it, since the blocks that the other keys belong to depend on it")
     layout = model.typed("hybrid_block_layout", list, ["m2d"])

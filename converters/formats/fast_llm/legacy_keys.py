@@ -1,6 +1,8 @@
 """The keys of 0.2 and their places in 0.3. Reading uses these tables in one direction, and writing in the other."""
 
+from blockport.converters.draft import Draft
 from blockport.converters.formats.fast_llm.dialects import OLD_LOSS_KEYS
+from blockport.model.config.base import nearest
 
 MODEL = {
     "vocab_size": "embeddings_layer.vocab_size",
@@ -71,3 +73,9 @@ INIT_SUFFIXES = {
 
 DEPTH_SCALED = ("_attn_proj", "_mlp_2")
 """These default to `init_method_std` over the root of twice the depth."""
+
+
+def refuse_unknown(section: Draft, known: set[str]) -> None:
+    for key in section:
+        if key not in known:
+            raise section.refuse(key, f"unknown key; the nearest valid one is `{nearest(key, known)}`")
