@@ -3,7 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-faults test-kernels install-kernels install-transformers-4 lint fuzz bench
+.PHONY: install run test test-faults test-kernels install-kernels install-transformers-4 lint fuzz bench
+
+install: $(VENV)/.installed
 
 run: $(VENV)/.installed
 	$(BIN)/blockport serve $(ARGS)

@@ -17,6 +17,7 @@ x-blockport: &blockport
     - path: .env
       required: false
   environment:
+    BLOCKPORT_PORT: 8000
     BLOCKPORT_DATABASE_URL: postgresql://blockport@postgres:5432/blockport
     BLOCKPORT_DATABASE_PASSWORD: &password ${BLOCKPORT_DATABASE_PASSWORD:?make .env as the top of docker-compose.yml shows}
     BLOCKPORT_BUCKET: s3://blockport

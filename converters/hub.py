@@ -1,5 +1,6 @@
 """Models on a Hugging Face Hub, through `huggingface_hub`, which is imported only when one is named."""
 
+import errno
 import io
 import os
 import re
@@ -16,7 +17,15 @@ from blockport.converters.report import REPORT_FILE
 from blockport.converters.tensors.remote import RemoteStream
 from blockport.converters.tensors.safetensors import MAX_HEADER_BYTES, encode_header
 from blockport.converters.tensors.source import SourceFile
-from blockport.errors import BlockportError, CheckpointError, OutputError, UnavailableError, UsageError, require_torch
+from blockport.errors import (
+    BlockportError,
+    CheckpointError,
+    DiskFullError,
+    OutputError,
+    UnavailableError,
+    UsageError,
+    require_torch,
+)
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -129,6 +138,7 @@ def upload(
     token: Token = None,
     private: bool = True,
     message: str = "Upload with blockport",
+    before_commit: Callable[[], object] = lambda: None,
 ) -> str:
     """Commit a folder to `owner/name[@branch]`, and return the commit's id.
 
@@ -150,6 +160,8 @@ def upload(
         operations: list[Any] = [
             CommitOperationAdd(name, file.open() if file.remote else str(file.path)) for name, file in files.items()
         ]
+        api.preupload_lfs_files(model.repo, operations, revision=model.revision, token=token)
+        before_commit()
         operations += [CommitOperationDelete(name) for name in superseded if name not in files and "/" not in name]
         commit = api.create_commit(model.repo, operations, commit_message=message, revision=model.revision, token=token)
     return str(commit.oid)
@@ -159,22 +171,33 @@ def upload(
 def _refusals(model: HubModel, refusal: type[BlockportError]) -> Iterator[None]:
     try:
         yield
-    except BlockportError:
-        raise
     except Exception as error:  # Its versions use different HTTP libraries, whose errors have no common base.
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        chain = list(_causes(error))
+        if ours := next((each for each in chain if isinstance(each, BlockportError)), None):
+            raise ours from None
+        if any(isinstance(each, OSError) and each.errno in (errno.ENOSPC, errno.EDQUOT) for each in chain):
+            raise DiskFullError(f"{model} cannot be fetched: the disk is full.") from None
+        status = next(
+            filter(None, (getattr(getattr(each, "response", None), "status_code", None) for each in chain)), None
+        )
         cause = {
             401: "the Hub refused access. Check the name, and the token if the model is private or gated",
             403: "the Hub refused access. The token may lack the right, or the model's terms may need accepting",
             404: "the Hub has no such model, revision or file",
         }.get(status or 0, f"the transfer failed ({' '.join(str(error).split()) or type(error).__name__:.300})")
-        raise (UnavailableError if _may_pass(error, status) else refusal)(f"{model}: {cause}.") from None
+        raise (UnavailableError if _may_pass(chain, status) else refusal)(f"{model}: {cause}.") from None
 
 
-def _may_pass(error: Exception, status: int | None) -> bool:
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _may_pass(chain: list[BaseException], status: int | None) -> bool:
     if status is not None:
         return status == 429 or status >= 500
-    names = {kind.__name__ for each in (error, error.__cause__) for kind in type(each).__mro__}
+    names = {kind.__name__ for each in chain for kind in type(each).__mro__}
     return not names.isdisjoint({"TransportError", "ConnectionError", "Timeout", "TimeoutError"})
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from blockport.converters.checkpoint import Checkpoint
 from blockport.converters.environment import describe_environment
 from blockport.converters.formats import registry
-from blockport.converters.formats.huggingface import is_stock
 from blockport.converters.options import ConvertOptions, Progress, ReadOptions, StrPath
 from blockport.converters.plan import check_plan, make_plan
 from blockport.converters.report import Check, CheckName, ParityReport
@@ -33,7 +32,7 @@ def verify(
     require_torch("Verifying")
     first = registry.read(source, day)
     second = None if other is None else registry.read(other, day)
-    if second is None and reference is None and not kernels and not is_stock(first):
+    if second is None and reference is None and not kernels and not first.stock:
         raise UsageError(
             f"There is nothing to compare with, since {source} is not of a stock transformers type. "
             "Name another checkpoint, a --reference file, or --kernels."

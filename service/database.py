@@ -34,8 +34,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.orm import DeclarativeBase, Session
 
 import blockport
-from blockport.errors import UnavailableError, UsageError
-from blockport.service.errors import DiskFullError
+from blockport.errors import DiskFullError, UnavailableError, UsageError
 
 Document = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 import errno
 
-from blockport.errors import BlockportError, OutputError, UnavailableError
+from blockport.errors import BlockportError, DiskFullError, UnavailableError
 
 
 class UnauthorizedError(BlockportError):
@@ -55,13 +55,6 @@ class WorkerLostError(BlockportError):
 
 class LimitError(BlockportError):
     """A job took more time or memory than it may."""
-
-
-class DiskFullError(OutputError):
-    """Another worker, or this one later, may have room."""
-
-    def __init__(self, message: str = "The server's disk is full.") -> None:
-        super().__init__(message)
 
 
 class LostBlobError(UnavailableError):

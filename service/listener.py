@@ -14,6 +14,7 @@ from blockport.errors import UsageError
 from blockport.service.traffic import Traffic
 
 _GRACE_SECONDS = 2
+_LAST_SECONDS = 10
 
 
 def listen(host: str, port: int, setting: str) -> socket.socket:
@@ -36,7 +37,9 @@ def url_of(listener: socket.socket) -> str:
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: FastAPI, stop: threading.Event, on_started: Callable[[], None]) -> None:
+    def __init__(
+        self, app: FastAPI, stop: threading.Event, on_started: Callable[[], None], on_stopping: Callable[[], None]
+    ) -> None:
         super().__init__(
             uvicorn.Config(
                 Traffic(app), log_config=None, access_log=False, lifespan="off", ws="none", proxy_headers=False
@@ -44,6 +47,7 @@ class HttpServer(uvicorn.Server):
         )
         self._stop = stop
         self._on_started = on_started
+        self._on_stopping = on_stopping
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -58,9 +62,12 @@ class HttpServer(uvicorn.Server):
         self._on_started()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._on_stopping()
         # uvicorn would wait for every transfer and event stream, or cancel their handlers with a traceback each.
         # A dropped connection is something that the handlers already deal with.
         asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop_connections)
+        # Joining a large upload goes on without its connection. Its parts are kept for the client to try again.
+        self.config.timeout_graceful_shutdown = _LAST_SECONDS
         await super().shutdown(sockets)
 
     def _drop_connections(self) -> None:

@@ -68,7 +68,7 @@ def run_server(settings: Settings, announce: Callable[[str], None], *, with_work
     ):
         gate, public_url = Gate(zoo.data.database, loopback=loopback), settings.public_url
         app = create_app(zoo, engine, gate, Reach.of(settings), str(public_url) if public_url else None)
-        HttpServer(app, signals.stop, lambda: announce(url_of(listener))).run([listener])
+        HttpServer(app, signals.stop, lambda: announce(url_of(listener)), engine.begin_draining).run([listener])
 
 
 def run_worker(settings: Settings, queues: Collection[Queue], announce: Callable[[str], None]) -> None:
@@ -78,9 +78,11 @@ def run_worker(settings: Settings, queues: Collection[Queue], announce: Callable
     signals, port = _Signals(), settings.worker_port
     with ExitStack() as stack:
         listener = None if port is None else stack.enter_context(listen(settings.host, port, "BLOCKPORT_WORKER_PORT"))
-        zoo, _ = stack.enter_context(_running(settings, signals, queues, api=False))
+        zoo, engine = stack.enter_context(_running(settings, signals, queues, api=False))
         if listener is not None:
-            HttpServer(create_probes(zoo), signals.stop, lambda: announce(zoo.data.presence.id)).run([listener])
+            HttpServer(
+                create_probes(zoo), signals.stop, lambda: announce(zoo.data.presence.id), engine.begin_draining
+            ).run([listener])
             return
         announce(zoo.data.presence.id)
         while not signals.stop.is_set():  # Waiting on it would take the lock that the signal's handler needs.

@@ -139,7 +139,7 @@ class Store(_Service):
         with contextlib.suppress(httpx.HTTPError, BaseError):
             url = self.definition["healthcheck"]["test"][-1].replace(":8333", f":{self.port}")
             httpx.get(url, trust_env=False).raise_for_status()
-            return self.client.put("ready", bytes(100_000))
+            return not self.warm or self.client.put("ready", bytes(100_000))
         return False
 
     def kill(self):
@@ -154,13 +154,15 @@ class Store(_Service):
 
 
 class Backing:
-    def __init__(self):
+    def __init__(self, *, warm=True):
+        """Unless `warm`, the store has only passed its health check, as when compose starts the API."""
         # A password with everything that a URL or a shell would take for its own.
         password, key = f"p@ss/:#%? {secrets.token_hex(8)}", secrets.token_hex(24)
         done = compose_config(BLOCKPORT_DATABASE_PASSWORD=password, BLOCKPORT_S3_SECRET_ACCESS_KEY=key)
         assert done.returncode == 0, done.stderr
         self.services = json.loads(done.stdout)["services"]
         self.postgres, self.store = Postgres(self.services["postgres"]), Store(self.services["store"])
+        self.store.warm = warm
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:

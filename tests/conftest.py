@@ -1,13 +1,33 @@
 import os
+import subprocess
 
 import pytest
 import torch
+
+from backing import Backing
+from support import lacking
 
 # Tests run side by side, and so do the processes that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 # By default transformers 5 may fetch kernels from the Hub, and its own code is the reference.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
+
+
+@pytest.fixture(scope="session")
+def backing():
+    with Backing() as started:
+        yield started
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 8 MiB."""
+    (folder := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder], capture_output=True).returncode:
+        lacking("This needs the right to mount a small disk.")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @pytest.fixture(autouse=True)

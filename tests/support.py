@@ -1,5 +1,6 @@
 """Checkpoints written by Fast-LLM, with the logits that it computed for them."""
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -41,6 +42,14 @@ class Fixture:
 def lacking(reason):
     """Skip a test that needs something which is not here. CI has everything, so there it fails."""
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def fill(disk):
+    """Returns the file that takes all the room that was left."""
+    with contextlib.suppress(OSError), (disk / "ballast").open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+    return disk / "ballast"
 
 
 def fixture(name):

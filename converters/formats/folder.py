@@ -1,6 +1,7 @@
 """What checkpoint folders of all formats have in common: an index of weight files, and files on the side."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath
@@ -16,6 +17,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"}
+_UNFIT = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 _LITTER = {"ok", REPORT_FILE, ".DS_Store", "Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__", ".git", ".cache"}
 
 
@@ -104,8 +106,10 @@ def side_files(folder: Path, used: Collection[str]) -> tuple[dict[str, Path], tu
             path, name = Path(entry.path), str(prefix / entry.name)
             if name in used or entry.name in _LITTER or entry.name.startswith("._"):
                 continue
-            if not name.isprintable():
-                dropped.append(Dropped(ascii(name), "Its name is not printable text."))
+            if _UNFIT.search(name):
+                dropped.append(
+                    Dropped(ascii(name), "Its name has control characters, or is not in the system's encoding.")
+                )
             elif entry.is_dir(follow_symlinks=False) and len(prefix.parts) < 32:
                 if _holds_weights(path):
                     dropped.append(Dropped(name, "A folder with weights of its own. Convert it separately."))

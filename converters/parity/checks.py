@@ -5,7 +5,6 @@ from pathlib import Path
 
 from blockport.converters.checkpoint import Checkpoint
 from blockport.converters.formats import registry
-from blockport.converters.formats.huggingface import is_stock
 from blockport.converters.options import ConvertOptions, Progress
 from blockport.converters.parity import parts
 from blockport.converters.parity.kernels import check_kernels
@@ -31,7 +30,7 @@ def run_checks(
     sides = [first] if second is None else [first, second]
     session = Session(find_device(device), progress or (lambda *_: None))
     recording = None if reference is None else read_recording(reference, first)
-    stock = [(side, role) for side, role in zip(sides, roles, strict=False) if is_stock(side)]
+    stock = [(side, role) for side, role in zip(sides, roles, strict=False) if side.stock]
     passes = (second is not None) + (recording is not None) + len(stock) + kernels
     session.total = 1 + passes * sum(map(len, parts.branches(first)))
     session.progress("verifying", 0, session.total)

@@ -70,9 +70,8 @@ class Drawn(Node):
 
 
 @dataclass(frozen=True, slots=True)
-class Joined(Node):
+class Composed(Node):
     parts: tuple[Node, ...]
-    axis: Axis
 
     @property
     def children(self) -> tuple[Node, ...]:
@@ -83,17 +82,13 @@ class Joined(Node):
 
 
 @dataclass(frozen=True, slots=True)
-class Flattened(Node):
+class Joined(Composed):
+    axis: Axis
+
+
+@dataclass(frozen=True, slots=True)
+class Flattened(Composed):
     """One column that holds each part's values in row-major order."""
-
-    parts: tuple[Node, ...]
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.parts
-
-    def with_children(self, children: Sequence[Node]) -> Node:
-        return replace(self, parts=tuple(children))
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,9 +22,13 @@ R = TypeVar("R")
 _THREADS = 4
 
 
-def in_order(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """`map` on threads. Unlike an executor's own, it runs no further ahead than it has threads."""
-    with ThreadPoolExecutor(threads) as pool:
+def in_order(function: Callable[[T], R], items: Iterable[T], threads: int, *, wait: bool = True) -> Iterator[R]:
+    """`map` on threads. Unlike an executor's own, it runs no further ahead than it has threads.
+
+    If it is left early, it waits for the calls that are under way only with `wait`.
+    """
+    pool = ThreadPoolExecutor(threads)
+    try:
         pending: deque[Future[R]] = deque()
         for item in items:
             pending.append(pool.submit(function, item))
@@ -32,6 +36,8 @@ def in_order(function: Callable[[T], R], items: Iterable[T], threads: int) -> It
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait, cancel_futures=True)
 
 
 def read_content(content: Content, scratch: Path) -> Iterator[bytes | memoryview]:

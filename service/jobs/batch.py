@@ -1,11 +1,12 @@
 """Batch jobs: a parent makes a child for each checkpoint, waits for them, and sums them up."""
 
+from contextlib import suppress
 from functools import partial
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from blockport.errors import UsageError
+from blockport.errors import UnavailableError, UsageError
 from blockport.service.jobs import rows
 from blockport.service.jobs.batch_plan import Planned, plan_children
 from blockport.service.jobs.folders import Roots
@@ -25,7 +26,9 @@ def run_batch_job(roots: Roots, run: Run) -> Publish:
     run.enqueue_children()
     while done < len(entries):
         run.check(after=_POLL_SECONDS)
-        previous, done = done, len(entries) - _count_unfinished(run)
+        previous = done
+        with suppress(UnavailableError):  # To fail here would cancel every child.
+            done = len(entries) - _count_unfinished(run)
         if done != previous:
             run.report("checkpoints", max(done, 0), len(entries))
     with run.zoo.data.database.read() as session:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import psutil
 
+from blockport.converters.options import Progress
 from blockport.errors import BlockportError
 from blockport.service.errors import WorkerLostError
 from blockport.service.jobs.nursery import Nursery
@@ -57,7 +58,7 @@ class Supervisor:
 
     check: Callable[[int], None] = lambda _: None
     """Called often, with the bytes of memory that the child holds."""
-    report: Callable[[str, int, int], None] = lambda *_: None
+    report: Progress = lambda *_: None
     answer: Callable[..., object] = lambda *_: None
 
 

@@ -4,18 +4,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from sqlalchemy import select, update
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from blockport.errors import BlockportError
 from blockport.service.database import Database
-from blockport.service.errors import WorkerLostError
+from blockport.service.errors import LostBlobError, WorkerLostError
 from blockport.service.jobs import rows
 from blockport.service.jobs.rows import Ticket
 from blockport.service.jobs.schemas import Job, Progress, Result
 from blockport.service.jobs.tables import JobRow
 from blockport.service.jobs.tallies import tally
 from blockport.service.problems import Problem
+from blockport.service.zoo.tables import ShardRow
 
 MAX_CRASHES = 3
 
@@ -31,7 +32,6 @@ class Claim:
     database: Database
     job: Job
     run: str
-    faults: int
     request_id: str | None
 
     def check(self) -> None:
@@ -74,12 +74,18 @@ class Claim:
         with self.edit() as (session, row):
             return record_crash(session, row, reason)
 
-    def postpone(self, error: BlockportError) -> Ticket:
-        """Put the job back after a fault that may pass."""
+    def postpone(self, error: BlockportError, retries: int) -> tuple[Ticket | None, int]:
+        """Put the job back after a fault that may pass, or fail it. Returns the number of earlier faults too."""
         with self.edit() as (session, row):
-            row.faults += 1
             tally(session, "job_setbacks", "fault")
-            return rows.requeue(row, str(error))
+            if row.faults >= retries:
+                _record_failure(session, row, error)
+                return None, row.faults
+            # What is lost may be one of its own shards, as after a restore. A store that is starting up gets time.
+            if isinstance(error, LostBlobError) and row.faults >= retries // 2:
+                session.execute(delete(ShardRow).filter_by(job_id=row.id))
+            row.faults += 1
+            return rows.requeue(row, str(error)), row.faults - 1
 
     @contextmanager
     def edit(self) -> Iterator[tuple[Session, JobRow]]:

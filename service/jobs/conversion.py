@@ -107,6 +107,9 @@ def reuse(
     if row is None:
         return None
     if row.model.key != destination.key:
+        ensure_model(session, destination)  # An equal request may hold this lock, to make the same copy.
+        row = _find_output(session, caller, destination, recipe) or row
+    if row.model.key != destination.key:
         return _result(publish_copy(zoo, session, row, destination)), []
     behind = f"{row.reference} is the output of this conversion. `main` stays at the model's newer revision."
     return _result(describe_revision(row)), [] if row is find_newest(session, destination) else [behind]

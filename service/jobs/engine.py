@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from blockport.service.access.caller import Caller
 from blockport.service.jobs.queue import JobQueue, open_queue
@@ -23,10 +22,11 @@ _CHECKED_AT_ONCE = 500
 """From the front of the queue. A job further back is looked at by the time that it would run."""
 
 
-@dataclass(frozen=True)
 class Engine:
-    _runner: Runner
-    _queue: JobQueue
+    def __init__(self, runner: Runner, queue: JobQueue, drain_seconds: float, hurry: threading.Event) -> None:
+        self._runner = runner
+        self._queue = queue
+        self._drainer = threading.Thread(target=self._drain, args=(drain_seconds, hurry), name="drain")
 
     @property
     def store(self) -> JobStore:
@@ -64,6 +64,8 @@ class Engine:
 
     def rescue(self) -> None:
         """Find the jobs that nobody is going to finish. Any number of processes may do this at once."""
+        if self._runner.workshop.draining.is_set():
+            return
         presence, running = self._data.presence, self.store.running()
         active = self._runner.active  # After the rows were read, so it has each job that this process has claimed.
         for job_id, run, worker in running:
@@ -88,8 +90,16 @@ class Engine:
                 _logger.warning("The job goes back in the queue. %s", crash or "Its end could not be recorded.")
             self._queue.put(ticket)
 
-    def drain(self, seconds: float, hurry: threading.Event) -> None:
-        """Start no more jobs. Those that have not ended in this time, or by `hurry`, go back in the queue."""
+    def begin_draining(self) -> None:
+        """Start no more jobs. Those that have not ended in time, or by `hurry`, go back in the queue."""
+        if self._drainer.ident is None:
+            self._drainer.start()
+
+    def finish_draining(self) -> None:
+        self.begin_draining()
+        self._drainer.join()
+
+    def _drain(self, seconds: float, hurry: threading.Event) -> None:
         workshop = self._runner.workshop
 
         def stop_in_time() -> None:
@@ -113,10 +123,10 @@ def start_engine(
 ) -> Iterator[Engine]:
     data = runner.workshop.zoo.data
     with open_queue(data.database, data.presence, slots, runner.run) as queue:
-        engine = Engine(runner, queue)
+        engine = Engine(runner, queue, drain_seconds, hurry)
         try:
             engine.rescue()
             with repeating(engine.rescue, data.presence.beat_seconds, "look for lost jobs"):
                 yield engine
         finally:
-            engine.drain(drain_seconds, hurry)
+            engine.finish_draining()

@@ -76,5 +76,9 @@ def run_export_job(hub: Hub | None, run: Run) -> Publish:
     request = run.request(ExportRequest)
     folder, message = run.zoo.check_out(request.source, run.workspace), request.message or "Upload with blockport"
     work = partial(send, _require(hub), request.destination, request.private, message, run.workspace, folder)
-    result = ExportResult(destination=str(HubModel(HubModel.parse(request.destination).repo, run.in_child(work))))
+    # The commit is made elsewhere, so the database must confirm just before it that the job is still ours.
+    confirm = partial(run.workshop.persist, run.claim.check)
+    result = ExportResult(
+        destination=str(HubModel(HubModel.parse(request.destination).repo, run.in_child(work, confirm)))
+    )
     return lambda _: result

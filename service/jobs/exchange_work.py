@@ -70,7 +70,15 @@ def send(
 ) -> str:
     parent.report("uploading", 0, 1)
     with _client(remote, workspace) as token:
-        return hub.upload(folder, destination, endpoint=remote.endpoint, token=token, private=private, message=message)
+        return hub.upload(
+            folder,
+            destination,
+            endpoint=remote.endpoint,
+            token=token,
+            private=private,
+            message=message,
+            before_commit=parent.ask,
+        )
 
 
 @contextmanager

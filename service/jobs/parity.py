@@ -5,7 +5,6 @@ from functools import partial
 from sqlalchemy.orm import Session
 
 from blockport.converters.formats import registry
-from blockport.converters.formats.huggingface import is_stock
 from blockport.errors import UsageError, require_torch
 from blockport.service.access.caller import Caller
 from blockport.service.jobs.conversion import digest, readable
@@ -40,7 +39,7 @@ def plan_parity_check(zoo: Zoo, caller: Caller, request: ParityRequest) -> Submi
     code_date = request.code_date or next(iter(dates), None)
     if other is None and reference is None and not request.kernels:
         with zoo.data.workspace() as workspace:
-            if not is_stock(registry.read(zoo.check_out(source.reference, workspace), code_date)):
+            if not registry.read(zoo.check_out(source.reference, workspace), code_date).stock:
                 raise UsageError(
                     f"There is nothing to compare with, since {source.model} is not of a stock transformers type. "
                     "Add `other`, `reference` or `kernels`."

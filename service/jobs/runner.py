@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from blockport.errors import BlockportError, UnavailableError
-from blockport.service.errors import DiskFullError, WorkerLostError, as_disk_full
+from blockport.errors import BlockportError, DiskFullError, UnavailableError
+from blockport.service.errors import WorkerLostError, as_disk_full
 from blockport.service.jobs.claim import Claim, ClaimLostError
 from blockport.service.jobs.rows import Ticket
 from blockport.service.jobs.run import Handler, Run, WorkerStoppingError, Workshop
@@ -94,10 +94,10 @@ class Runner:
         elif isinstance(error, WorkerLostError):
             _logger.warning("%s", error)
             ticket = persist(lambda: claim.crash(str(error)))
-        elif isinstance(error, UnavailableError | DiskFullError) and claim.faults < self._back_off.retries:
-            delay = self._back_off.delay(claim.faults)
-            _logger.warning("The job will be tried again in %.1f s: %s", delay, error)
-            ticket = persist(lambda: claim.postpone(error))
+        elif isinstance(error, UnavailableError | DiskFullError):
+            ticket, faults = persist(lambda: claim.postpone(error, self._back_off.retries))
+            delay = self._back_off.delay(faults)
+            _logger.warning("The job %s: %s", f"will be tried again in {delay:.1f} s" if ticket else "failed", error)
         else:
             _logger.warning("The job failed: %s", error, exc_info=not isinstance(error, BlockportError) and error)
             persist(lambda: claim.fail(error))

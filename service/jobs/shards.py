@@ -24,7 +24,8 @@ def keep_shard(run: Run, recipe: str, path: str, blob: StagedBlob) -> Blob:
     """Returns it as it is in the store, which may have had the same content already."""
 
     def record() -> Blob:
-        with run.claim.edit() as (session, _):
+        with run.claim.edit() as (session, row):
+            row.faults = 0  # Only faults with no progress between them add up to a failure.
             stored = retention.store(session, run.zoo.data, [blob])
             session.merge(ShardRow(job_id=run.job.id, path=path, recipe=recipe, sha256=blob.sha256))
         return stored[blob.sha256]

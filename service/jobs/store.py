@@ -105,7 +105,7 @@ class JobStore:
             if (row.status, row.attempt, row.turn) != ("queued", attempt, turn):
                 return None
             row.status, row.run, row.worker, row.started_at = "running", secrets.token_hex(16), worker, now()
-            return Claim(self.database, Job.model_validate(row), row.run, row.faults, row.request_id)
+            return Claim(self.database, Job.model_validate(row), row.run, row.request_id)
 
     def renew(self, ticket: Ticket) -> Ticket | None:
         """For a job that is still queued, although its ticket has been used."""

@@ -49,12 +49,15 @@ def total_size(database: Database) -> int:
 
 
 def audit(database: Database, blobs: BlobStore, threads: int, progress: Progress) -> Audit:
-    """It changes nothing, and can run beside a server."""
+    """It can run beside a server, and changes only the marks on damaged blobs."""
     result, total = Audit(), total_size(database)
+    with database.read() as session:
+        marked = set(session.scalars(select(BlobRow.sha256).where(BlobRow.damaged)))
     for blob, problem in in_order(lambda blob: (blob, _examine(blobs, blob)), all_blobs(database), threads):
         result.blobs, result.bytes = result.blobs + 1, result.bytes + blob.size
         progress("checking", min(result.bytes, total), total)
-        if problem and (files := _users(database, blob)) is not None:
+        files = _mark(database, blob, bool(problem)) if problem or blob.sha256 in marked else None
+        if problem and files is not None:
             place = blob.key or str(blobs.locate(blob))
             result.damaged.append(Damage(sha256=blob.sha256, place=place, problem=problem, files=files))
     return result
@@ -72,12 +75,13 @@ def _examine(blobs: BlobStore, blob: Blob) -> str | None:
     return None if digest.hexdigest() == blob.sha256 else f"Its content has the hash {digest.hexdigest()}."
 
 
-def _users(database: Database, blob: Blob) -> list[str] | None:
-    """None if the blob has been deleted since it was listed."""
-    with database.read() as session:
-        row = session.get(BlobRow, blob.sha256)
+def _mark(database: Database, blob: Blob, damaged: bool) -> list[str] | None:
+    """Returns the files that have this content, or None if it has been deleted since it was listed."""
+    with database.write() as session:
+        row = session.get(BlobRow, blob.sha256, with_for_update=True)
         if row is None or row.content != blob:
             return None
+        row.damaged = damaged
         query = select(ModelRow.id, RevisionRow.id, FileRow.path).select_from(FileRow).join(RevisionRow).join(ModelRow)
         found = session.execute(query.where(FileRow.sha256 == blob.sha256))
         return sorted(f"{model}@{revision}:{path}" for model, revision, path in found)

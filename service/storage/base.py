@@ -33,8 +33,8 @@ class Storage(ABC):
         return self.workspace()
 
     @abstractmethod
-    def adopt(self, session: Session, blobs: Collection[StagedBlob]) -> None:
-        """Keep these for the rows that the session has just written."""
+    def adopt(self, session: Session, blobs: Collection[StagedBlob], replaced: Collection[Blob]) -> None:
+        """Keep these for the rows that the session has just written. Some take the places of damaged ones."""
 
     @abstractmethod
     def discarding(self) -> AbstractContextManager[Discard]:

@@ -171,7 +171,8 @@ class BucketFile:
 
     def stream(self, start: int, end: int) -> Iterator[bytes]:
         spans = _aligned(start, end, _STREAM_SIZE)
-        return in_order(lambda span: bytes(self.bucket.get_range(self.key, *span)), spans, _THREADS)
+        # An abandoned download is closed on the event loop, which must not wait for a stalled store.
+        return in_order(lambda span: bytes(self.bucket.get_range(self.key, *span)), spans, _THREADS, wait=False)
 
 
 @functools.lru_cache(64)

@@ -29,8 +29,8 @@ BLOBS_FOLDER = "blobs"
 class DataDir(Storage):
     blobs: FileBlobs
 
-    def adopt(self, session: Session, blobs: Collection[StagedBlob]) -> None:
-        self.blobs.add(blobs)
+    def adopt(self, session: Session, blobs: Collection[StagedBlob], replaced: Collection[Blob]) -> None:
+        self.blobs.add(blobs, {blob.sha256 for blob in replaced})
 
     @contextmanager
     def discarding(self) -> Iterator[Discard]:

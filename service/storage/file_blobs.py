@@ -4,7 +4,7 @@ import hashlib
 import secrets
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from pathlib import Path
 from blockport.converters.disk import EagerWriter, sync
 from blockport.converters.tensors.stream import write_files
 from blockport.converters.tensors.tasks import Content, content_size
-from blockport.service.errors import DiskFullError, lost_blob
+from blockport.errors import DiskFullError
+from blockport.service.errors import lost_blob
 from blockport.service.storage.blobs import SMALL_FILE_SIZE, Blob, Blocks, StagedBlob, gather, git_hash
 
 _HASH_BACKLOG = 4
@@ -80,13 +81,14 @@ class FileBlobs:
         if start < end:
             raise lost_blob(blob.sha256)
 
-    def add(self, blobs: Iterable[StagedBlob]) -> None:
+    def add(self, blobs: Iterable[StagedBlob], replacing: Container[str]) -> None:
         """Move staged files in. A blob is there whole or not at all."""
         folders = {self.root}
         for blob in blobs:
             path = self._home(blob)
             folders.add(path.parent)
-            if not path.exists():
+            # A transaction that is tried again finds some of its files moved already.
+            if self.locate(blob).exists() if blob.sha256 in replacing else not path.exists():
                 path.parent.mkdir(exist_ok=True)
                 self.locate(blob).rename(path)
                 path.chmod(0o444)

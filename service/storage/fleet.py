@@ -9,14 +9,13 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from blockport.errors import UnavailableError, UsageError
 from blockport.model.config.section import known
 from blockport.service.access.tables import KeyRow
-from blockport.service.database import Database
+from blockport.service.database import Database, upsert
 from blockport.service.presence import Presence
 from blockport.service.settings import Settings
 from blockport.service.storage.areas import Areas
@@ -26,10 +25,10 @@ from blockport.service.storage.bucket import Bucket
 from blockport.service.storage.bucket_blobs import BucketBlobs, prefix_of
 from blockport.service.storage.bucket_parts import BucketParts
 from blockport.service.workspace import Workspace
-from blockport.service.zoo.tables import BlobRow
 
 SCRATCH_FOLDER = "fleet-scratch"
 _MARKER = "blockport.json"
+_PAIRED = "bucket"
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,9 @@ class Fleet(Storage):
         with self.workspace() as workspace, self.areas.open(prefix_of(workspace.root)):
             yield workspace
 
-    def adopt(self, session: Session, blobs: Collection[StagedBlob]) -> None:
+    def adopt(self, session: Session, blobs: Collection[StagedBlob], replaced: Collection[Blob]) -> None:
         self.areas.require_open(session, {known(blob.key).rpartition("/")[0] for blob in blobs})
+        self.areas.abandon(session, [known(blob.key) for blob in replaced])
 
     @contextmanager
     def discarding(self) -> Iterator[Discard]:
@@ -97,19 +97,26 @@ def open_fleet(settings: Settings) -> Iterator[Fleet]:
 def _pair(database: Database, bucket: Bucket) -> None:
     """A database and a bucket belong together for good, and a mistyped name is not to start a second half."""
     with database.read() as session:
-        zoo = session.get_one(KeyRow, "zoo").secret
-        has_blobs = session.scalar(select(BlobRow.sha256).limit(1)) is not None
-    marker = json.dumps({"zoo": zoo}).encode()
+        marker = json.dumps({"zoo": session.get_one(KeyRow, "zoo").secret}).encode()
+        paired = session.get(KeyRow, _PAIRED) is not None
+    stranger = UsageError(f"{bucket.url} lacks the files of the zoo in {database}. Check BLOCKPORT_BUCKET.")
     try:
         found = bucket.get(_MARKER)
-        if found is None and has_blobs:
-            raise UsageError(f"{bucket.url} lacks the files of the zoo in {database}. Check BLOCKPORT_BUCKET.")
+        if found is None and paired:
+            raise stranger
         if found not in (None, marker):
             raise UsageError(
                 f"{bucket.url} belongs to another zoo than that in {database}. Restore its database, or name "
                 "another bucket or folder in BLOCKPORT_BUCKET."
             )
         bucket.put(_MARKER, marker)  # Each time, to prove the right to write.
+        if not paired:
+            with database.write() as session:
+                upsert(session, KeyRow, [{"name": _PAIRED, "secret": bucket.url}], key=["name"], update="name")
+                first = session.get_one(KeyRow, _PAIRED).secret
+            if first != bucket.url:  # A process with another name started at the same moment.
+                bucket.delete([_MARKER])
+                raise stranger
     except UnavailableError as error:
         raise UsageError(f"Cannot use {bucket.url}. {error} Check BLOCKPORT_BUCKET and BLOCKPORT_S3_*.") from None
 

@@ -56,6 +56,7 @@ def commit(
                 return publish(zoo, session, draft)
             if changed:
                 return publish(zoo, session, replace(draft, same_model_as=parent))
+            retention.store(session, zoo.data, files.values())  # It may mend a damaged file.
             retention.release(session, model, (blob.sha256 for blob in files.values()))
             return describe_revision(parent)
 

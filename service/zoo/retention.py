@@ -27,7 +27,12 @@ def store(session: Session, data: Storage, wanted: Collection[Blob]) -> dict[str
         for sha256, blob in sorted(staged.items())
     ]
     upsert(session, BlobRow, rows, key=["sha256"], update="size")
-    data.adopt(session, staged.values())
+    replaced = []
+    for batch in batches(staged):
+        for row in session.scalars(select(BlobRow).where(BlobRow.sha256.in_(batch), BlobRow.damaged)):
+            replaced.append(row.content)
+            row.key, row.damaged = staged[row.sha256].key, False
+    data.adopt(session, staged.values(), replaced)
     hashes = {blob.sha256 for blob in wanted}
     stored = _locked(session, hashes)
     if len(stored) < len(hashes):
@@ -71,7 +76,7 @@ def within_reach(session: Session, caller: Caller, model: ModelName, hashes: Ite
     return {
         row.sha256: row.content
         for batch in batches(hashes)
-        for row in session.scalars(select(BlobRow).where(BlobRow.sha256.in_(batch), held | readable))
+        for row in session.scalars(select(BlobRow).where(BlobRow.sha256.in_(batch), ~BlobRow.damaged, held | readable))
     }
 
 

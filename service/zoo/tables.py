@@ -2,7 +2,7 @@
 
 import datetime
 
-from sqlalchemy import BigInteger, ForeignKey, String
+from sqlalchemy import BigInteger, ForeignKey, String, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from blockport.service.database import Document, Table, now
@@ -91,6 +91,8 @@ class BlobRow(Table):
     size: Mapped[int] = mapped_column(BigInteger)
     git_sha1: Mapped[str | None] = mapped_column(String(40))
     key: Mapped[str | None] = mapped_column(index=True)
+    # As the last check found it. The next upload of the same content then replaces it.
+    damaged: Mapped[bool] = mapped_column(default=False, server_default=false())
 
     @property
     def content(self) -> Blob:

@@ -35,6 +35,13 @@ class OutputError(BlockportError):
     """The destination cannot be written."""
 
 
+class DiskFullError(OutputError):
+    """Another worker, or this one later, may have room."""
+
+    def __init__(self, message: str = "The server's disk is full.") -> None:
+        super().__init__(message)
+
+
 class UnavailableError(BlockportError):
     """A store or a server could not be reached. The same request may work later."""
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,19 @@ def test_the_examples_run(page, tmp_path):
     for script in scripts:
         done = subprocess.run(script, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_tables_of_formats_are_what_the_code_says():
+    generator = runpy.run_path(str(ROOT / "docs" / "make_formats.py"))
+    assert generator["page"]() == generator["PAGE"].read_text(), "run: python docs/make_formats.py"
+
+
+def test_the_readme_names_only_commands_that_the_makefile_has():
+    named = [
+        line.split()[1] for block in blocks("README.md", "sh") for line in block.splitlines() if line[:5] == "make "
+    ]
+    assert named == ["install", "run", "test"]
+    subprocess.run(["make", "--dry-run", *named], cwd=ROOT, check=True, capture_output=True)
 
 
 @pytest.mark.parametrize(

@@ -181,6 +181,20 @@ def test_moments_that_cannot_be_kept_are_refused(name, options, message, tmp_pat
         blockport.convert(source, tmp_path / "out", keep_optimizer=True, **options)
 
 
+def test_our_own_shards_need_no_date_even_if_their_values_tell_nothing(tmp_path):
+    source = copy(fixture("current/v04-distributed-tp2").checkpoint, tmp_path / "shards")
+    blockport.convert(source, named := tmp_path / "named", to="fast-llm")
+    with edit_tensors(named) as tensors:
+        tensors.update({name: torch.ones_like(tensor) for name, tensor in tensors.items()})
+    blockport.convert(with_moments(named), out := tmp_path / "out", to="fast-llm-resume")
+
+    assert blockport.inspect(out).has_optimizer
+    with edit_metadata(out) as document:
+        del document["metadata"]["blockport_shards"]
+    with pytest.raises(blockport.AmbiguousCheckpointError):
+        blockport.inspect(out)
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_resumable_checkpoint_holds_what_the_trainer_reads(frozen, tmp_path):
     source = with_moments(copy(fixture("legacy/rope_interleaved").checkpoint, tmp_path / "source"))

@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 
 import blockport
 from blockport.converters.formats import registry
-from blockport.converters.formats.huggingface import is_stock
 from blockport.converters.formats.huggingface.families import STOCK, WRITABLE
 from blockport.converters.options import TARGETS
 from hub_models import (
@@ -40,8 +39,8 @@ def test_import_export_and_round_trip(name, saved, tmp_path):
     source = saved(name)
     blockport.convert(source.folder, tmp_path / "native", to="blockport")
     assert_loads_as(tmp_path / "native", source.logits)
-    assert is_stock(registry.read(source.folder))
-    assert not is_stock(registry.read(tmp_path / "native"))
+    assert registry.read(source.folder).stock
+    assert not registry.read(tmp_path / "native").stock
 
     report = blockport.convert(tmp_path / "native", tmp_path / "back", to="hf")
     assert config_of(tmp_path / "back")["model_type"] == name.partition("/")[0]

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 import blockport
 from blockport.converters.formats import registry
-from blockport.converters.formats.huggingface import is_stock
 from blockport.converters.formats.huggingface.families import READABLE
 from hub_models import assert_close, assert_same_bits, config_of, edited, logits_of, pretrained, weights_of
 from support import EXAMPLE, EXAMPLE_LOGITS, fixture, fixtures
@@ -81,7 +80,7 @@ def test_dropped_settings_are_restored_and_reach_transformers(tmp_path):
     source = with_metadata(fixture(STARCODER2).checkpoint, tmp_path / "source", lose_settings)
     checkpoint = registry.read(source)
     assert checkpoint.config.head.logits_scale_factor == 0.4
-    assert not is_stock(checkpoint)
+    assert not checkpoint.stock
     report = blockport.convert(source, tmp_path / "hf", to="hf")
     assert all(name in report.notes[0] for name in ("restored", "window_size", "logits_scale_factor", "zero_centered"))
     assert config_of(tmp_path / "hf")["sliding_window"] == 4

@@ -11,7 +11,6 @@ import torch
 
 import blockport
 from blockport.converters.formats import registry
-from blockport.converters.formats.huggingface import is_stock
 from hub_models import assert_loads_as, assert_same_bits, config_of, edited, logits_of, pretrained, weights_of
 
 TIED = "llama/biases-tied-gelu"
@@ -144,7 +143,7 @@ def test_a_singular_embedding_and_extra_heads_in_nemotron(saved, tmp_path):
         return {**renamed, "mtp.layers.0.norm.weight": torch.ones(48)}
 
     folder = edited(saved("nemotron_h").folder, tmp_path / "model", tensors=change)
-    assert not is_stock(registry.read(folder))
+    assert not registry.read(folder).stock
     assert "mtp." in blockport.convert(folder, tmp_path / "out", to="hf").warnings[0]
     assert_same_bits(weights_of(tmp_path / "out"), weights_of(saved("nemotron_h").folder))
 

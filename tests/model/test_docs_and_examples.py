@@ -64,7 +64,10 @@ def test_the_training_example_learns():
 def test_the_manuals_new_mixer_works(monkeypatch):
     monkeypatch.setattr(MixerConfig, "variants", dict(MixerConfig.variants))
     example = {"__name__": "example"}
-    exec(re.search(r"## A new mixer.*?```python\n(.*?)```", MANUAL, re.S)[1], example)
+    exec(
+        re.search(r"## Adding a mixer.*?```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.S)[1],
+        example,
+    )
     model, ids, cache = example["model"], torch.randint(100, (2, 7)), Cache()
     assert dict(model.named_parameters()).keys() == model.config.tensors().keys()
     assert_close(torch.cat([model(token, cache=cache) for token in ids.split(1, 1)], 1), model(ids))

@@ -5,15 +5,8 @@ import uuid
 
 import pytest
 
-from backing import Backing
 from processes import Server
 from support import EXAMPLE
-
-
-@pytest.fixture(scope="session")
-def backing():
-    with Backing() as started:
-        yield started
 
 
 @pytest.fixture(scope="session", params=["embedded", "fleet"])

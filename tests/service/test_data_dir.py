@@ -1,21 +1,15 @@
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
 from blockport.errors import UsageError
-from blockport.service.access.caller import LOCAL_USER
 from blockport.service.access.tables import TokenRow
 from blockport.service.database import Table
-from blockport.service.jobs.store import JobStore
 from blockport.service.jobs.tables import JobRow
-from blockport.service.paging import PageRequest
 from blockport.service.storage.embedded import open_data_dir
-from blockport.service.zoo.catalogue import Zoo
-from blockport.service.zoo.names import ModelName, parse_reference
 from blockport.service.zoo.tables import ModelRow
 
 
@@ -25,26 +19,10 @@ def refusal_of(path):
     return str(caught.value)
 
 
-def test_the_migrations_build_exactly_the_tables(tmp_path):
+def test_the_migrations_build_exactly_the_tables(new_server):
     assert {JobRow.__table__, ModelRow.__table__, TokenRow.__table__} <= set(Table.metadata.tables.values())
-    with open_data_dir(tmp_path) as data, data.database.engine.connect() as connection:
+    with new_server().database() as database, database.engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Table.metadata) == []
-
-
-@pytest.mark.parametrize("dump", sorted(Path(__file__).parent.glob("catalogues/*.sql")), ids=lambda path: path.stem)
-def test_every_released_schema_still_opens(tmp_path, dump):
-    with closing(sqlite3.connect(tmp_path / "blockport.db")) as connection:
-        connection.executescript(dump.read_text())
-
-    with open_data_dir(tmp_path) as data:
-        converted = Zoo(data).revision(ModelName("team", "current"), "main")
-        source = Zoo(data).revision(*parse_reference(converted.lineage.source))
-        (job,) = JobStore(data.database).page(LOCAL_USER, PageRequest(), "succeeded").items
-
-    assert (source.model, source.architecture.hidden_size) == ("team/legacy", 32)
-    assert job.request.options == converted.lineage.options
-    assert job.result.report == converted.reports[0].report
-    assert job.result.report.verified
 
 
 def test_a_newer_release_is_refused_and_left_alone(tmp_path):

@@ -2,11 +2,15 @@
 
 import contextlib
 import json
+import signal
 
 import pytest
 
 from blockport.errors import UsageError
+from blockport.service.access.caller import LOCAL_USER
+from blockport.service.jobs.store import JobStore
 from blockport.service.settings import Settings
+from processes import is_gone
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +58,25 @@ def test_the_hubs_refusal_fails_the_job_and_shows_no_token(local, guarded, secre
     assert "refused access" in job["error"]["detail"]
     assert secret not in json.dumps(job) + local.log
     assert not local.has_stored(secret)
+
+
+def test_an_export_whose_job_was_cancelled_unnoticed_commits_nothing(local, guarded, owner):
+    local.upload_folder(f"{owner}/model")
+    body = {"source": f"{owner}/model", "destination": f"mirror/{owner}"}
+    local.arm()
+    job_id = local.http.post("/v1/exports", json=body).json()["id"]
+    child = local.frozen_child()
+    local.process.send_signal(signal.SIGSTOP)
+    try:
+        with local.database() as database:
+            JobStore(database).cancel(LOCAL_USER, job_id)
+        child.resume()
+        local.wait_for(lambda: f"mirror/{owner}/preupload" in guarded.log)
+    finally:
+        local.process.send_signal(signal.SIGCONT)
+
+    local.wait_for(lambda: is_gone(child))
+    assert guarded.history(f"mirror/{owner}") == []
 
 
 def test_a_request_cannot_choose_the_hub(local, server, guarded, refusal):

@@ -9,19 +9,17 @@ import io
 import os
 import random
 import signal
-import subprocess
 import tarfile
 import time
 
 import httpx
 import psutil
-import pytest
 
 import blockport
 from backing import Backing, free_port, wait_for
 from blockport.converters.report import REPORT_FILE
 from processes import Server
-from support import EXAMPLE, lacking
+from support import EXAMPLE, fill
 
 JOBS = int(os.environ.get("BLOCKPORT_FAULT_JOBS", 24))
 SEED = int(os.environ.get("BLOCKPORT_FAULT_SEED", 0))
@@ -29,15 +27,6 @@ JOBS_PER_FAULT = 4
 TARGETS = ("fast-llm", "fast-llm-0.3", "blockport")
 # No two are equal, so none is answered with the output of another.
 RECIPES = [{"to": TARGETS[number % 3], "max_shard_size": 9_000 + 97 * number} for number in range(JOBS)]
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    (folder := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder], capture_output=True).returncode:
-        lacking("Filling a disk takes the right to mount a small one.")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 class Fleet:
@@ -112,9 +101,7 @@ class Fleet:
         return self._restart(self.backing.store, "bucket")
 
     def fill_a_disk(self, _):
-        with contextlib.suppress(OSError), (self.disk / "ballast").open("wb", buffering=0) as file:
-            while True:
-                file.write(bytes(4096))
+        ballast = fill(self.disk)
         # The others must not take every job from the worker with that disk.
         for worker in self.workers[1:]:
             worker.process.send_signal(signal.SIGSTOP)
@@ -125,14 +112,14 @@ class Fleet:
         for worker in self.workers[1:]:
             worker.process.send_signal(signal.SIGCONT)
         time.sleep(1)
-        (self.disk / "ballast").unlink()
+        ballast.unlink()
 
 
 def test_no_job_is_lost_and_nothing_is_published_twice_or_left_behind(small_disk, tmp_path):
     rng = random.Random(SEED)
-    with Backing() as backing, contextlib.ExitStack() as stack:
+    with Backing(warm=False) as backing, contextlib.ExitStack() as stack:
         fleet = Fleet(backing, tmp_path, small_disk, stack)
-        api = fleet.api
+        api, backing.store.warm = fleet.api, True
         api.upload_folder("team/old")
         faults = [fleet.kill_a_worker, fleet.kill_the_api, fleet.pause_a_worker]
         faults += [fleet.restart_postgres, fleet.restart_the_store, fleet.fill_a_disk]

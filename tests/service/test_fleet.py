@@ -69,6 +69,17 @@ def test_processes_that_start_together_on_an_empty_database_share_one_zoo(new_ap
     assert {event["level"] for process in (first, second, *workers) for event in process.events} == {"INFO"}
 
 
+def test_equal_requests_at_once_make_one_copy_of_an_earlier_output(api, closing):
+    api.upload_folder("team/old")
+    closing(api.worker("worker")).start()
+    api.finished(api.convert("team/old", "team/first").json()["id"])
+
+    for name in ("a", "b", "c"):
+        with ThreadPoolExecutor(6) as pool:
+            jobs = list(pool.map(api.convert, ["team/old"] * 6, [f"team/{name}"] * 6))
+        assert [job.json()["result"]["revision"] for job in jobs] == api.history(f"team/{name}") * 6
+
+
 def test_a_job_says_that_it_waits_for_a_worker(api, closing):
     api.upload_folder("team/old")
     job = api.convert("team/old", "team/new").json()
@@ -244,7 +255,6 @@ def test_every_container_is_read_from_the_bucket(kind, backing, closing, tmp_pat
 
 
 def test_wrong_settings_are_refused_at_the_start_without_showing_a_secret(api, backing):
-    api.upload_folder("team/old")
     other = backing.new_zoo()
     cases = [
         ({"BLOCKPORT_DATABASE_PASSWORD": "hunter2"}, "password authentication failed"),

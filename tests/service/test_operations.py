@@ -135,6 +135,11 @@ def test_the_check_names_damaged_blobs_and_the_files_that_use_them(start_server,
     assert "has the hash" in found[f"team/model@{revision}:flipped.txt"]
     assert server.http.get("/v1/models/team/model/revisions/main/files/lost.txt").status_code == 503
 
+    assert len(server.announce("team/model", b"original", example_files[0][1])) == 1
+    assert server.upload("team/model", [*example_files, *extras]).json()["revision"] == revision
+    assert server.command("storage", "check").returncode == 0
+    server.wait_for(lambda: server.blobs == set(server.files("team/model").values()))
+
 
 def test_a_data_directory_moves_into_a_fleet_whole(backing, closing, tmp_path):
     old = closing(Server(tmp_path / "old", BLOCKPORT_CONCURRENT_JOBS="1"))

@@ -13,6 +13,7 @@ _TIME = sa.DateTime(timezone=True)
 
 def upgrade() -> None:
     op.add_column("blobs", sa.Column("key", sa.String))
+    op.add_column("blobs", sa.Column("damaged", sa.Boolean, nullable=False, server_default=sa.false()))
     op.create_index("ix_blobs_key", "blobs", ["key"])
     for name in ("worker", "setback", "request_id"):
         op.add_column("jobs", sa.Column(name, sa.String))
