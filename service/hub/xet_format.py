@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 import lz4.frame
-import numpy as np
 
 from blockport.service.errors import UploadError
 
@@ -89,8 +88,8 @@ def read_chunk(xorb: IO[bytes], offset: int) -> bytes:
 
 def _ungroup(data: bytes) -> bytes:
     """Grouping puts every fourth byte first, then the bytes after those, and so on."""
-    grouped = np.frombuffer(data, np.uint8)
-    plain = np.empty_like(grouped)
-    for lane, group in enumerate(np.array_split(grouped, 4)):
-        plain[lane::4] = group
-    return plain.tobytes()
+    plain, start = bytearray(len(data)), 0
+    for lane in range(4):
+        end = start + len(range(lane, len(data), 4))
+        plain[lane::4], start = data[start:end], end
+    return bytes(plain)

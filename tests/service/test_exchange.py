@@ -62,7 +62,7 @@ def test_the_hubs_refusal_fails_the_job_and_shows_no_token(local, guarded, secre
 
 def test_an_export_whose_job_was_cancelled_unnoticed_commits_nothing(local, guarded, owner):
     local.upload_folder(f"{owner}/model")
-    body = {"source": f"{owner}/model", "destination": f"mirror/{owner}"}
+    body = {"source": f"{owner}/model", "destination": f"upstream/{owner}"}
     local.arm()
     job_id = local.http.post("/v1/exports", json=body).json()["id"]
     child = local.frozen_child()
@@ -71,12 +71,12 @@ def test_an_export_whose_job_was_cancelled_unnoticed_commits_nothing(local, guar
         with local.database() as database:
             JobStore(database).cancel(LOCAL_USER, job_id)
         child.resume()
-        local.wait_for(lambda: f"mirror/{owner}/preupload" in guarded.log)
+        local.wait_for(lambda: f"upstream/{owner}/preupload" in guarded.log)
     finally:
         local.process.send_signal(signal.SIGCONT)
 
     local.wait_for(lambda: is_gone(child))
-    assert guarded.history(f"mirror/{owner}") == []
+    assert guarded.history(f"upstream/{owner}") == []
 
 
 def test_a_request_cannot_choose_the_hub(local, server, guarded, refusal):

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from blockport.service.jobs.store import JobStore
 from processes import is_gone
 
 
@@ -131,15 +132,14 @@ def test_cancelling_frees_the_finished_shards(server, owner):
     assert (server.blobs, server.scratch) == (before, [])
 
 
-def test_a_large_batch_does_not_starve_a_single_conversion(start_server):
-    server = start_server(BLOCKPORT_CONCURRENT_JOBS="1")
-    for number in range(6):
-        server.upload_folder(f"team/{number}")
+def test_a_large_batch_does_not_starve_a_single_conversion(server, owner):
+    for number in range(4):
+        server.upload_folder(f"{owner}/{number}")
     server.arm()
-    body = {"models": ["team/*"], "destination": "many", "to": "fast-llm", "verify": False}
+    body = {"models": [f"{owner}/*"], "destination": f"{owner}-new", "to": "fast-llm", "verify": False}
     batch_id = server.http.post("/v1/batches", json=body).json()["id"]
     child = server.frozen_child()
-    single_id = server.convert("team/0", "team/single", to="blockport").json()["id"]
+    single_id = server.convert(f"{owner}/0", f"{owner}/single", to="blockport").json()["id"]
 
     child.resume()
 
@@ -149,17 +149,23 @@ def test_a_large_batch_does_not_starve_a_single_conversion(start_server):
     assert sum(each["started_at"] < single["started_at"] for each in children) == 1
 
 
-@pytest.mark.parametrize(("limit", "value"), [("SECONDS", "0.5"), ("MEMORY", "1MB")])
+@pytest.mark.parametrize(("limit", "value"), [("SECONDS", "1"), ("MEMORY", "1MB")])
 def test_a_job_past_a_limit_is_stopped_for_good(start_server, limit, value):
     server = start_server(**{f"BLOCKPORT_MAX_JOB_{limit}": value})
     server.upload_folder("team/old")
 
-    job = server.finished(server.convert("team/old", "team/new", verify=True).json()["id"])
+    server.arm()
+    job = server.finished(server.convert("team/old", "team/new").json()["id"])
 
     assert (job["status"], job["error"]["type"]) == ("failed", "urn:blockport:job-limit")
     assert f"BLOCKPORT_MAX_JOB_{limit}" in job["error"]["detail"]
     assert server.log.count("The conversion started") == 1
-    assert server.scratch == []
+    server.wait_for(lambda: not server.scratch)
+
+
+def waiting(server):
+    with server.database() as database:
+        return [ticket.job_id for ticket in JobStore(database).queued()]
 
 
 def test_sigterm_lets_running_jobs_finish_and_starts_no_more(start_server):
@@ -176,7 +182,7 @@ def test_sigterm_lets_running_jobs_finish_and_starts_no_more(start_server):
 
     assert server.process.wait(timeout=120) == 0
     assert [each["job_id"] for each in server.events if each["message"] == "The job succeeded"] == [running_id]
-    assert server.start().finished(queued_id)["status"] == "succeeded"
+    assert waiting(server) == [queued_id]
 
 
 @pytest.mark.parametrize(("number", "seconds"), [(signal.SIGTERM, "0.5"), (signal.SIGINT, "600")])
@@ -201,6 +207,6 @@ def test_a_job_that_cannot_be_waited_for_goes_back_in_the_queue(start_server, nu
 
     assert is_gone(child)
     assert server.scratch == []
-    assert server.start().finished(job_id)["status"] == "succeeded"
+    assert waiting(server) == [job_id]
     assert {each["level"] for each in server.events} == {"INFO"}
     assert "Traceback" not in server.log

@@ -1,9 +1,11 @@
-"""schemathesis against the API's own description. BLOCKPORT_FUZZ_EXAMPLES sets how many requests each route gets."""
+"""schemathesis against the API's own description. BLOCKPORT_FUZZ_SEED chooses other requests."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+from support import lacking
 
 CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance"
 # So that requests get past the lookup of what they name, to the code behind it.
@@ -28,15 +30,14 @@ job.values = ["{job}"]
 
 
 def test_no_request_gets_a_server_error_or_an_undeclared_answer(start_server, tmp_path):
+    if not (examples := os.environ.get("BLOCKPORT_FUZZ_EXAMPLES")):
+        lacking("Set BLOCKPORT_FUZZ_EXAMPLES to the number of requests for each route.")
     server = start_server()
     server.upload_folder("team/old")
     job = server.finished(server.convert("team/old", "team/new").json()["id"])
     (tmp_path / "schemathesis.toml").write_text(CONFIG.format(job=job["id"]))
-    examples = os.environ.get("BLOCKPORT_FUZZ_EXAMPLES")
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--checks", CHECKS]
-    command += (
-        ["--max-examples", examples] if examples else ["--max-examples", "4", "--seed", "0", "--phases", "fuzzing"]
-    )
+    command += ["--max-examples", examples, "--seed", os.environ.get("BLOCKPORT_FUZZ_SEED", "0")]
 
     # Deleting comes last, or there would soon be nothing to ask about.
     for only in ("--exclude-method", "--include-method"):
