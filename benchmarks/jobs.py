@@ -1,6 +1,7 @@
 """How soon a tiny conversion is finished, and how quickly a job's status answers while conversions run.
 
-With BLOCKPORT_DATABASE_URL and BLOCKPORT_BUCKET naming a new fleet, it measures a server and a worker there.
+Then the time, memory and scratch space of a large one. With BLOCKPORT_DATABASE_URL and BLOCKPORT_BUCKET naming a new
+fleet, it measures a server and a worker there.
 """
 
 import argparse
@@ -8,13 +9,15 @@ import os
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import checkpoints
 import httpx
-from harness import EXAMPLE, describe_machine, running, scratch, serving
+import psutil
+from harness import BLOCKPORT, EXAMPLE, describe_machine, measure, running, scratch, serving
 
 _numbers = count()
 
@@ -37,12 +40,29 @@ def timed(http: httpx.Client, path: str | None) -> float:
     return time.perf_counter() - started
 
 
-def run(folder: Path, jobs: int, requests: int) -> None:
+def convert_large(http: httpx.Client, folder: Path, worker: int, gigabytes: float) -> None:
+    checkpoints.write_llama(folder / "llama", gigabytes)
+    pushed = measure([*BLOCKPORT, "push", folder / "llama", "bench/llama", "--server", str(http.base_url)])
+    body = {"source": "bench/llama", "destination": "bench/large", "to": "fast-llm", "verify": False}
+    started, memory, used = time.perf_counter(), 0, 0
+    job = http.post("/v1/conversions", json=body).raise_for_status().json()
+    while job["finished_at"] is None:
+        time.sleep(0.1)
+        with suppress(psutil.Error, OSError):
+            memory = max(memory, *(each.memory_info().rss for each in psutil.Process(worker).children(recursive=True)))
+            files = (each.stat() for each in folder.glob("*/*scratch/**/*"))
+            used = max(used, sum(each.st_blocks * 512 for each in files if each.st_nlink == 1))
+        job = http.get(f"/v1/jobs/{job['id']}").json()
+    assert job["status"] == "succeeded", job["error"]
+    print(f"{gigabytes} GB: pushed in {pushed.seconds:.1f} s and converted in {time.perf_counter() - started:.1f} s")
+    print(f"The job's sampled peaks: {memory / 2**20:.0f} MiB of memory and {used / 2**20:.0f} MiB of scratch space")
+
+
+def run(folder: Path, jobs: int, requests: int, gigabytes: float) -> None:
     fleet = "BLOCKPORT_DATABASE_URL" in os.environ
     with ExitStack() as stack:
         server = stack.enter_context(serving(folder / "server", *["--no-worker"] * fleet))
-        if fleet:
-            stack.enter_context(running("worker", "--data-dir", folder / "worker"))
+        worker = stack.enter_context(running("worker", "--data-dir", folder / "worker"))[0] if fleet else server.pid
         http = stack.enter_context(httpx.Client(base_url=server.url, timeout=120, trust_env=False))
         files = [("files", (path.name, path.read_bytes())) for path in EXAMPLE.iterdir()]
         http.post("/v1/models/bench/old/revisions", files=files).raise_for_status()
@@ -66,15 +86,18 @@ def run(folder: Path, jobs: int, requests: int) -> None:
             each.result()
         median, worst = statistics.median(times), statistics.quantiles(times, n=100)[-1]
         print(f"Status during {len(converted)} conversions: median {median:.0f} ms, p99 {worst:.0f} ms (target 100)")
+        if gigabytes:
+            convert_large(http, folder, worker, gigabytes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=30)
     parser.add_argument("--requests", type=int, default=600)
+    parser.add_argument("--gigabytes", type=float, default=2, help="0 skips the large conversion")
     arguments = parser.parse_args()
     with scratch() as folder:
-        run(folder, arguments.jobs, arguments.requests)
+        run(folder, arguments.jobs, arguments.requests, arguments.gigabytes)
 
 
 if __name__ == "__main__":

@@ -73,6 +73,11 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    # Typer reads every command's signature before it runs one.
+    if chosen := [
+        each for each in app.registered_commands if [getattr(each.callback, "__name__", None)] == sys.argv[1:2]
+    ]:
+        app.registered_commands, app.registered_groups = chosen, []
     try:
         app(prog_name="blockport")
     except blockport.BlockportError as error:

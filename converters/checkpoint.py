@@ -59,8 +59,10 @@ class Checkpoint:
 
         def wrap(value: Any, path: tuple[str, ...]) -> Tree | Leaf:
             if isinstance(value, dict):
-                return {key: wrap(value[key], (*path, key)) for key in sorted(value, key=lambda key: key != "type")}
-            leaf = traced.get(path, Leaf(value))
+                items = {"type": value["type"], **value} if "type" in value else value
+                return {key: wrap(child, (*path, key)) for key, child in items.items()}
+            if (leaf := traced.get(path)) is None:
+                return Leaf(value)
             return (
                 leaf if leaf.value == value else Leaf(value, leaf.sources, "Rewritten for the target; see the notes.")
             )

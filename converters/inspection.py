@@ -2,7 +2,6 @@
 
 from datetime import date
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from blockport.converters.checkpoint import Checkpoint
 from blockport.converters.formats import registry
@@ -16,6 +15,8 @@ def inspect(source: StrPath, *, code_date: date | str | None = None) -> Inspecti
     day = ReadOptions.parse(code_date=code_date).code_date
     if not is_hub_source(source):
         return describe(registry.read(source, day))
+    from tempfile import TemporaryDirectory
+
     with TemporaryDirectory(prefix="blockport-") as scratch:
         return describe(registry.read(source, day, Path(scratch)))
 

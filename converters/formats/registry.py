@@ -12,7 +12,7 @@ from blockport.converters.documents import read_document
 from blockport.converters.formats import native
 from blockport.converters.formats.fast_llm import reader as fast_llm_reader
 from blockport.converters.formats.fast_llm import writer as fast_llm_writer
-from blockport.converters.formats.fast_llm.write_config import DIALECTS
+from blockport.converters.formats.fast_llm.write_config import DIALECTS, write_config
 from blockport.converters.options import TARGETS
 from blockport.converters.report import TargetFit
 from blockport.converters.tensors.source import unreadable
@@ -89,6 +89,9 @@ class Targets:
 
     def fit(self, target: str) -> TargetFit:
         try:
+            if target in DIALECTS:  # Its config alone decides, and a table of tensors is much of the work.
+                write_config(self._checkpoint.fork(), DIALECTS[target])
+                return TargetFit(fits=True, obstacles=[])
             output = self._write(target)
         except UnfitError as error:
             return TargetFit(fits=False, obstacles=error.obstacles)

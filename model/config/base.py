@@ -83,7 +83,8 @@ class Config(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict) and (unknown := [str(key) for key in data if key not in cls.model_fields]):
+        fields = cls.model_fields
+        if isinstance(data, dict) and (unknown := [str(key) for key in data if key not in fields]):
             raise reject(unknown[0], cls.explain_unknown(unknown[0]))
         return data
 
