@@ -146,7 +146,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
     axes.margins(x=0.2)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper right")
-    figure.savefig(path, metadata={"Date": None})
+    figure.savefig(path, metadata={"Date": None}, bbox_inches="tight", pad_inches=0.2)
 
 
 def main() -> int:
