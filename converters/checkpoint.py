@@ -8,6 +8,7 @@ from typing import Any, Self
 from blockport.converters.draft import Draft, Leaf, Ledger, Tree, leaves
 from blockport.converters.report import Origin
 from blockport.converters.tensors.lazy import LazyTensor
+from blockport.converters.tensors.source import SourceFile
 from blockport.model.config import ModelConfig
 
 Weights = dict[str, LazyTensor]
@@ -39,6 +40,8 @@ class Checkpoint:
     """What the model does not use but a format has, by format. Every writer stores it, so that it survives a trip."""
     folder: Path | None = None
     """Where its files are on this machine. For an `hf://` source, that is the Hub client's cache."""
+    documents: tuple[SourceFile, ...] = ()
+    """Its configs and indexes, as they were before any was read."""
     stock: bool = False
     """Whether transformers, given that folder and no remote code, builds this very model."""
 

@@ -44,7 +44,7 @@ class Plan:
 
     def source_files(self) -> set[SourceFile]:
         weights = {extent.file for tensor in self.tensors.values() for extent in tensor.extents()}
-        return weights | set(self.side_files.values())
+        return {*weights, *self.side_files.values(), *self.output.checkpoint.documents}
 
 
 def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:

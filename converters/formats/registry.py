@@ -1,6 +1,7 @@
 """Choosing the reader for a folder, and the writer for a target."""
 
 import os
+from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,7 @@ from blockport.converters.formats.fast_llm import writer as fast_llm_writer
 from blockport.converters.formats.fast_llm.write_config import DIALECTS, write_config
 from blockport.converters.options import TARGETS
 from blockport.converters.report import TargetFit
-from blockport.converters.tensors.source import unreadable
+from blockport.converters.tensors.source import SourceFile, unreadable
 from blockport.errors import BlockportError, CheckpointError, UnsupportedTargetError
 
 if TYPE_CHECKING:
@@ -39,17 +40,25 @@ def read(source: str | os.PathLike[str], code_date: date | None = None, scratch:
     Given a `scratch` folder, only the headers of a Hub model are fetched, so its tensors have no values.
     """
     if not hub.is_hub_source(source):
-        return _read_folder(Path(source), code_date).replace(folder=Path(source))
+        return _read_folder(Path(source), code_date)
     name, folder = str(hub.HubModel.parse(source)), hub.download(source, scratch, headers_only=bool(scratch)).folder
     try:
         checkpoint = _read_folder(folder, code_date)
     except BlockportError as error:
         raise type(error)(str(error).replace(str(folder), name)) if scratch else error from None
-    return checkpoint.replace(folder=folder, origin=checkpoint.origin.model_copy(update={"path": name}))
+    return checkpoint.replace(origin=checkpoint.origin.model_copy(update={"path": name}))
 
 
 def _read_folder(folder: Path, code_date: date | None) -> Checkpoint:
-    names = list_folder(folder)
+    names, documents = list_folder(folder), []
+    for name in names:
+        if name.endswith((".json", ".yaml")):
+            with suppress(CheckpointError):  # The reader names it, if it needs it.
+                documents.append(SourceFile.at(folder / name))
+    return _read_format(folder, names, code_date).replace(folder=folder, documents=tuple(documents))
+
+
+def _read_format(folder: Path, names: list[str], code_date: date | None) -> Checkpoint:
     described = fast_llm_reader.has_metadata(names)
     if native.CONFIG_FILE in names and not described:
         document = read_document(folder / native.CONFIG_FILE)

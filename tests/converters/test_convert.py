@@ -213,16 +213,17 @@ def test_what_a_killed_overwrite_left_is_put_back(tmp_path):
     assert os.listdir(tmp_path) == ["out"]
 
 
+@pytest.mark.parametrize("name", ["model_0.safetensors", "metadata.yaml"])
 @pytest.mark.parametrize("change", ["rewritten", "truncated"])
-def test_a_source_that_changes_during_the_run_is_noticed(change, tmp_path):
-    weights = copy(EXAMPLE, tmp_path / "source") / "model_0.safetensors"
+def test_a_source_that_changes_during_the_run_is_noticed(change, name, tmp_path):
+    file = copy(EXAMPLE, tmp_path / "source") / name
 
     def interfere(_stage, done, _total):
         if not done:
-            os.truncate(weights, 50_000) if change == "truncated" else os.utime(weights, ns=(1, 1))
+            os.truncate(file, file.stat().st_size // 2) if change == "truncated" else os.utime(file, ns=(1, 1))
 
-    with pytest.raises(blockport.CheckpointError, match="changed while it was being read"):
-        blockport.convert(weights.parent, tmp_path / "out", to="fast-llm", progress=interfere)
+    with pytest.raises(blockport.CheckpointError, match=f"{name} changed while it was being read"):
+        blockport.convert(file.parent, tmp_path / "out", to="fast-llm", progress=interfere)
     assert os.listdir(tmp_path) == ["source"]
 
 
