@@ -8,6 +8,7 @@ import argparse
 import os
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import count
@@ -22,10 +23,10 @@ from harness import BLOCKPORT, EXAMPLE, describe_machine, measure, running, scra
 _numbers = count()
 
 
-def convert(http: httpx.Client) -> dict[str, Any]:
+def convert(http: httpx.Client, *, verify: bool = False) -> dict[str, Any]:
     """Each differs in an option, so none is answered with an earlier output."""
     number = next(_numbers)
-    body = {"source": "bench/old", "destination": f"bench/{number}", "to": "fast-llm", "verify": False}
+    body = {"source": "bench/old", "destination": f"bench/{number}", "to": "fast-llm", "verify": verify}
     job = http.post("/v1/conversions", json=body | {"max_shard_size": 10**9 + number}).raise_for_status().json()
     while job["finished_at"] is None:
         time.sleep(0.02)
@@ -34,9 +35,9 @@ def convert(http: httpx.Client) -> dict[str, Any]:
     return job
 
 
-def timed(http: httpx.Client, path: str | None) -> float:
+def timed(action: Callable[[], object]) -> float:
     started = time.perf_counter()
-    convert(http) if path is None else http.get(path).raise_for_status()
+    action()
     return time.perf_counter() - started
 
 
@@ -68,7 +69,7 @@ def run(folder: Path, jobs: int, requests: int, gigabytes: float) -> None:
         http.post("/v1/models/bench/old/revisions", files=files).raise_for_status()
         print(f"{'A fleet' if fleet else 'Embedded'}; {describe_machine()}")
 
-        times = [timed(http, None) for _ in range(jobs)]
+        times = [timed(lambda: convert(http)) for _ in range(jobs)]
         print(f"Request to finished: median {statistics.median(times):.2f} s (target 1), slowest {max(times):.2f} s")
 
         path, times, converted = f"/v1/jobs/{convert(http)['id']}", [], []
@@ -80,7 +81,7 @@ def run(folder: Path, jobs: int, requests: int, gigabytes: float) -> None:
         with ThreadPoolExecutor(2) as pool:
             busy = [pool.submit(keep_busy) for _ in range(2)]
             while len(times) < requests:
-                times.append(1000 * timed(http, path))
+                times.append(1000 * timed(lambda: http.get(path).raise_for_status()))
                 time.sleep(0.02)
         for each in busy:
             each.result()
@@ -88,6 +89,9 @@ def run(folder: Path, jobs: int, requests: int, gigabytes: float) -> None:
         print(f"Status during {len(converted)} conversions: median {median:.0f} ms, p99 {worst:.0f} ms (target 100)")
         if gigabytes:
             convert_large(http, folder, worker, gigabytes)
+        # Last, since torch then stays loaded in one of the processes whose memory is sampled above.
+        times = [timed(lambda: convert(http, verify=True)) for _ in range(jobs)]
+        print(f"With verification: median {statistics.median(times):.2f} s, and {times[0]:.2f} s for the first")
 
 
 def main() -> None:

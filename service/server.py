@@ -17,7 +17,7 @@ from blockport.service.app import create_app, create_probes
 from blockport.service.jobs.devices import has_cuda, memory_size
 from blockport.service.jobs.engine import Engine, start_engine
 from blockport.service.jobs.kinds import Reach, handlers
-from blockport.service.jobs.nursery import Nursery
+from blockport.service.jobs.nursery import WITH_TORCH, Nursery
 from blockport.service.jobs.run import Workshop
 from blockport.service.jobs.runner import BackOff, Runner
 from blockport.service.jobs.schemas import Queue
@@ -96,12 +96,12 @@ def _running(
     logs.configure(settings.log_format, settings.log_level)
     for warning in settings.misspellings():
         logging.getLogger(__name__).warning("%s", warning)
-    with closing(Nursery()) as nursery, open_storage(settings) as data:
+    with closing(Nursery()) as nursery, closing(Nursery(*WITH_TORCH)) as torch_nursery, open_storage(settings) as data:
         logs.configure(settings.log_format, settings.log_level, data.presence.id)
         zoo, slots = Zoo(data, settings), _slots(settings, queues, nursery, insist=not api)
         memory = settings.max_job_memory or int(_MEMORY_SHARE * memory_size())
         store = JobStore(data.database, settings)
-        workshop = Workshop(zoo, store, nursery, settings.max_job_seconds, memory)
+        workshop = Workshop(zoo, store, nursery, torch_nursery, settings.max_job_seconds, memory)
         runner = Runner(workshop, handlers(Reach.of(settings)), BackOff(settings.job_retries, settings.retry_seconds))
         with (
             data.presence.announced([*slots, *["api"] * api]),

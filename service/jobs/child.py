@@ -67,7 +67,10 @@ def call_in_child(nursery: Nursery, function: Callable[[Parent], T], supervisor:
     ours, theirs = Pipe()
     with ours:
         with theirs:
-            pid = nursery.fork(theirs)
+            try:
+                pid = nursery.fork(theirs)
+            except ConnectionError:
+                raise WorkerLostError("The job's process died as it started. The worker's log may say why.") from None
         try:
             ours.send(partial(_call, function))
             kind, value = _supervise(ours, pid, supervisor)

@@ -132,7 +132,7 @@ def run_conversion_job(roots: Roots, run: Run) -> Publish:
     tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
     destination = workspace.reserve(request.destination)
     work = partial(convert, workspace, folder, destination, tokenizer, request.options, finished_shards(run, recipe))
-    output = run.in_child(work, partial(keep_shard, run, recipe))
+    output = run.in_child(work, partial(keep_shard, run, recipe), torch=request.options.verify)
 
     report = output.report.model_copy(update={"warnings": output.report.warnings + run.job.warnings})
     draft = Draft(

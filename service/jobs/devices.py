@@ -23,6 +23,10 @@ def memory_size() -> int:
 def has_cuda(nursery: Nursery) -> bool:
     """Asked in a child, so that the server holds neither torch nor a CUDA context."""
     try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:  # Without a driver, start-up is spared the seconds that importing torch takes.
+        return False
+    try:
         return call_in_child(nursery, _look_for_cuda, Supervisor())
     except (BlockportError, OSError, RuntimeError) as error:
         logging.getLogger(__name__).warning("There is a CUDA driver, but GPU jobs will not run here: %s", error)
@@ -30,10 +34,6 @@ def has_cuda(nursery: Nursery) -> bool:
 
 
 def _look_for_cuda(_: Parent) -> bool:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:  # Without a driver, start-up is spared the seconds that importing torch takes.
-        return False
     require_torch("A GPU job")
     from blockport.converters.parity.weights import find_device
 

@@ -31,19 +31,26 @@ _PRELOADED = (
     "blockport.converters.formats.huggingface.writer",
     "blockport.converters.tensors.evaluate",
 )
+WITH_TORCH = ("blockport.converters.parity.checks", "blockport.service.jobs.parity_work")
 
 
 class Nursery:
-    def __init__(self) -> None:
+    def __init__(self, *modules: str) -> None:
+        """It imports these as well. Since they cost seconds and memory, it then starts only when it is first needed."""
+        self._modules = modules
         self._lock = threading.Lock()
-        self._start()
+        self._process: subprocess.Popen[bytes] | None = None
+        if not modules:
+            self._start()
 
     def fork(self, connection: Connection) -> int:
         """Returns the id of a new process, which takes a function from the connection and calls it with that."""
         with self._lock:
+            if self._process is None:
+                self._start()
             try:
                 return self._ask(_FORK, [connection.fileno()])
-            except (OSError, struct.error):  # It has been killed.
+            except OSError:  # It has been killed.
                 self.close()
                 self._start()
                 return self._ask(_FORK, [connection.fileno()])
@@ -53,20 +60,21 @@ class Nursery:
         with self._lock:
             try:
                 return self._ask(pid, [])
-            except (OSError, struct.error):
+            except OSError:
                 return -signal.SIGKILL
 
     def close(self) -> None:
-        self._socket.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+        if self._process is not None:
+            self._socket.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)
 
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
             # In a group of its own it does not get the terminal's Ctrl-C: the parent decides when jobs end.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._modules],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,
@@ -74,8 +82,9 @@ class Nursery:
 
     def _ask(self, number: int, descriptors: list[int]) -> int:
         socket.send_fds(self._socket, [_NUMBER.pack(number)], descriptors)
-        answer: int = _NUMBER.unpack(self._socket.recv(_NUMBER.size, socket.MSG_WAITALL))[0]
-        return answer
+        if not (answer := self._socket.recv(_NUMBER.size, socket.MSG_WAITALL)):
+            raise ConnectionResetError
+        return int(_NUMBER.unpack(answer)[0])
 
 
 def _serve(parent: socket.socket) -> None:
@@ -127,8 +136,13 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # NumPy's BLAS has idle threads, which it stops by itself around a fork.
     warnings.filterwarnings("ignore", message=".*multi-threaded.*", category=DeprecationWarning)
+    gc.disable()
     for module in _PRELOADED:
         import_module(module)
+    for module in sys.argv[2:]:
+        with contextlib.suppress(Exception):  # A job meets it again, and then says what is wrong.
+            import_module(module)
     gc.freeze()
+    gc.enable()
     with contextlib.suppress(ConnectionError):
         _serve(socket.socket(fileno=int(sys.argv[1])))

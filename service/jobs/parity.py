@@ -57,7 +57,7 @@ def run_parity_job(run: Run) -> Publish:
         holder, path = request.reference.split(":", 1)
         recording = folder_of(holder) / path
     work = partial(compare, folder_of(request.source), other, recording, request.kernels, request.device)
-    report = run.workspace.relabel(run.in_child(partial(work, request.code_date)))
+    report = run.workspace.relabel(run.in_child(partial(work, request.code_date), torch=True))
     report = report.model_copy(update={"reference": request.reference})
 
     def publish(session: Session) -> ParityResult:

@@ -37,6 +37,7 @@ class Workshop:
     zoo: Zoo
     store: JobStore
     nursery: Nursery
+    torch_nursery: Nursery
     max_seconds: float
     max_memory: int
     draining: threading.Event = field(default_factory=threading.Event)
@@ -75,10 +76,14 @@ class Run:
         assert isinstance(self.job.request, shape)
         return self.job.request
 
-    def in_child(self, function: Callable[[Parent], T], answer: Callable[..., object] = lambda *_: None) -> T:
+    def in_child(
+        self, function: Callable[[Parent], T], answer: Callable[..., object] = lambda *_: None, *, torch: bool = False
+    ) -> T:
         """Do heavy work in a process that a cancellation kills. `function` and its result must pickle."""
+        # A GPU job imports torch itself, since an import that touches CUDA would spoil it for every fork.
+        nursery = self.workshop.torch_nursery if torch and self.job.queue == "cpu" else self.workshop.nursery
         supervisor = Supervisor(self._check_child, self.report, answer)
-        return call_in_child(self.workshop.nursery, partial(self.workspace.visit, function), supervisor)
+        return call_in_child(nursery, partial(self.workspace.visit, function), supervisor)
 
     def enqueue_children(self) -> None:
         for ticket in self.workshop.store.queued(parent=self.job.id):

@@ -4,6 +4,9 @@ import socket
 
 import pytest
 
+from blockport.service.errors import WorkerLostError
+from blockport.service.jobs.child import Supervisor, call_in_child
+from blockport.service.jobs.nursery import Nursery
 from blockport.service.jobs.store import JobStore
 from processes import is_gone
 
@@ -51,14 +54,23 @@ def test_a_job_that_keeps_dying_is_parked_until_it_is_retried(server, owner):
     assert server.finished(job_id)["status"] == "succeeded"
 
 
-def test_jobs_go_on_after_the_process_that_forks_them_is_killed(server, owner):
+@pytest.mark.parametrize("verify", [False, True])
+def test_jobs_go_on_after_the_process_that_forks_them_is_killed(server, owner, verify):
     server.upload_folder(f"{owner}/old")
-    job_id, child = server.start_frozen(f"{owner}/old", f"{owner}/new")
+    job_id, child = server.start_frozen(f"{owner}/old", f"{owner}/new", verify=verify)
+    assert any("libtorch" in each.path for each in child.memory_maps()) == verify
 
     child.parent().kill()
     child.kill()
 
-    assert server.finished(job_id)["status"] == "succeeded"
+    assert server.finished(job_id)["result"]["report"]["verified"] == verify
+
+
+def test_an_import_that_kills_the_forking_process_counts_as_a_crash(tmp_path, monkeypatch, closing):
+    (tmp_path / "fatal.py").write_text("import os; os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(WorkerLostError, match="died as it started"):
+        call_in_child(closing(Nursery("fatal")), str, Supervisor())
 
 
 def test_a_refusal_in_the_job_names_the_file_and_not_the_server(server, owner, example_files):
