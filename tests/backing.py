@@ -25,7 +25,7 @@ PATIENCE = 120
 def program(name):
     folder = os.environ.get("BLOCKPORT_SERVERS")
     if not (folder and (found := shutil.which(name, path=folder))):
-        lacking(f"Set BLOCKPORT_SERVERS to a folder that has `{name}`, as .ci/run does.")
+        lacking(f"Set BLOCKPORT_SERVERS to a folder with Postgres, SeaweedFS and docker-compose. `{name}` is missing.")
     return found
 
 
@@ -133,7 +133,9 @@ class Store(_Service):
         # Of two values for a flag, the later counts.
         here = [f"-dir={self.folder}", "-s3.ip.bind=127.0.0.1", "-volume.minFreeSpace=0"]
         here += [f"-{name}={port}" for name, port in self._ports.items()]
-        self.launch([program("weed"), *self.definition["command"], *here], env=self.variables)
+        self.launch(
+            [program("weed"), *self.definition["command"], *here], env=self.variables | {"TMPDIR": str(self.folder)}
+        )
 
     def is_ready(self):
         with contextlib.suppress(httpx.HTTPError, BaseError):

@@ -1,5 +1,7 @@
+import gc
 import os
 import subprocess
+from collections import Counter
 
 import pytest
 import torch
@@ -12,6 +14,15 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 # By default transformers 5 may fetch kernels from the Hub, and its own code is the reference.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
+# With torch and transformers loaded, collecting as often as Python does takes a tenth of the time.
+gc.set_threshold(100_000)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip. pytest's own summary has one for each test that a fixture skips."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count:4} skipped: {reason.removeprefix('Skipped: ')}")
 
 
 @pytest.fixture(scope="session")
