@@ -63,9 +63,13 @@ def check_stock(checkpoint: Checkpoint, role: str, session: Session, *, must_loa
                 names = [name for items in problems.values() for name in items]
                 return Check(status="failed", detail=f"{library} loads {role} with {found}.", tensors=names)
             success = f"{library} computes the same for {role}, as {model_type}{', a layer at a time' * offloaded}."
-            return _Comparison(checkpoint, model, session, f"For {role}, our model and {library}").run(success)
+            check = _Comparison(checkpoint, model, session, f"For {role}, our model and {library}").run(success)
         except _RefusedError as error:
             return Check(status="failed", detail=f"{library} cannot run {role}: {error}")
+    if check.status == "failed" and transformers.__version__.startswith("4."):
+        advice = "Version 4 computes a few models differently from version 5, which is the reference. Try with that."
+        return check.model_copy(update={"detail": f"{check.detail} {advice}"})
+    return check
 
 
 @contextmanager
@@ -111,6 +115,8 @@ def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]
     folder = str(known(checkpoint.folder))
     with _their_code():
         config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        if getattr(config, "use_mamba_kernels", False):  # Version 4 then refuses to run Jamba without CUDA kernels.
+            config.use_mamba_kernels = False
         weights = {name: Deferred.of(tensor) for name, tensor in checkpoint.stored.items()} if offloaded else None
         model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         model, loading = model_class.from_pretrained(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -113,6 +114,23 @@ def test_a_small_step_size_is_not_floored(tmp_path):
     model.model.layers[0].mixer.dt_bias.data.fill_(-10)
     model.save_pretrained(tmp_path)
     assert_loads_as(tmp_path, logits_of(model))
+
+
+def test_verifying_with_transformers_4(saved, provided, tmp_path):
+    packages = provided("BLOCKPORT_TRANSFORMERS_4", "to a folder that holds transformers 4.57")
+    for name in ("jamba", "bamba"):
+        shutil.copytree(saved(name).folder, tmp_path / "in" / name)
+    config = tmp_path / "in" / "jamba" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_mamba_kernels": True}))  # The default.
+    command = ["-m", "blockport", "batch", "in", "out", "--to", "hf", "--verify", "--jobs", "1", "--json"]
+
+    done = subprocess.run(
+        [sys.executable, *command], cwd=tmp_path, env={**os.environ, "PYTHONPATH": packages}, capture_output=True
+    )
+
+    items = {item["path"]: item for item in json.loads(done.stdout)["items"]}
+    assert items["jamba"]["verified"], items["jamba"]["error"]
+    assert "version 5, which is the reference" in items["bamba"]["error"]  # It has two groups.
 
 
 def test_exports_in_transformers_4(saved, provided, tmp_path):
