@@ -84,7 +84,9 @@ def test_the_pins_are_within_what_the_gpu_extra_asks_for():
     assert {each.name for each in map(Requirement, extra) if pins[each.name] in each.specifier} == pins.keys()
 
 
-def test_the_cpu_images_steps_give_a_working_server(tmp_path):
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_an_images_steps_give_a_working_server(target, tmp_path):
+    """Without Debian's packages, and without compiling the CUDA extensions."""
     if not os.environ.get("BLOCKPORT_DOWNLOADS"):
         lacking("Set BLOCKPORT_DOWNLOADS to install the image's packages afresh.")
     context, work, home = (tmp_path / name for name in ("context", "source", "home"))
@@ -94,11 +96,13 @@ def test_the_cpu_images_steps_give_a_working_server(tmp_path):
     # Of this environment only pip's own settings come along, and the interpreter that the venv was made from.
     environment = {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "SSL_"))}
     environment |= {"HOME": str(home), "PATH": f"{sys.base_prefix}/bin:/usr/bin:/bin"}
+    for package in ("MAMBA", "CAUSAL_CONV1D"):
+        environment |= {f"{package}_SKIP_CUDA_BUILD": "TRUE", f"{package}_FORCE_BUILD": "TRUE"}
 
     def follow(stage, words):
         for word, rest in stages()[stage]:
             rest = rest.replace("/opt/blockport", str(tmp_path / "venv")).replace("=/data", f"={tmp_path}/data")
-            if word not in words:
+            if word not in words or rest.startswith("apt-get"):
                 continue
             if word == "ENV":
                 environment.update(
@@ -112,11 +116,11 @@ def test_the_cpu_images_steps_give_a_working_server(tmp_path):
                 done = subprocess.run(["sh", "-c", rest], cwd=work, env=environment, capture_output=True, text=True)
                 assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 
-    follow("cpu-build", ("ENV", "COPY", "RUN"))
+    follow(f"{target}-build", ("ENV", "COPY", "RUN"))
     shutil.rmtree(work)
-    follow("cpu", ("ENV",))
+    follow(target, ("ENV",))
     environment |= {"BLOCKPORT_HOST": "127.0.0.1", "BLOCKPORT_PORT": str(free_port())}
-    final = dict(stages()["cpu"])
+    final = dict(stages()[target])
     entry, check = json.loads(final["ENTRYPOINT"]), json.loads(final["HEALTHCHECK"].partition("CMD")[2])
 
     def run(*command):
