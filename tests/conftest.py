@@ -26,6 +26,18 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture(scope="session")
+def provided():
+    """The value of a variable that CI sets. Elsewhere, a test that needs it is skipped."""
+
+    def get(variable, purpose):
+        if not os.environ.get(variable):
+            lacking(f"set {variable} {purpose}")
+        return os.environ[variable]
+
+    return get
+
+
+@pytest.fixture(scope="session")
 def backing():
     with Backing() as started:
         yield started

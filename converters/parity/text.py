@@ -24,16 +24,24 @@ def holds_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in VOCABULARIES)
 
 
+def _names_tokenizer_class(folder: Path) -> bool:
+    settings = folder / "tokenizer_config.json"
+    return settings.is_file() and bool(read_document(settings).get("tokenizer_class"))
+
+
 def load_tokenizer(folder: Path) -> Any:
     """Code that a checkpoint brings is never run."""
     if not holds_tokenizer(folder):
         raise UsageError(f"{folder} has no tokenizer ({', '.join(VOCABULARIES)}). Name a folder with --tokenizer.")
     try:
-        from transformers import AutoTokenizer, PretrainedConfig
+        from transformers import AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
     except ImportError:
         raise MissingDependencyError("Tokenizers need transformers: run `pip install '.[torch]'` in a clone.") from None
     logging.getLogger("transformers").setLevel(logging.ERROR)
     try:
+        if (folder / "tokenizer.json").is_file() and not _names_tokenizer_class(folder):
+            # transformers 4 does not fall back to this class by itself.
+            return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
         # An empty config keeps transformers from reading the model's, whose type it may not know.
         return AutoTokenizer.from_pretrained(
             folder, config=PretrainedConfig(), local_files_only=True, trust_remote_code=False

@@ -129,8 +129,12 @@ def test_a_batch_ends_with_a_table_and_exits_with_1_if_anything_failed(tmp_path)
     assert "1 unchanged" in run(*command, "--exclude", "bad").stdout
 
 
-def test_generate_streams_the_models_greedy_text(tmp_path):
+@pytest.mark.parametrize("version", [5, 4])
+def test_generate_streams_the_models_greedy_text(version, provided, tmp_path):
     """Bytes as tokens, so that characters span several of them."""
+    environment = dict(os.environ)
+    if version == 4:
+        environment["PYTHONPATH"] = provided("BLOCKPORT_TRANSFORMERS_4", "to a folder that holds transformers 4.57")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: number for number, char in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -142,4 +146,4 @@ def test_generate_streams_the_models_greedy_text(tmp_path):
     prompt = tokenizer.encode("Hé").ids
     expected = tokenizer.decode(prompt + blockport.load(source).generate([prompt], max_new_tokens=40)[0])
     command = [sys.executable, "-m", "blockport", "generate", source, "Hé", "--max-new-tokens", "40"]
-    assert subprocess.run(command, capture_output=True, check=True).stdout.decode() == expected + "\n"
+    assert subprocess.run(command, env=environment, capture_output=True, check=True).stdout.decode() == expected + "\n"

@@ -1,11 +1,9 @@
 import functools
-import os
 from types import SimpleNamespace
 
 import pytest
 
 from hub_models import build, logits_of
-from support import lacking
 
 
 @pytest.fixture(scope="session")
@@ -19,15 +17,3 @@ def saved(tmp_path_factory):
         return SimpleNamespace(model=model, folder=folder, logits=logits_of(model))
 
     return save
-
-
-@pytest.fixture(scope="session")
-def provided():
-    """The value of a variable that CI sets. Elsewhere, a test that needs it is skipped."""
-
-    def get(variable, purpose):
-        if not os.environ.get(variable):
-            lacking(f"set {variable} {purpose}")
-        return os.environ[variable]
-
-    return get
