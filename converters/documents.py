@@ -111,6 +111,11 @@ def read_document(path: Path) -> dict[str, Any]:
     return parse_document(read_text(path), path, json_only=path.suffix == ".json")
 
 
+def read_optional(path: Path) -> dict[str, Any]:
+    """A document that is not there states nothing."""
+    return read_document(path) if path.is_file() else {}
+
+
 def parse_document(text: str, name: object, *, json_only: bool = False) -> dict[str, Any]:
     document = parse_value(text, name, json_only=json_only)
     if not isinstance(document, dict):

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from blockport.converters.documents import read_document
+from blockport.converters.documents import read_optional
 from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface.carried import Carried
 from blockport.converters.formats.huggingface.tokenizer import VOCABULARIES, is_tokenizer_file
@@ -25,8 +25,7 @@ def holds_tokenizer(folder: Path) -> bool:
 
 
 def _names_tokenizer_class(folder: Path) -> bool:
-    settings = folder / "tokenizer_config.json"
-    return settings.is_file() and bool(read_document(settings).get("tokenizer_class"))
+    return bool(read_optional(folder / "tokenizer_config.json").get("tokenizer_class"))
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -64,8 +63,7 @@ class TextModel:
         checkpoint = registry.read(source, options.code_date)
         folder = locate(tokenizer, is_tokenizer_file) if tokenizer else known(checkpoint.folder)
         loaded = load_tokenizer(folder)
-        settings = folder / "generation_config.json"
-        stated = read_document(settings).get("eos_token_id") if settings.is_file() else None
+        stated = read_optional(folder / "generation_config.json").get("eos_token_id")
         stated = Carried.of(checkpoint).eos_token_id if stated is None and not tokenizer else stated
         stops = [*(stated if isinstance(stated, list) else [stated]), loaded.eos_token_id]
         model = load_model(checkpoint, device, getattr(torch, options.dtype or "float32"), None)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from blockport.converters.documents import MAX_DOCUMENT_BYTES, read_document
+from blockport.converters.documents import MAX_DOCUMENT_BYTES, read_document, read_optional
 from blockport.converters.formats.huggingface.carried import TOKEN_KEYS
 from blockport.converters.tensors.source import SourceFile, unreadable
 from blockport.errors import CheckpointError
@@ -23,14 +23,10 @@ def is_tokenizer_file(name: str) -> bool:
     return name in (*VOCABULARIES, *_COMPANIONS, _GENERATION) or name.startswith(templates)
 
 
-def _optional(path: Path) -> dict[str, Any]:
-    return read_document(path) if path.is_file() else {}
-
-
 def read_token_ids(folder: Path, vocabulary: dict[str, int]) -> dict[str, Any]:
     ids: dict[str, Any] = dict.fromkeys(TOKEN_KEYS)
-    words = _optional(folder / "special_tokens_map.json") | _optional(folder / "tokenizer_config.json")
-    stated = _optional(folder / _GENERATION) | _optional(folder / "config.json")
+    words = read_optional(folder / "special_tokens_map.json") | read_optional(folder / "tokenizer_config.json")
+    stated = read_optional(folder / _GENERATION) | read_optional(folder / "config.json")
     for name in TOKEN_KEYS:
         word = words.get(name.removesuffix("_id"))
         word = word.get("content") if isinstance(word, dict) else word
@@ -56,8 +52,8 @@ def read_vocabulary(files: dict[str, Path]) -> dict[str, int]:
                 data = stream.read(MAX_DOCUMENT_BYTES)
             words = data.splitlines() if path.name == "vocab.txt" else _sentence_pieces(data)
             tokens = {word.decode(errors="backslashreplace"): index for index, word in enumerate(words)}
-        tokens |= _optional(path.with_name("added_tokens.json"))
-        added = _optional(path.with_name("tokenizer_config.json")).get("added_tokens_decoder") or {}
+        tokens |= read_optional(path.with_name("added_tokens.json"))
+        added = read_optional(path.with_name("tokenizer_config.json")).get("added_tokens_decoder") or {}
         tokens |= {entry["content"]: int(index) for index, entry in added.items()}
         if tokens and all(type(index) is int for index in tokens.values()):
             return dict(tokens)
