@@ -61,6 +61,12 @@ def _interrupt(number: int, _frame: object) -> None:
     raise SystemExit(128 + number)  # Unwinding the stack is what removes a partial output.
 
 
+def _keep_only(name: str) -> None:
+    """Drop the other commands, if one has this name. Typer would read the signature of each before it ran any."""
+    if chosen := [each for each in app.registered_commands if each.callback and each.callback.__name__ == name]:
+        app.registered_commands, app.registered_groups = chosen, []
+
+
 def main() -> None:
     # Each of these saves about a tenth of a short command: collecting while modules load and as they unload, and
     # searching every installed package for a plugin.
@@ -73,11 +79,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    # Typer reads every command's signature before it runs one.
-    if chosen := [
-        each for each in app.registered_commands if [getattr(each.callback, "__name__", None)] == sys.argv[1:2]
-    ]:
-        app.registered_commands, app.registered_groups = chosen, []
+    if len(sys.argv) > 1:
+        _keep_only(sys.argv[1])
     try:
         app(prog_name="blockport")
     except blockport.BlockportError as error:
