@@ -38,6 +38,19 @@ def provided():
 
 
 @pytest.fixture(scope="session")
+def with_transformers(provided):
+    """The environment for a process that imports this major version."""
+
+    def environment(version):
+        variables = dict(os.environ)
+        if version == 4:
+            variables["PYTHONPATH"] = provided("BLOCKPORT_TRANSFORMERS_4", "to a folder that holds transformers 4.57")
+        return variables
+
+    return environment
+
+
+@pytest.fixture(scope="session")
 def backing():
     with Backing() as started:
         yield started

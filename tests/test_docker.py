@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from backing import compose_config, free_port, wait_for
-from support import EXAMPLE, ROOT, lacking
+from support import EXAMPLE, ROOT
 
 SECRETS = {"BLOCKPORT_DATABASE_PASSWORD": "one-secret", "BLOCKPORT_S3_SECRET_ACCESS_KEY": "another-secret"}
 
@@ -85,10 +85,9 @@ def test_the_pins_are_within_what_the_gpu_extra_asks_for():
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_an_images_steps_give_a_working_server(target, tmp_path):
+def test_an_images_steps_give_a_working_server(target, provided, tmp_path):
     """Without Debian's packages, and without compiling the CUDA extensions."""
-    if not os.environ.get("BLOCKPORT_DOWNLOADS"):
-        lacking("Set BLOCKPORT_DOWNLOADS to install the image's packages afresh.")
+    provided("BLOCKPORT_DOWNLOADS", "to 1 to install the image's packages afresh")
     context, work, home = (tmp_path / name for name in ("context", "source", "home"))
     for folder in (context, work, home):
         folder.mkdir()

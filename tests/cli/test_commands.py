@@ -130,11 +130,9 @@ def test_a_batch_ends_with_a_table_and_exits_with_1_if_anything_failed(tmp_path)
 
 
 @pytest.mark.parametrize("version", [5, 4])
-def test_generate_streams_the_models_greedy_text(version, provided, tmp_path):
+def test_generate_streams_the_models_greedy_text(version, with_transformers, tmp_path):
     """Bytes as tokens, so that characters span several of them."""
-    environment = dict(os.environ)
-    if version == 4:
-        environment["PYTHONPATH"] = provided("BLOCKPORT_TRANSFORMERS_4", "to a folder that holds transformers 4.57")
+    environment = with_transformers(version)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: number for number, char in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

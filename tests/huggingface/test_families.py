@@ -1,7 +1,6 @@
 """Every stock type against transformers, in both directions."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -116,26 +115,24 @@ def test_a_small_step_size_is_not_floored(tmp_path):
     assert_loads_as(tmp_path, logits_of(model))
 
 
-def test_verifying_with_transformers_4(saved, provided, tmp_path):
-    packages = provided("BLOCKPORT_TRANSFORMERS_4", "to a folder that holds transformers 4.57")
+def test_verifying_with_transformers_4(saved, with_transformers, tmp_path):
+    environment = with_transformers(4)
     for name in ("jamba", "bamba"):
         shutil.copytree(saved(name).folder, tmp_path / "in" / name)
     config = tmp_path / "in" / "jamba" / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"use_mamba_kernels": True}))  # The default.
     command = ["-m", "blockport", "batch", "in", "out", "--to", "hf", "--verify", "--jobs", "1", "--json"]
 
-    done = subprocess.run(
-        [sys.executable, *command], cwd=tmp_path, env={**os.environ, "PYTHONPATH": packages}, capture_output=True
-    )
+    done = subprocess.run([sys.executable, *command], cwd=tmp_path, env=environment, capture_output=True)
 
     items = {item["path"]: item for item in json.loads(done.stdout)["items"]}
     assert items["jamba"]["verified"], items["jamba"]["error"]
     assert "version 5, which is the reference" in items["bamba"]["error"]  # It has two groups.
 
 
-def test_exports_in_transformers_4(saved, provided, tmp_path):
+def test_exports_in_transformers_4(saved, with_transformers, tmp_path):
     """Version 4 also saves each model again, which gives folders in its spelling to import."""
-    packages = provided("BLOCKPORT_TRANSFORMERS_4", "to a folder that holds transformers 4.57")
+    environment = with_transformers(4)
     names = [name for name in MODELS if not name.startswith("nemotron_h")]
     warned = {}
     for name in names:
@@ -143,7 +140,7 @@ def test_exports_in_transformers_4(saved, provided, tmp_path):
         warned[folder.name] = any("4.57" in warning for warning in report.warnings)
         save_file({"input_ids": INPUT_IDS, "logits": saved(name).logits}, tmp_path / f"{folder.name}.safetensors")
     command = [sys.executable, Path(__file__).with_name("run_transformers_4.py"), tmp_path]
-    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": packages}, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     errors = json.loads(done.stdout.splitlines()[-1])
     assert {name: error >= TOLERANCE for name, error in errors.items()} == warned

@@ -1,6 +1,5 @@
 """The native format through the Auto classes."""
 
-import os
 import subprocess
 import sys
 
@@ -39,10 +38,8 @@ def test_the_example_gives_its_recorded_logits(example):
 
 
 @pytest.mark.parametrize("version", [5, 4])
-def test_remote_code_needs_no_import(version, example, provided, tmp_path):
-    environment = {**os.environ, "HF_HOME": str(tmp_path)}
-    if version == 4:
-        environment["PYTHONPATH"] = provided("BLOCKPORT_TRANSFORMERS_4", "to a folder that holds transformers 4.57")
+def test_remote_code_needs_no_import(version, example, with_transformers, tmp_path):
+    environment = with_transformers(version) | {"HF_HOME": str(tmp_path)}
     script = """
 import sys
 if "transformers-4" in sys.argv:
