@@ -23,16 +23,21 @@ from harness import BLOCKPORT, EXAMPLE, describe_machine, measure, running, scra
 _numbers = count()
 
 
+def run_job(http: httpx.Client, body: dict[str, Any], wait: Callable[[], None]) -> dict[str, Any]:
+    """`wait` is called before each look at the job."""
+    job: dict[str, Any] = http.post("/v1/conversions", json=body).raise_for_status().json()
+    while job["finished_at"] is None:
+        wait()
+        job = http.get(f"/v1/jobs/{job['id']}").json()
+    assert job["status"] == "succeeded", job["error"]
+    return job
+
+
 def convert(http: httpx.Client, *, verify: bool = False) -> dict[str, Any]:
     """Each differs in an option, so none is answered with an earlier output."""
     number = next(_numbers)
     body = {"source": "bench/old", "destination": f"bench/{number}", "to": "fast-llm", "verify": verify}
-    job = http.post("/v1/conversions", json=body | {"max_shard_size": 10**9 + number}).raise_for_status().json()
-    while job["finished_at"] is None:
-        time.sleep(0.02)
-        job = http.get(f"/v1/jobs/{job['id']}").json()
-    assert job["status"] == "succeeded", job["error"]
-    return job
+    return run_job(http, body | {"max_shard_size": 10**9 + number}, lambda: time.sleep(0.02))
 
 
 def timed(action: Callable[[], object]) -> float:
@@ -45,17 +50,18 @@ def convert_large(http: httpx.Client, folder: Path, worker: int, gigabytes: floa
     checkpoints.write_llama(folder / "llama", gigabytes)
     pushed = measure([*BLOCKPORT, "push", folder / "llama", "bench/llama", "--server", str(http.base_url)])
     body = {"source": "bench/llama", "destination": "bench/large", "to": "fast-llm", "verify": False}
-    started, memory, used = time.perf_counter(), 0, 0
-    job = http.post("/v1/conversions", json=body).raise_for_status().json()
-    while job["finished_at"] is None:
+    memory = used = 0
+
+    def sample() -> None:
+        nonlocal memory, used
         time.sleep(0.1)
         with suppress(psutil.Error, OSError):
             memory = max(memory, *(each.memory_info().rss for each in psutil.Process(worker).children(recursive=True)))
             files = (each.stat() for each in folder.glob("*/*scratch/**/*"))
             used = max(used, sum(each.st_blocks * 512 for each in files if each.st_nlink == 1))
-        job = http.get(f"/v1/jobs/{job['id']}").json()
-    assert job["status"] == "succeeded", job["error"]
-    print(f"{gigabytes} GB: pushed in {pushed.seconds:.1f} s and converted in {time.perf_counter() - started:.1f} s")
+
+    seconds = timed(lambda: run_job(http, body, sample))
+    print(f"{gigabytes} GB: pushed in {pushed.seconds:.1f} s and converted in {seconds:.1f} s")
     print(f"The job's sampled peaks: {memory / 2**20:.0f} MiB of memory and {used / 2**20:.0f} MiB of scratch space")
 
 
