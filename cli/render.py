@@ -206,7 +206,11 @@ def conversion(report: "ConversionReport") -> str:
         (reason, [item.name for item in items]) for reason, items in groupby(report.dropped, lambda item: item.reason)
     ]
     rows = [(names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else ""), reason) for reason, names in dropped]
-    lines += [*section("Left behind", rows), *checks(report), *remarks(report.notes, report.warnings), ""]
+    lines += section("Left behind", rows)
+    if report.dry_run or not report.failed:
+        title = "--overwrite would remove" if report.dry_run else "Removed by --overwrite"
+        lines += section(title, [(name,) for name in report.replaced])
+    lines += [*checks(report), *remarks(report.notes, report.warnings), ""]
 
     total = size(sum(report.files.values()))
     if report.failed:

@@ -150,6 +150,9 @@ class ConversionReport(CheckedReport):
     dropped: list[DroppedItem] = Field(description="Source tensors and files that the output does not hold.")
     side_files: list[str]
     files: dict[str, int] = Field(description="The size of each output file in bytes.")
+    replaced: list[PathText] = Field(
+        default=[], description="The files that the destination held before, all of which `overwrite` removes."
+    )
     seconds: float
     fingerprint: str | None = Field(default=None, description="Of the source's files and the options, in a batch.")
 
@@ -166,7 +169,7 @@ class MigrationReport(Record):
     warnings: list[str] = []
 
 
-BatchStatus = Literal["converted", "unchanged", "ready", "unfinished", "failed"]
+BatchStatus = Literal["converted", "unchanged", "ready", "unfinished", "unreadable", "failed"]
 
 
 class BatchItem(Record):
@@ -177,6 +180,7 @@ class BatchItem(Record):
     era: str | None = None
     size: int | None = Field(default=None, description="Of the source's files, in bytes.")
     verified: bool = False
+    replaced: PathText | None = Field(default=None, description="The earlier output that this one took the place of.")
     error: PathText | None = None
     warnings: list[PathText] = []
 
