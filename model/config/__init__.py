@@ -1,6 +1,7 @@
 """The native config. It imports without torch, and lists the names and shapes of its model's tensors."""
 
 from blockport.model.config.attention import AttentionConfig
+from blockport.model.config.base import TrainingOnly
 from blockport.model.config.block import BlockConfig
 from blockport.model.config.delta import GatedDeltaNetConfig, KimiDeltaAttentionConfig
 from blockport.model.config.linear import AffineLinearConfig, CausalConv1dConfig, LinearConfig
@@ -34,4 +35,5 @@ __all__ = [
     "ParameterConfig",
     "SSDConfig",
     "StochasticMixerConfig",
+    "TrainingOnly",
 ]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal, Self
 
-from blockport.model.config.base import NonNegative, Positive, Probability, Size, reject, require_multiple
+from blockport.model.config.base import NonNegative, Positive, Probability, Size, TrainingOnly, reject, require_multiple
 from blockport.model.config.linear import AffineLinearConfig, CausalConv1dConfig
 from blockport.model.config.mixer import MixerConfig
 from blockport.model.config.normalization import NO_NORM, Normalization, resolve_norm
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class AttentionConfig(MixerConfig):
+    output_modules = ("dense",)
+
     type: Literal["attention"] = "attention"
     heads: Size = 8
     head_groups: Size | None = None
@@ -30,7 +32,7 @@ class AttentionConfig(MixerConfig):
     """If set, scores are multiplied by this instead."""
     shared_key_value: bool = False
     """Use the keys, before their norm and rotation, as the values."""
-    dropout: Probability = 0.0
+    dropout: TrainingOnly[Probability] = 0.0
     query_layer: AffineLinearConfig = AffineLinearConfig()
     key_layer: AffineLinearConfig = AffineLinearConfig()
     value_layer: AffineLinearConfig = AffineLinearConfig()

@@ -2,7 +2,8 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar, Literal, Self
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, core_schema
@@ -16,6 +17,10 @@ NonNegative = Annotated[float, Field(ge=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Activation = Literal["gelu", "gelu_exact", "silu", "relu", "squared_relu", "sigmoid", "identity"]
 """As in Fast-LLM, `gelu` is the tanh approximation."""
+
+T = TypeVar("T")
+TrainingOnly = Annotated[T, "training only"]
+"""This marks a field that does not change what a float32 model computes in evaluation. Conversions may drop it."""
 
 KeyPath = tuple[str | int, ...]
 
@@ -60,6 +65,12 @@ class Config(BaseModel):
             return cls.model_validate(data, context={"partial": partial})
         except ValidationError as error:
             raise InvalidConfigError([_problem(details) for details in error.errors()]) from None
+
+    @classmethod
+    @cache
+    def training_fields(cls) -> frozenset[str]:
+        """Name the fields that are marked `TrainingOnly`. Every other field is part of the architecture."""
+        return frozenset(name for name, field in cls.model_fields.items() if "training only" in field.metadata)
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Self
 
-from blockport.model.config.base import Probability, reject
+from blockport.model.config.base import Probability, TrainingOnly, reject
 from blockport.model.config.initialization import ONES
 from blockport.model.config.mixer import Mixer
 from blockport.model.config.mlp import AnyMLP
@@ -36,7 +36,7 @@ class BlockConfig(SublayerConfig):
     """Multiplies what the mixer and the MLP add to the residual stream."""
     output_scale: OptionalParameterConfig = OptionalParameterConfig()
     """A learned factor on the whole residual stream, after the block."""
-    dropout: Probability = 0.0
+    dropout: TrainingOnly[Probability] = 0.0
 
     @property
     def norms(self) -> dict[str, NormalizationConfig]:

@@ -51,6 +51,8 @@ class DeltaRuleConfig(MixerConfig):
 class GatedDeltaNetConfig(DeltaRuleConfig):
     """Gated delta net: the delta rule with one decay for each head."""
 
+    output_modules = ("out_proj",)
+
     type: Literal["gdn"] = "gdn"
     key_heads: Size = 8
     value_heads: Size = 16
@@ -100,6 +102,8 @@ class GatedDeltaNetConfig(DeltaRuleConfig):
 
 class KimiDeltaAttentionConfig(DeltaRuleConfig):
     """Kimi delta attention: the delta rule with one decay for each key channel."""
+
+    output_modules = ("o_proj",)
 
     type: Literal["kda"] = "kda"
     heads: Size = 16

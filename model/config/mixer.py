@@ -1,10 +1,10 @@
 """The family of mixers, and the mixer that holds several others."""
 
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from blockport.model.config.base import ByType, NonNegative, Variant, reject
+from blockport.model.config.base import ByType, NonNegative, TrainingOnly, Variant, reject
 from blockport.model.config.parameter import Tensors
 from blockport.model.config.section import Defaults, SublayerConfig
 
@@ -14,6 +14,26 @@ if TYPE_CHECKING:
 
 class MixerConfig(Variant, SublayerConfig):
     """The part of a block that moves information between tokens. Subclass it, with a `type`, to add a mixer."""
+
+    output_modules: ClassVar[tuple[str, ...]] = ()
+    """These name the linear layers whose summed outputs are the mixer's output. Rewrites may scale their weights."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        # A subclass that builds another module may do anything after its parent's last layer.
+        if "build" in vars(cls) and "output_modules" not in vars(cls):
+            cls.output_modules = ()
+
+    def output_tensors(self, hidden_size: int) -> list[str] | None:
+        """Name the weights and biases of the `output_modules`, or return None if any mixer declares none that exist."""
+        names = []
+        for prefix, leaf in self.leaves().items():
+            tensors, modules = leaf.tensors(hidden_size), leaf.output_modules
+            if not modules or any(f"{module}.weight" not in tensors for module in modules):
+                return None
+            names += [prefix + name for name in tensors if name.rpartition(".")[0] in modules]
+        return names
 
     def leaves(self) -> dict[str, "MixerConfig"]:
         """The mixers that own tensors, by the prefix of their names: this one, unless it only holds others."""
@@ -30,7 +50,7 @@ class StochasticMixerConfig(MixerConfig):
     mixers: Annotated[dict[str, Mixer], Field(min_length=1, max_length=64)]
     main_mixer_name: str | None = None
     """By default the first in alphabetical order."""
-    sampling_weights: dict[str, NonNegative] | None = None
+    sampling_weights: TrainingOnly[dict[str, NonNegative] | None] = None
     """By default all mixers are drawn equally often."""
 
     def check(self) -> None:

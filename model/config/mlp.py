@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
 
-from blockport.model.config.base import Activation, ByType, NonNegative, Size, Variant, reject
+from blockport.model.config.base import Activation, ByType, NonNegative, Size, TrainingOnly, Variant, reject
 from blockport.model.config.initialization import ONES, ZEROS
 from blockport.model.config.linear import AffineLinearConfig, LinearConfig
 from blockport.model.config.normalization import NO_NORM, Normalization, resolve_norm
@@ -45,6 +45,11 @@ class FeedForwardConfig(MLPBaseConfig):
     """If so, the rows of `layer_1` are the gate's and then the up projection's."""
     activation: Activation | None = None
     """By default silu if gated, else gelu."""
+
+    @property
+    def output_module(self) -> str:
+        """This names the last linear layer, which only `post_norm` follows."""
+        return "layer_2"
 
     @property
     def width(self) -> int:
@@ -105,9 +110,9 @@ class MoEConfig(FeedForwardConfig):
     expert_groups: Size = 1
     groups_per_token: Size = 1
     """A token chooses only within the groups whose two best experts score highest."""
-    auxiliary_loss_coefficient: NonNegative = 0.01
-    z_loss_coefficient: NonNegative = 0.0
-    jitter_eps: NonNegative = 0.0
+    auxiliary_loss_coefficient: TrainingOnly[NonNegative] = 0.01
+    z_loss_coefficient: TrainingOnly[NonNegative] = 0.0
+    jitter_eps: TrainingOnly[NonNegative] = 0.0
     layer_1: LinearConfig = LinearConfig()
     layer_2: LinearConfig = LinearConfig()
     latent_size: Size | None = None
@@ -121,6 +126,10 @@ class MoEConfig(FeedForwardConfig):
     router_per_expert_scale: OptionalParameterConfig = OptionalParameterConfig()
     router_selection_bias: OptionalParameterConfig = OptionalParameterConfig()
     """Added to the scores when choosing experts, but not when weighting them. It gets no gradient."""
+
+    @property
+    def output_module(self) -> str:
+        return "latent_out" if self.latent_size else "layer_2"
 
     @property
     def routed_experts(self) -> int:

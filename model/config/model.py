@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field
 
-from blockport.model.config.base import NonNegative, Positive, Probability, Size, nearest, reject
+from blockport.model.config.base import NonNegative, Positive, Probability, Size, TrainingOnly, nearest, reject
 from blockport.model.config.block import BlockConfig
 from blockport.model.config.mlp import MAX_EXPERTS
 from blockport.model.config.normalization import LayerNormConfig, Normalization
@@ -30,9 +30,9 @@ class EmbeddingsConfig(LayerConfig):
     num_position_embeddings: Size = 2048
     """The rows of the learned position table, if there is one."""
     embedding_scale: Positive = 1.0
-    full_precision_residual: bool = False
+    full_precision_residual: TrainingOnly[bool] = False
     """Keep the residual stream in float32 when the weights are narrower."""
-    dropout: Probability = 0.0
+    dropout: TrainingOnly[Probability] = 0.0
 
     def resolve(self, defaults: Defaults) -> Self:
         return self.replace(
@@ -59,7 +59,7 @@ class HeadConfig(LayerConfig):
     logits_scale_factor: NonNegative = 1.0
     final_logit_softcap: Positive | None = None
     """With a cap c, the scaled logits become c tanh(logits / c)."""
-    prediction_loss_coefficient: list[NonNegative] | None = None
+    prediction_loss_coefficient: TrainingOnly[list[NonNegative] | None] = None
     """The weight of each head's loss. By default 1."""
 
     def resolve(self, defaults: Defaults) -> Self:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from blockport.model.config.base import Config, NonNegative
+from blockport.model.config.base import Config, NonNegative, TrainingOnly
 from blockport.model.config.initialization import ZEROS, Initialization, InitializationConfig, Shape
 
 if TYPE_CHECKING:
@@ -31,10 +31,10 @@ Tensors = dict[str, TensorSpec]
 
 
 class ParameterConfig(Config):
-    initialization: Initialization | None = None
-    lr_scale: NonNegative = 1.0
+    initialization: TrainingOnly[Initialization | None] = None
+    lr_scale: TrainingOnly[NonNegative] = 1.0
     """Multiplies the learning rate, together with the scales of all enclosing sections. 0 freezes."""
-    weight_decay: bool | NonNegative | None = None
+    weight_decay: TrainingOnly[bool | NonNegative | None] = None
     """Whether the optimizer's weight decay applies, or a rate to use in its place."""
 
     def resolve(self, initialization: InitializationConfig, *, weight_decay: bool) -> Self:
@@ -71,7 +71,7 @@ class OptionalParameterConfig(ParameterConfig):
 class LayerConfig(Config):
     """A config with parameters somewhere below it."""
 
-    lr_scale: NonNegative = 1.0
+    lr_scale: TrainingOnly[NonNegative] = 1.0
     """Multiplies the learning rate of every parameter in this section. 0 freezes."""
 
     def gather(self, children: Mapping[str, TensorSpec | Tensors | None]) -> Tensors:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from blockport.model.config.base import NonNegative
+from blockport.model.config.base import NonNegative, TrainingOnly
 from blockport.model.config.initialization import NormalInitialization
 from blockport.model.config.parameter import LayerConfig, Tensors
 
@@ -37,7 +37,7 @@ class Defaults:
 class SectionConfig(LayerConfig):
     add_linear_biases: bool | None = None
     """Whether the linear and convolution layers in this section have a bias, unless they say otherwise."""
-    init_std: NonNegative | None = None
+    init_std: TrainingOnly[NonNegative | None] = None
     """The standard deviation of the matrices in this section, unless they have their own `initialization`."""
 
     def inherit(self, parent: Defaults) -> tuple[Self, Defaults]:

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Literal, Self
 
-from blockport.model.config.base import NonNegative, Positive, Size, reject, require_multiple
+from blockport.model.config.base import NonNegative, Positive, Size, TrainingOnly, reject, require_multiple
 from blockport.model.config.initialization import (
     ONES,
     DecayRateInitialization,
@@ -105,6 +105,8 @@ class SelectiveScanConfig(SSMConfig):
 class MambaConfig(SelectiveScanConfig):
     """Mamba 1: the step size, B and C come from the convolved input."""
 
+    output_modules = ("out_proj",)
+
     type: Literal["mamba"] = "mamba"
     x_projection_layer: LinearConfig = LinearConfig()
     dt_norm: Normalization | None = None
@@ -148,6 +150,8 @@ class MambaConfig(SelectiveScanConfig):
 class Mamba2Config(SelectiveScanConfig):
     """Fast-LLM's Mamba 2: a Mamba 1 scan with grouped B and C, whose dt bias counts twice."""
 
+    output_modules = ("out_proj",)
+
     type: Literal["mamba_2"] = "mamba_2"
     d_xb: Size | None = None
     """The width of x and of B before they are repeated. By default hidden_size."""
@@ -188,10 +192,12 @@ class Mamba2Config(SelectiveScanConfig):
 class DiscreteMamba2Config(SSMConfig):
     """Llamba's mixer: one decay for each head, and no step size on the input."""
 
+    output_modules = ("out_proj",)
+
     type: Literal["discrete_mamba_2"] = "discrete_mamba_2"
     n_qk_heads: Size = 32
     n_v_heads: Size = 32
-    chunk_size: Size = 256
+    chunk_size: TrainingOnly[Size] = 256
     """A hint for kernels, without effect on the result."""
     b_layer: AffineLinearConfig = AffineLinearConfig()
     c_layer: AffineLinearConfig = AffineLinearConfig()
@@ -229,12 +235,14 @@ class DiscreteMamba2Config(SSMConfig):
 class SSDConfig(SSMConfig):
     """The Mamba-2 of Dao and Gu: a step size and a decay for each head, and a gated norm for each group."""
 
+    output_modules = ("out_proj",)
+
     type: Literal["ssd"] = "ssd"
     state_size: Size = 128
     head_size: Size = 64
     head_groups: Size = 1
     """The number of distinct B and C, and of separately normalised parts of the output."""
-    chunk_size: Size = 256
+    chunk_size: TrainingOnly[Size] = 256
     """A hint for kernels, without effect on the result."""
     min_step_size: NonNegative = 0.0
     max_step_size: Positive | None = None

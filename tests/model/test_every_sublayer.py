@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from blockport.model.cache import Cache
 from blockport.model.config import MixerConfig
 from blockport.model.config.mlp import MLPBaseConfig
+from blockport.model.context import Context
 from blockport.model.language_model import LanguageModel
 
 RMS = {"type": "rms_norm"}
@@ -46,6 +47,7 @@ MLPS = {
     "mlp": {"intermediate_size": 7, "pre_norm": RMS, "post_norm": {}},
     "moe": {**MOE, "router_normalization": RMS, "router_scale": ON, "router_per_expert_scale": ON, "pre_norm": RMS},
     "moe-sinkhorn": {**MOE, "routing": "sinkhorn"},
+    "moe-latent": {**MOE, "latent_size": 6, "latent_output_layer": {"bias": ON}},
     "moe-sigmoid": {**MOE, "routing": "sigmoid", "expert_groups": 2, "router_selection_bias": ON},
     "hybrid_moe": {"type": "hybrid_moe", "dense": {"gated": True}, "routed": MOE, "post_norm": RMS},
 }
@@ -175,3 +177,19 @@ def test_runs_and_trains_in_bfloat16(model, ids, how):
     # The median, because rounding may send a token to another expert.
     assert (logits - exact).abs().median() < 0.05 * exact.std()
     assert all(parameter.grad.isfinite().all() for parameter in narrow.parameters() if parameter.grad is not None)
+
+
+@torch.no_grad()
+def test_scaling_the_declared_output_layers_scales_the_output(model, ids):
+    block, hidden, context = model.decoder[0], torch.randn(*ids.shape, 12).double(), Context.start(ids)
+    if config := block.config.mixer:
+        layer, names = block.mixer, config.output_tensors(12)
+    else:
+        layer, block.mlp.post_norm = block.mlp, None
+        last = tuple(f"{prefix}{leaf.output_module}." for prefix, leaf in block.config.mlp.leaves().items())
+        names = [name for name in layer.state_dict() if name.startswith(last)]
+    before = layer(hidden, context)
+    for name in names:
+        layer.get_parameter(name).mul_(3)
+    assert before.any()
+    assert_close(layer(hidden, context), 3 * before, **EXACT)
