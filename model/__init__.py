@@ -1,1 +1,1 @@
-"""The block model. `model.config` needs no torch; the rest does."""
+"""`config` describes a model without importing torch, and the other modules build and run it."""

@@ -1,4 +1,4 @@
-"""What a model keeps between calls, so that it can continue a sequence without reading it again."""
+"""A cache lets a model continue a sequence without reading it again."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,23 +7,23 @@ import torch
 from torch import Tensor, nn
 
 State = dict[nn.Module, Any]
-"""What each module of a block remembers, for one use of that block."""
+"""A state holds what each module of a block has cached, for one use of that block."""
 
-SPARE_KEYS = 256
+EXTRA_CAPACITY = 256
 
 
 @dataclass
 class Cache:
-    """Pass an empty one to the model with the prompts, and then again with each continuation."""
+    """Pass an empty cache to the model with the prompts, and then again with each continuation."""
 
     lengths: Tensor | None = None
-    """The tokens read so far in each row, without padding: [batch]."""
+    """Each row has read this many tokens, without padding: [batch]."""
     states: dict[str, State] = field(default_factory=dict)
-    """By the path of the block's use, such as `decoder.3`."""
+    """The keys are the paths of blocks, such as `decoder.3`."""
 
 
 class KeyValueCache:
-    """The keys and values that later tokens can still see. With a window, it has room for at most two windows."""
+    """This holds the keys and values that later tokens can see. With a window, it has room for at most two windows."""
 
     def __init__(self, window: int | None) -> None:
         self.window = window
@@ -32,16 +32,16 @@ class KeyValueCache:
         self.padding: Tensor | None = None  # how many of the tokens seen were padding: [batch, 1]
 
     def extend(self, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Add these, and return all keys and values that their tokens may see, with a mask if any are padding."""
+        """Append keys and values, and return all that the new tokens may see, with a mask if any are padding."""
         time = k.size(2)
         # Backward needs the buffers as they were, so under autograd none is written twice.
         recording = torch.is_grad_enabled()
-        spare = 0 if recording else min(SPARE_KEYS, self.window or SPARE_KEYS)
+        spare = 0 if recording else min(EXTRA_CAPACITY, self.window or EXTRA_CAPACITY)
         if not self.buffers:
             self.buffers = [k[:, :, :0], v[:, :, :0]]
         read_only = self.buffers[0].is_inference() and not torch.is_inference_mode_enabled()
         if recording or read_only or self.end + time > self.buffers[0].size(2):
-            self._move(time + spare)
+            self._reallocate(time + spare)
         for buffer, new in zip(self.buffers, (k, v), strict=True):
             buffer[:, :, self.end : self.end + time] = new
         self.end += time
@@ -55,10 +55,10 @@ class KeyValueCache:
         if self.window is not None:
             self.start = max(self.start, self.end - self.window + 1)
             if self.buffers[0].size(2) > 2 * self.window:
-                self._move(spare)
+                self._reallocate(spare)
         return k, v, mask
 
-    def _move(self, room: int) -> None:
+    def _reallocate(self, room: int) -> None:
         kept = [buffer[:, :, self.start : self.end] for buffer in self.buffers]
         self.buffers = [nn.functional.pad(each, (0, 0, 0, room)) for each in kept]
         self.start, self.end = 0, self.end - self.start

@@ -1,5 +1,3 @@
-"""What a pass through the model hands to every layer, besides the hidden state."""
-
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,19 +11,21 @@ from blockport.model.kernels import Backend, get_backend
 
 @dataclass(frozen=True)
 class Context:
+    """Every layer receives the context of the pass beside the hidden state."""
+
     positions: Tensor
-    """Counted from each row's first token: [batch or 1, time]."""
+    """Positions count from each row's first token: [batch or 1, time]."""
     kernels: Backend
     mask: Tensor | None = None
-    """False at padding, which never lies between the tokens of a row: [batch, time]. None if there is no padding."""
+    """The mask, [batch, time], is false at padding, which lies only at a row's ends. It is None without padding."""
     state: State | None = None
-    """The cache of the block that is running, if there is a cache."""
+    """This is the running block's part of the cache, if there is a cache."""
     use: str = ""
-    """The path of the block that is running, which tells the uses of a shared block apart."""
+    """The path of the running block tells the uses of a shared block apart."""
     losses: list[Tensor] | None = None
     """Layers add their auxiliary losses to this, if it is a list."""
     memo: dict[object, Any] = field(default_factory=dict)
-    """Values that depend only on the positions, computed once for all blocks."""
+    """Values that depend only on the positions are computed once and kept here for all blocks."""
 
     @classmethod
     def start(
@@ -53,7 +53,7 @@ class Context:
         return replace(self, use=use, state=None if cache is None else cache.states.setdefault(use, {}))
 
     def recall(self, module: nn.Module) -> Any:
-        """What this module remembered in the previous call, or None."""
+        """Return what this module passed to `remember` in the previous call, or None."""
         return None if self.state is None else self.state.get(module)
 
     def remember(self, module: nn.Module, value: object) -> None:
@@ -61,7 +61,7 @@ class Context:
             self.state[module] = value
 
     def without_padding(self, x: Tensor) -> Tensor:
-        """[batch, time, channel], with zeros at padding."""
+        """Zero the padded positions of a [batch, time, channel] tensor."""
         return x if self.mask is None else x.masked_fill(~self.mask[..., None], 0)
 
 

@@ -1,5 +1,3 @@
-"""Cached generation for a batch of prompts of unequal lengths."""
-
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,7 +37,7 @@ class Sampler:
         return None if self.seed is None else torch.Generator(device).manual_seed(self.seed % 2**64)
 
     def choose(self, logits: Tensor, generator: torch.Generator | None) -> Tensor:
-        """From [batch, vocabulary] to [batch, 1]."""
+        """Choose a token, [batch, 1], from each row of logits, [batch, vocabulary]."""
         best, tokens = logits.max(-1, keepdim=True)
         if not best.isfinite().all():
             raise UsageError(f"The model's logits are not finite: its weights are damaged, or overflow {logits.dtype}.")
@@ -63,7 +61,7 @@ def stream(
     sampler: Sampler,
     stop_tokens: Collection[int],
 ) -> Iterator[list[int | None]]:
-    """Bad input is refused here, and not when the first token is asked for."""
+    """Check the request at once, and return an iterator over each step's new tokens."""
     if max_new_tokens < 0:
         raise UsageError(f"max_new_tokens must not be negative, found {max_new_tokens}.")
     input_ids, mask = _pad_left(prompts, model.config.embeddings.vocab_size, model.output_weights.device)
@@ -79,7 +77,7 @@ def _steps(
     ended = [False] * len(input_ids)
     for _ in range(count):
         # The modes are left before each yield, or they would hold in the caller's code too.
-        with torch.inference_mode(), _evaluating(model):
+        with torch.inference_mode(), _eval_mode(model):
             input_ids = sampler.choose(model(input_ids, mask, cache, last_only=True)[:, 0], generator)
         mask, tokens = None, input_ids[:, 0].tolist()
         ended = [done or token in stops for done, token in zip(ended, tokens, strict=True)]
@@ -105,7 +103,7 @@ def _pad_left(prompts: Sequence[Sequence[int]], vocab_size: int, device: torch.d
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def _eval_mode(model: nn.Module) -> Iterator[None]:
     training = [module for module in model.modules() if module.training] if model.training else []
     for module in training:
         module.training = False

@@ -1,5 +1,3 @@
-"""Named activations, for debugging and for finding where two models part."""
-
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +8,7 @@ from blockport.model.context import Context
 
 
 class Probe(nn.Identity):
-    """Gives a name to an inner value that is no module's output."""
+    """Passing a value through this identity lets `record_activations` record it by name."""
 
 
 @contextmanager
@@ -26,7 +24,7 @@ def record_activations(module: nn.Module) -> Iterator[dict[str, Tensor]]:
     running = ""
 
     def enter(child: nn.Module, arguments: tuple[object, ...]) -> None:
-        """A shared block has a path for each use. The context says which, but counts from the model, not `module`."""
+        """Find which use of a shared block is running. Its path in the context starts at the model, not `module`."""
         nonlocal running
         for use in (f".{each.use}" for each in arguments if isinstance(each, Context)):
             matches = (path for path in paths[child] if use.endswith(f".{path}") or f".{path}".endswith(use))

@@ -1,4 +1,4 @@
-"""The native config. It imports without torch, and lists the names and shapes of its model's tensors."""
+"""A config describes a model and lists its tensors. Torch and NumPy are imported late, to keep start-up quick."""
 
 from blockport.model.config.attention import AttentionConfig
 from blockport.model.config.base import TrainingOnly

@@ -1,5 +1,3 @@
-"""Grouped-query attention."""
-
 from typing import TYPE_CHECKING, Literal, Self
 
 from blockport.model.config.base import NonNegative, Positive, Probability, Size, TrainingOnly, reject, require_multiple
@@ -20,12 +18,12 @@ class AttentionConfig(MixerConfig):
     type: Literal["attention"] = "attention"
     heads: Size = 8
     head_groups: Size | None = None
-    """The number of key and value heads. By default, as many as `heads`."""
+    """This many key and value heads exist. It defaults to `heads`."""
     head_size: Size | None = None
-    """By default hidden_size / heads."""
+    """It defaults to hidden_size / heads."""
     rotary: Rotary = NoRotaryConfig()
     window_size: Size | None = None
-    """How many keys a token sees, its own included."""
+    """A token sees this many keys, its own included."""
     softmax_scale_power: NonNegative = 0.5
     """Scores are divided by head_size to this power."""
     softmax_scale: Positive | None = None
@@ -38,7 +36,7 @@ class AttentionConfig(MixerConfig):
     value_layer: AffineLinearConfig = AffineLinearConfig()
     dense_layer: AffineLinearConfig = AffineLinearConfig()
     convolution_layer: CausalConv1dConfig | None = None
-    """Over the queries, keys and values, in that order, before their norms and rotation."""
+    """It covers the queries, keys and values, in that order, before their norms and rotation."""
     query_norm: Normalization | None = None
     key_norm: Normalization | None = None
     value_norm: Normalization | None = None
@@ -49,7 +47,7 @@ class AttentionConfig(MixerConfig):
 
     @property
     def widths(self) -> list[int]:
-        """Of the queries, the keys and, unless the keys stand in for them, the values."""
+        """These are the widths of the queries, the keys and, unless `shared_key_value` is set, the values."""
         keys = known(self.head_groups) * known(self.head_size)
         return [self.heads * known(self.head_size), *[keys] * (1 if self.shared_key_value else 2)]
 
@@ -58,7 +56,7 @@ class AttentionConfig(MixerConfig):
         if self.head_size and isinstance(self.rotary, ThetaRotaryConfig):
             rotated = self.rotary.rotated_size(self.head_size)
             if rotated % 2:
-                raise reject("head_size", f"rotary needs an even number of channels to rotate, found {rotated}")
+                raise reject("head_size", f"rotary cannot pair {rotated} channels; make their number even")
 
     def with_defaults(self, defaults: Defaults) -> Self:
         layers = {
@@ -72,8 +70,7 @@ class AttentionConfig(MixerConfig):
         return sized.replace(rotary=self.rotary.resolve(), **layers, **norms)
 
     def tensors(self, hidden_size: int) -> Tensors:
-        head_size = known(self.head_size)
-        queries, keys = self.heads * head_size, known(self.head_groups) * head_size
+        head_size, (queries, keys, *_) = known(self.head_size), self.widths
         return self.gather(
             {
                 "query": self.query_layer.tensors(hidden_size, queries),

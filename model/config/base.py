@@ -1,4 +1,4 @@
-"""What all config classes share: strict validation, variants chosen by `type`, and errors that give a path."""
+"""Every config class validates strictly, and its errors give the path of the key at fault."""
 
 import difflib
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ KeyPath = tuple[str | int, ...]
 
 
 class InvalidConfigError(ConfigError):
-    """Holds each problem with its path, so that a reader can restate it in the source's own spelling."""
+    """The error keeps each problem's path, so that a format's reader can restate it with that format's keys."""
 
     def __init__(self, problems: list[tuple[KeyPath, str]]) -> None:
         super().__init__(problems)
@@ -45,14 +45,20 @@ def nearest(name: str, candidates: Iterable[str]) -> str:
 
 
 def reject(key: str | None, problem: str) -> PydanticCustomError:
-    """The error for a validator to raise about one key of its section, or about the whole section."""
+    """Make the error for a validator to raise about one key, or about its whole section if `key` is None."""
     return PydanticCustomError("blockport", "{problem}", {"key": key, "problem": problem})
 
 
 def require_multiple(config: "Config", name: str, divisor_name: str) -> None:
     value, divisor = getattr(config, name), getattr(config, divisor_name)
     if value is not None and divisor is not None and value % divisor:
-        raise reject(name, f"{name} ({value}) must be a multiple of {divisor_name} ({divisor})")
+        raise reject(name, f"{name} ({value}) must be a multiple of {divisor_name} ({divisor}); change either")
+
+
+def require_at_most(config: "Config", name: str, limit_name: str) -> None:
+    value, limit = getattr(config, name), getattr(config, limit_name)
+    if value is not None and limit is not None and value > limit:
+        raise reject(name, f"{name} ({value}) must not be above {limit_name} ({limit}); change either")
 
 
 class Config(BaseModel):
@@ -60,7 +66,7 @@ class Config(BaseModel):
 
     @classmethod
     def parse(cls, data: object, *, partial: bool = False) -> Self:
-        """Validate plain data. A `partial` config leans on values held elsewhere, so `check` is not run on it."""
+        """Validate plain data. `partial` skips `check`, for a config that takes some values from another file."""
         try:
             return cls.model_validate(data, context={"partial": partial})
         except ValidationError as error:
@@ -76,7 +82,7 @@ class Config(BaseModel):
         return self.model_copy(update=changes)
 
     def fill(self, **defaults: Any) -> Self:
-        """A copy in which each of these options that is unset has the given value."""
+        """Return a copy in which those of the named options that are None have the given values."""
         return self.replace(**{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
     def check(self) -> None:
@@ -85,11 +91,8 @@ class Config(BaseModel):
     @classmethod
     def explain_unknown(cls, key: str) -> str:
         if key in REMOVED_KEYS:
-            return (
-                f"this is a Fast-LLM 0.2 key; use {REMOVED_KEYS[key]}, "
-                "or let `blockport migrate-config` rewrite the whole file"
-            )
-        return f"unknown key; the nearest valid one is `{nearest(key, cls.model_fields)}`"
+            return f"this is a Fast-LLM 0.2 key; use {REMOVED_KEYS[key]}, or run `blockport migrate-config` on the file"
+        return f"unknown key; remove it, or use the nearest valid one, `{nearest(key, cls.model_fields)}`"
 
     @model_validator(mode="before")
     @classmethod
@@ -107,10 +110,7 @@ class Config(BaseModel):
 
 
 class Variant(Config):
-    """A config whose class is chosen by its `type`.
-
-    A direct subclass founds a family, and every class below it that gives `type` a default joins that family.
-    """
+    """The `type` key chooses among the subclasses of a direct subclass. Giving `type` a default registers one."""
 
     variants: ClassVar[dict[str, type["Variant"]]]
 
@@ -129,12 +129,12 @@ class Variant(Config):
             return super().explain_unknown(key)
         return (
             f"type `{cls.model_fields['type'].default}` has no `{key}`, which belongs to {' and '.join(owners)}; "
-            f"the nearest valid key is `{nearest(key, cls.model_fields)}`"
+            f"remove it, or use the nearest valid key, `{nearest(key, cls.model_fields)}`"
         )
 
 
 class ByType:
-    """Annotates a field that takes any variant of a family, even one defined later. `default` stands in for `type`."""
+    """A field with this annotation takes any subclass, even a later one. `default` serves for a missing `type`."""
 
     def __init__(self, default: str | None = None) -> None:
         self.default = default
@@ -144,11 +144,11 @@ class ByType:
             if isinstance(value, family):
                 return value
             if not isinstance(value, dict):
-                raise reject(None, f"expected a section with a `type`, found {value!r:.80}")
+                raise reject(None, f"expected a section with a `type`, found {value!r:.80}; write {{type: NAME}}")
             name = value.get("type", self.default)
             if not isinstance(name, str) or name not in family.variants:
                 found = "none" if name is None else f"{name!r:.80}"
-                raise reject("type", f"expected one of {', '.join(family.variants)}, found {found}")
+                raise reject("type", f"expected one of {', '.join(family.variants)}, found {found}; choose one")
             return family.variants[name].model_validate(value, context=info.context)
 
         placeholder = {"family": family.__name__, "default_type": self.default}
@@ -163,6 +163,6 @@ def _problem(details: ErrorDetails) -> tuple[KeyPath, str]:
         key = details["ctx"]["key"]
         return (path if key is None else (*path, key)), details["msg"]
     if details["type"] == "missing":
-        return path, "this key is required"
+        return path, "this key is required; add it"
     expected = "should be a section of keys" if details["type"] == "model_type" else details["msg"]
-    return path, f"{expected.removeprefix('Input ')}, found {details['input']!r:.80}"
+    return path, f"{expected.removeprefix('Input ')}, found {details['input']!r:.80}; correct the value"

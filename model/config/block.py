@@ -1,5 +1,3 @@
-"""A block: a mixer and an MLP, each behind a norm and added to the residual stream."""
-
 from typing import TYPE_CHECKING, Self
 
 from blockport.model.config.base import Probability, TrainingOnly, reject
@@ -21,26 +19,28 @@ if TYPE_CHECKING:
 
 
 class BlockConfig(SublayerConfig):
+    """A block applies a mixer and then an MLP, each after a norm, and adds their outputs to the residual stream."""
+
     mixer: Mixer | None = None
     mlp: AnyMLP | None = None
     share_weights: bool = False
     """Every use of this block is the same weights, stored once."""
     normalization: Normalization = LayerNormConfig()
     pre_mixer_normalization: Normalization | None = None
-    """Replaces `normalization` before the mixer."""
+    """It replaces `normalization` before the mixer."""
     pre_mlp_normalization: Normalization | None = None
-    """Replaces `normalization` before the MLP."""
+    """It replaces `normalization` before the MLP."""
     post_mixer_normalization: Normalization | None = None
     post_mlp_normalization: Normalization | None = None
     residual_scale: float = 1.0
-    """Multiplies what the mixer and the MLP add to the residual stream."""
+    """It multiplies what the mixer and the MLP add to the residual stream."""
     output_scale: OptionalParameterConfig = OptionalParameterConfig()
-    """A learned factor on the whole residual stream, after the block."""
+    """This learned factor multiplies the whole residual stream after the block."""
     dropout: TrainingOnly[Probability] = 0.0
 
     @property
     def norms(self) -> dict[str, NormalizationConfig]:
-        """The norms by their names in the module. A part that is absent has none."""
+        """The keys are the norms' names in the module. An absent mixer or MLP has `NO_NORM`."""
         return {
             "norm_1": (self.mixer and (self.pre_mixer_normalization or self.normalization)) or NO_NORM,
             "norm_2": (self.mlp and (self.pre_mlp_normalization or self.normalization)) or NO_NORM,
@@ -50,7 +50,7 @@ class BlockConfig(SublayerConfig):
 
     def check(self) -> None:
         if self.mixer is None and self.mlp is None:
-            raise reject(None, "a block needs a `mixer`, an `mlp` or both")
+            raise reject(None, "a block needs a `mixer`, an `mlp` or both; add one")
 
     def with_defaults(self, defaults: Defaults) -> Self:
         norms = [name for name in BlockConfig.model_fields if name.endswith("normalization")]

@@ -1,5 +1,3 @@
-"""The two delta-rule mixers."""
-
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -15,12 +13,12 @@ if TYPE_CHECKING:
     from torch import nn
 
 Projection = tuple[str, int, int]
-"""The field that configures a linear layer, and the layer's input and output widths."""
+"""A projection is the name of the field that configures a linear layer, and the layer's input and output widths."""
 
 
 class DeltaRuleConfig(MixerConfig):
     add_linear_biases: bool | None = False
-    """Off by default in these mixers, whatever the enclosing sections say."""
+    """These mixers have no biases by default, whatever the enclosing sections say."""
     normalization: GatedRMSNormConfig = GatedRMSNormConfig()
     convolution_layer: CausalConv1dConfig = CausalConv1dConfig()
     dt_bias_weight: ParameterConfig = ParameterConfig()
@@ -28,7 +26,7 @@ class DeltaRuleConfig(MixerConfig):
 
     @abstractmethod
     def projections(self, hidden_size: int) -> dict[str, Projection]:
-        """The linear layers, by their names in the module."""
+        """List the linear layers by their names in the module."""
 
     def with_delta_defaults(self, defaults: Defaults, convolved: int, slowest_decay: float) -> Self:
         biased = defaults.add_linear_biases
@@ -49,7 +47,7 @@ class DeltaRuleConfig(MixerConfig):
 
 
 class GatedDeltaNetConfig(DeltaRuleConfig):
-    """Gated delta net: the delta rule with one decay for each head."""
+    """Gated delta net applies the delta rule with one decay for each head."""
 
     output_modules = ("out_proj",)
 
@@ -101,7 +99,7 @@ class GatedDeltaNetConfig(DeltaRuleConfig):
 
 
 class KimiDeltaAttentionConfig(DeltaRuleConfig):
-    """Kimi delta attention: the delta rule with one decay for each key channel."""
+    """Kimi delta attention applies the delta rule with one decay for each key channel."""
 
     output_modules = ("o_proj",)
 

@@ -1,10 +1,10 @@
-"""How a fresh parameter is drawn. The schemes use NumPy, so `blockport init` needs no torch."""
+"""These schemes draw fresh parameters with NumPy, so that `blockport init` needs no torch."""
 
 import math
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from blockport.model.config.base import ByType, NonNegative, Positive, Variant, reject
+from blockport.model.config.base import ByType, NonNegative, Positive, Variant, reject, require_at_most
 
 if TYPE_CHECKING:
     from numpy import float32
@@ -36,7 +36,7 @@ class FillInitialization(InitializationConfig):
 
 
 class NormalInitialization(InitializationConfig):
-    """A normal distribution, clamped to `min` and `max` as Fast-LLM does."""
+    """Values are drawn from a normal distribution, and clamped to `min` and `max` as in Fast-LLM."""
 
     type: Literal["normal"] = "normal"
     std: NonNegative = 1.0
@@ -45,32 +45,29 @@ class NormalInitialization(InitializationConfig):
     max: float | None = None
 
     def check(self) -> None:
-        if self.min is not None and self.max is not None and self.min > self.max:
-            raise reject("min", f"must not be above max ({self.max})")
+        require_at_most(self, "min", "max")
 
     def sample(self, shape: Shape, generator: "Generator") -> "Values":
         values = generator.standard_normal(shape, "float32")
         values *= self.std
         values += self.mean
-        if self.min is not None:
-            values.clip(min=self.min, out=values)
-        if self.max is not None:
-            values.clip(max=self.max, out=values)
+        if self.min is not None or self.max is not None:
+            values.clip(self.min, self.max, out=values)
         return values
 
 
 class TruncatedNormalInitialization(InitializationConfig):
-    """A normal distribution in which values beyond the cutoff are drawn again."""
+    """Values are drawn from a normal distribution, and drawn again if they lie beyond the cutoff."""
 
     type: Literal["truncated_normal"] = "truncated_normal"
     std: NonNegative = 1.0
     mean: float = 0.0
     cutoff: Positive = 2.0
-    """In standard deviations."""
+    """The unit is one standard deviation."""
 
     def check(self) -> None:
         if self.cutoff < 0.1:
-            raise reject("cutoff", "must be at least 0.1; a narrower cut is as good as `uniform`")
+            raise reject("cutoff", "must be at least 0.1; raise it, or use the type `uniform`")
 
     def sample(self, shape: Shape, generator: "Generator") -> "Values":
         values = generator.standard_normal(math.prod(shape), "float32")
@@ -84,7 +81,7 @@ class TruncatedNormalInitialization(InitializationConfig):
 
 
 class UniformInitialization(InitializationConfig):
-    """Uniform between `mean - scale` and `mean + scale`."""
+    """Values are drawn uniformly between `mean - scale` and `mean + scale`."""
 
     type: Literal["uniform"] = "uniform"
     scale: NonNegative
@@ -95,7 +92,7 @@ class UniformInitialization(InitializationConfig):
 
 
 class MambaDtBiasInitialization(InitializationConfig):
-    """The bias whose softplus is a step size drawn log-uniformly."""
+    """The softplus of the bias is a step size that is drawn log-uniformly."""
 
     type: Literal["mamba_dt_bias"] = "mamba_dt_bias"
     min_step_size: Positive = 0.001
@@ -103,8 +100,7 @@ class MambaDtBiasInitialization(InitializationConfig):
     floor: Positive = 0.0001
 
     def check(self) -> None:
-        if self.min_step_size > self.max_step_size:
-            raise reject("min_step_size", f"must not be above max_step_size ({self.max_step_size})")
+        require_at_most(self, "min_step_size", "max_step_size")
 
     def sample(self, shape: Shape, generator: "Generator") -> "Values":
         import numpy as np
@@ -115,7 +111,7 @@ class MambaDtBiasInitialization(InitializationConfig):
 
 
 class MambaAInitialization(InitializationConfig):
-    """log 1, log 2, ... along the last axis, which is the state."""
+    """The values are log 1, log 2, ... along the last axis, which indexes the state."""
 
     type: Literal["mamba_a"] = "mamba_a"
 
@@ -126,15 +122,14 @@ class MambaAInitialization(InitializationConfig):
 
 
 class DecayRateInitialization(InitializationConfig):
-    """The logarithm of a decay rate drawn uniformly: `A_log` in Mamba-2 and the delta rules."""
+    """Each value is the logarithm of a uniformly drawn rate, as `A_log` is in Mamba-2 and the delta rules."""
 
     type: Literal["decay_rate"] = "decay_rate"
     min: NonNegative = 1.0
     max: Positive = 16.0
 
     def check(self) -> None:
-        if self.min > self.max:
-            raise reject("min", f"must not be above max ({self.max})")
+        require_at_most(self, "min", "max")
 
     def sample(self, shape: Shape, generator: "Generator") -> "Values":
         import numpy as np

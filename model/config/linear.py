@@ -1,5 +1,3 @@
-"""Linear layers and the causal convolution. Every matrix is stored as [out, in]."""
-
 from typing import TYPE_CHECKING, Self
 
 from blockport.model.config.base import Activation, Size
@@ -18,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class LinearConfig(LayerConfig):
-    """A linear layer that never has a bias. `stack` makes it one matrix per expert."""
+    """This linear layer never has a bias. With `stack`, it holds one matrix for each expert."""
 
     weight: ParameterConfig = ParameterConfig()
 
@@ -36,8 +34,6 @@ class LinearConfig(LayerConfig):
 
 
 class AffineLinearConfig(LayerConfig):
-    """A linear layer with an optional bias."""
-
     weight: ParameterConfig = ParameterConfig()
     bias: OptionalParameterConfig = OptionalParameterConfig()
 
@@ -59,7 +55,7 @@ class AffineLinearConfig(LayerConfig):
 
 
 class CausalConv1dConfig(LayerConfig):
-    """A depthwise convolution over time, whose last tap is the current token."""
+    """This depthwise convolution runs over time, and its last weight multiplies the current token."""
 
     kernel_size: Size = 4
     activation: Activation | None = None

@@ -1,5 +1,3 @@
-"""The family of mixers, and the mixer that holds several others."""
-
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -13,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class MixerConfig(Variant, SublayerConfig):
-    """The part of a block that moves information between tokens. Subclass it, with a `type`, to add a mixer."""
+    """A mixer moves information between tokens. To add one, subclass this class and give it a `type`."""
 
     output_modules: ClassVar[tuple[str, ...]] = ()
     """These name the linear layers whose summed outputs are the mixer's output. Rewrites may scale their weights."""
@@ -36,7 +34,7 @@ class MixerConfig(Variant, SublayerConfig):
         return names
 
     def leaves(self) -> dict[str, "MixerConfig"]:
-        """The mixers that own tensors, by the prefix of their names: this one, unless it only holds others."""
+        """List the mixers that own tensors, by the prefix of their names. Most mixers list only themselves."""
         return {"": self}
 
 
@@ -44,24 +42,24 @@ Mixer = Annotated[MixerConfig, ByType()]
 
 
 class StochasticMixerConfig(MixerConfig):
-    """Several mixers in one place. Training draws one for each pass, and evaluation uses the main one."""
+    """Training draws one of several mixers for each pass, and evaluation uses the main one."""
 
     type: Literal["stochastic"] = "stochastic"
     mixers: Annotated[dict[str, Mixer], Field(min_length=1, max_length=64)]
     main_mixer_name: str | None = None
-    """By default the first in alphabetical order."""
+    """It defaults to the first name in alphabetical order."""
     sampling_weights: TrainingOnly[dict[str, NonNegative] | None] = None
     """By default all mixers are drawn equally often."""
 
     def check(self) -> None:
         names = ", ".join(self.mixers)
         if any(not name or "." in name for name in self.mixers):
-            raise reject("mixers", f"a name must not be empty or hold a dot, found {names}")
+            raise reject("mixers", f"a name must not be empty or hold a dot, found {names}; rename that mixer")
         if self.main_mixer_name is not None and self.main_mixer_name not in self.mixers:
-            raise reject("main_mixer_name", f"expected one of {names}, found {self.main_mixer_name!r}")
+            raise reject("main_mixer_name", f"expected one of {names}, found {self.main_mixer_name!r}; choose one")
         weights = self.sampling_weights
         if weights is not None and (weights.keys() != self.mixers.keys() or not any(weights.values())):
-            raise reject("sampling_weights", f"needs a weight for each of {names}, and not all zero")
+            raise reject("sampling_weights", f"these weights do not fit; give one to each of {names}, not all zero")
 
     def with_defaults(self, defaults: Defaults) -> Self:
         mixers = {name: mixer.resolve(defaults) for name, mixer in sorted(self.mixers.items())}

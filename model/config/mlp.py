@@ -1,5 +1,3 @@
-"""The MLP, the mixture of experts, and the two side by side."""
-
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
@@ -22,7 +20,7 @@ class MLPBaseConfig(Variant, SublayerConfig):
     post_norm: Normalization | None = None
 
     def leaves(self) -> dict[str, "FeedForwardConfig"]:
-        """The parts that have a `layer_1` and a `layer_2`, by the prefix of their tensors' names."""
+        """List the parts that have a `layer_1` and a `layer_2`, by the prefix of their tensors' names."""
         return {"": self} if isinstance(self, FeedForwardConfig) else {}
 
     def with_defaults(self, defaults: Defaults) -> Self:
@@ -40,11 +38,11 @@ AnyMLP = Annotated[MLPBaseConfig, ByType(default="mlp")]
 
 class FeedForwardConfig(MLPBaseConfig):
     intermediate_size: Size | None = None
-    """For each expert, if there are experts. By default four times hidden_size."""
+    """It is the inner width of the MLP or of each expert, and defaults to four times hidden_size."""
     gated: bool = False
     """If so, the rows of `layer_1` are the gate's and then the up projection's."""
     activation: Activation | None = None
-    """By default silu if gated, else gelu."""
+    """It defaults to silu if `gated` is set, and to gelu otherwise."""
 
     @property
     def output_module(self) -> str:
@@ -96,17 +94,17 @@ class MoEConfig(FeedForwardConfig):
     add_linear_biases: Literal[False] = False
     """Experts have no biases."""
     experts: Annotated[int, Field(gt=0, le=MAX_EXPERTS)] = 2
-    """The shared ones included."""
+    """The count includes the shared experts."""
     shared_experts: Annotated[int, Field(ge=0)] = 0
-    """The last experts, which every token uses with weight 1. As in Fast-LLM, `sinkhorn` routing leaves them out."""
+    """Every token uses the last this many experts with weight 1. As in Fast-LLM, `sinkhorn` leaves them out."""
     experts_per_token: Size = 1
     routing: Literal["aux_loss", "sinkhorn", "softmax", "sigmoid"] = "aux_loss"
-    """How the chosen experts are weighted. `aux_loss`: a softmax over them. `softmax`: their share of a softmax over
-    all. `sinkhorn`: the same, but a sigmoid if there is only one, and balanced in training. `sigmoid`: each alone."""
+    """The chosen experts are weighted by a softmax over them (`aux_loss`), a softmax over all (`softmax`) or a sigmoid
+    each (`sigmoid`). `sinkhorn` is `softmax`, or `sigmoid` for a single expert, and balances the load in training."""
     normalize_weights: bool = False
     """Divide the weights of the chosen experts by their sum."""
     routed_scale: float = 1.0
-    """Multiplies the weights of the chosen experts."""
+    """It multiplies the weights of the chosen experts."""
     expert_groups: Size = 1
     groups_per_token: Size = 1
     """A token chooses only within the groups whose two best experts score highest."""
@@ -125,7 +123,7 @@ class MoEConfig(FeedForwardConfig):
     router_scale: OptionalParameterConfig = OptionalParameterConfig()
     router_per_expert_scale: OptionalParameterConfig = OptionalParameterConfig()
     router_selection_bias: OptionalParameterConfig = OptionalParameterConfig()
-    """Added to the scores when choosing experts, but not when weighting them. It gets no gradient."""
+    """It is added to the scores to choose experts, but not to weight them, so it gets no gradient."""
 
     @property
     def output_module(self) -> str:
@@ -137,10 +135,10 @@ class MoEConfig(FeedForwardConfig):
 
     def check(self) -> None:
         if self.routed_experts % self.expert_groups or self.groups_per_token > self.expert_groups:
-            raise reject("expert_groups", "must divide the routed experts, and be at least groups_per_token")
+            raise reject("expert_groups", "does not fit; use a divisor of the routed experts, groups_per_token or more")
         eligible = self.routed_experts // self.expert_groups * self.groups_per_token
         if self.experts_per_token > eligible:
-            raise reject("experts_per_token", f"must not exceed the {max(eligible, 0)} experts that can be chosen")
+            raise reject("experts_per_token", f"only {max(eligible, 0)} experts can be chosen; lower it or add some")
 
     def with_defaults(self, defaults: Defaults) -> Self:
         config = super().with_defaults(defaults)
@@ -158,13 +156,13 @@ class MoEConfig(FeedForwardConfig):
         return layer.resolve(defaults.normal(), add_bias=False) if self.latent_size else None
 
     def tensors(self, hidden_size: int) -> Tensors:
-        size, into, back = self.latent_size or hidden_size, self.latent_input_layer, self.latent_output_layer
+        size, down, up = self.latent_size or hidden_size, self.latent_input_layer, self.latent_output_layer
         return self.gather(
             {
                 "layer_1": self.layer_1.tensors(size, self.first_width, (self.experts,)),
                 "layer_2": self.layer_2.tensors(self.width, size, (self.experts,)),
-                "latent_in": into.tensors(hidden_size, size) if into else None,
-                "latent_out": back.tensors(size, hidden_size) if back else None,
+                "latent_in": down.tensors(hidden_size, size) if down else None,
+                "latent_out": up.tensors(size, hidden_size) if up else None,
                 "router": self.router.tensors(hidden_size, self.routed_experts),
                 "router_normalization": (self.router_normalization or NO_NORM).tensors(hidden_size),
                 "router_scale": self.router_scale.tensor(hidden_size),
@@ -181,7 +179,7 @@ class MoEConfig(FeedForwardConfig):
 
 
 class HybridMoEConfig(MLPBaseConfig):
-    """The sum of a dense MLP and a mixture of experts."""
+    """The outputs of a dense MLP and a mixture of experts are added."""
 
     type: Literal["hybrid_moe"] = "hybrid_moe"
     dense: MLPConfig = MLPConfig()

@@ -1,5 +1,3 @@
-"""The whole model: embeddings, a pattern of named blocks, and one or more heads."""
-
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import TYPE_CHECKING, Annotated, Self
@@ -20,7 +18,7 @@ if TYPE_CHECKING:
 
 MAX_BLOCKS = 1024
 MAX_MIXERS = 4096
-"""In all blocks together. With these limits, no small config can describe millions of tensors."""
+"""This limit counts all blocks together, so that a small config cannot describe millions of tensors."""
 
 
 class EmbeddingsConfig(LayerConfig):
@@ -28,7 +26,7 @@ class EmbeddingsConfig(LayerConfig):
     word_embeddings: ParameterConfig = ParameterConfig()
     position_embeddings: OptionalParameterConfig = OptionalParameterConfig()
     num_position_embeddings: Size = 2048
-    """The rows of the learned position table, if there is one."""
+    """The learned position table, if there is one, has this many rows."""
     embedding_scale: Positive = 1.0
     full_precision_residual: TrainingOnly[bool] = False
     """Keep the residual stream in float32 when the weights are narrower."""
@@ -60,14 +58,14 @@ class HeadConfig(LayerConfig):
     final_logit_softcap: Positive | None = None
     """With a cap c, the scaled logits become c tanh(logits / c)."""
     prediction_loss_coefficient: TrainingOnly[list[NonNegative] | None] = None
-    """The weight of each head's loss. By default 1."""
+    """These weight each head's loss, and default to 1."""
 
     def resolve(self, defaults: Defaults) -> Self:
         output_weight = self.output_weight.resolve(defaults.normal(), weight_decay=True)
         return self.replace(normalization=self.normalization.resolve(), output_weight=output_weight)
 
     def tensors(self, hidden_size: int, vocab_size: int | None) -> Tensors:
-        """Without `vocab_size`, the head borrows its matrix."""
+        """Without `vocab_size`, the head stores no matrix, and uses that of the embeddings or the first head."""
         matrix = None if vocab_size is None else self.output_weight.tensor(vocab_size, hidden_size)
         return self.gather({"output_weights": matrix, "final_norm": self.normalization.tensors(hidden_size)})
 
@@ -79,57 +77,53 @@ class HeadConfig(LayerConfig):
 
 @dataclass(frozen=True, slots=True)
 class BlockUse:
-    """One place in the model where a named block runs."""
+    """A use is one place in the model where a named block runs."""
 
     index: int
-    """Counted from 0 through the decoder, and on through the blocks of the extra heads."""
+    """The count runs from 0 through the decoder, and on through the blocks of the extra heads."""
     name: str
     config: BlockConfig
     path: str
-    """The name of the module: `decoder.3` or `prediction_blocks.0`."""
+    """The module has this name, such as `decoder.3` or `prediction_blocks.0`."""
     owner: str
-    """The path under which its tensors are stored. For a shared block, that of the first use."""
+    """The tensors are stored under this path, which for a shared block is that of its first use."""
 
 
 class ModelConfig(SectionConfig):
-    """A language model made of named blocks."""
+    """A language model has embeddings, a pattern of named blocks, and one or more heads."""
 
     hidden_size: Size
     embeddings: EmbeddingsConfig
     blocks: Annotated[dict[str, BlockConfig], Field(min_length=1, max_length=MAX_BLOCKS)]
     block_pattern: Annotated[list[str], Field(max_length=MAX_BLOCKS)] = Field(default_factory=list)
-    """Repeats, and is cut to `num_blocks`. It may be left out if there is only one block."""
+    """The pattern repeats, and is cut to `num_blocks`. It may be left out if there is only one block."""
     num_blocks: Annotated[int, Field(ge=0, le=MAX_BLOCKS)] | None = None
-    """By default the length of the pattern."""
+    """It defaults to the length of the pattern."""
     prediction_blocks: Annotated[list[str], Field(max_length=MAX_BLOCKS)] = Field(default_factory=list)
-    """The block of each extra prediction head. It reads the input of the last decoder block."""
+    """Each extra prediction head names its block here. That block reads the input of the last decoder block."""
     head: HeadConfig = HeadConfig()
     tied_embedding_weight: bool = False
 
     def check(self) -> None:
         if not self.block_pattern and len(self.blocks) > 1:
-            raise reject("block_pattern", "this key is required when there are several blocks")
+            raise reject("block_pattern", "this key is required when there are several blocks; list their order")
         for key in ("block_pattern", "prediction_blocks"):
             if unknown := [name for name in getattr(self, key) if name not in self.blocks]:
-                raise reject(
-                    key, f"no block is named `{unknown[0]}`; the nearest is `{nearest(unknown[0], self.blocks)}`"
-                )
+                raise reject(key, f"no block is named `{unknown[0]}`; try `{nearest(unknown[0], self.blocks)}`")
         if self.prediction_blocks and self.num_blocks == 0:
-            raise reject("prediction_blocks", "extra heads need at least one decoder block")
+            raise reject("prediction_blocks", "extra heads need at least one decoder block; raise num_blocks")
         blocks = [self.blocks[name] for name in (*self.layout, *self.prediction_blocks)]
         if (mixers := sum(len(block.mixer.leaves()) for block in blocks if block.mixer)) > MAX_MIXERS:
-            raise reject("num_blocks", f"expected at most {MAX_MIXERS:,} mixers in all, found {mixers:,}")
+            raise reject("num_blocks", f"expected at most {MAX_MIXERS:,} mixers in all, found {mixers:,}; use fewer")
         mlps = (leaf for block in blocks if block.mlp for leaf in block.mlp.leaves().values())
         if (experts := sum(getattr(mlp, "experts", 0) for mlp in mlps)) > MAX_EXPERTS:
-            raise reject("num_blocks", f"expected at most {MAX_EXPERTS:,} experts in all, found {experts:,}")
+            raise reject("num_blocks", f"expected at most {MAX_EXPERTS:,} experts in all, found {experts:,}; use fewer")
         coefficients = self.head.prediction_loss_coefficient
         if coefficients is not None and len(coefficients) != self.prediction_heads:
-            raise reject(
-                "head", f"prediction_loss_coefficient needs {self.prediction_heads} entries, one for each head"
-            )
+            raise reject("head", f"prediction_loss_coefficient needs one entry a head; give it {self.prediction_heads}")
 
     def resolve(self, *, partial: bool = False) -> Self:
-        """A copy with no option left unset, checked again now that the derived sizes are known."""
+        """Return a copy with every default filled in, and check it again now that the derived sizes are known."""
         config, defaults = self.inherit(Defaults(self.hidden_size))
         config = config.replace(
             embeddings=self.embeddings.resolve(defaults),
@@ -146,7 +140,7 @@ class ModelConfig(SectionConfig):
 
     @property
     def layout(self) -> list[str]:
-        """The name of each decoder block."""
+        """The layout names the block at each position of the decoder."""
         pattern = self.block_pattern or list(self.blocks)
         return list(islice(cycle(pattern), len(pattern) if self.num_blocks is None else self.num_blocks))
 
@@ -163,7 +157,7 @@ class ModelConfig(SectionConfig):
         return ["head", *(f"prediction_heads.{index}" for index in range(len(self.prediction_blocks)))]
 
     def tensors(self) -> Tensors:
-        """Every stored tensor of a resolved config, by its name in the native format and in the torch model."""
+        """List the tensors of a resolved config, by the names that they have in a checkpoint and in the model."""
         hidden = self.hidden_size
         blocks = {name: block.tensors(hidden) for name, block in self.blocks.items()}
         return self.gather(
@@ -176,7 +170,7 @@ class ModelConfig(SectionConfig):
         )
 
     def get_layer(self, backend: str | None = None) -> "LanguageModel":
-        """A freshly initialised torch model."""
+        """Build the torch model, with freshly initialised weights."""
         from blockport.model.language_model import LanguageModel
 
         return self.freeze_if_unscaled(LanguageModel(self.resolve(), backend))

@@ -1,5 +1,3 @@
-"""Normalization layers."""
-
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from blockport.model.config.base import Activation, ByType, Positive, Variant
@@ -34,8 +32,6 @@ NO_NORM = NoNormalizationConfig()
 
 
 class FixedRMSNormConfig(NormalizationConfig):
-    """An RMS norm without a weight."""
-
     type: Literal["fixed_rms_norm"] = "fixed_rms_norm"
     epsilon: Positive = 1e-5
 
@@ -69,7 +65,7 @@ class RMSNormConfig(WeightedNormConfig):
 
 
 class GatedRMSNormConfig(WeightedNormConfig):
-    """An RMS norm whose output the delta-rule mixers multiply by an activated gate."""
+    """The delta-rule mixers multiply this RMS norm's output by an activated gate."""
 
     type: Literal["gated_rms_norm"] = "gated_rms_norm"
     activation: Activation = "silu"

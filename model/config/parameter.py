@@ -1,5 +1,3 @@
-"""The config of a single parameter, and the listing of tensors that every other config builds from it."""
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,7 +17,7 @@ class TensorSpec:
     shape: Shape
     initialization: InitializationConfig
     lr_scale: float
-    """The product of every `lr_scale` from the config that listed this tensor down to the parameter."""
+    """This is the product of every `lr_scale` from the config that listed the tensor down to the parameter."""
     weight_decay: bool | float
 
     @property
@@ -33,9 +31,9 @@ Tensors = dict[str, TensorSpec]
 class ParameterConfig(Config):
     initialization: TrainingOnly[Initialization | None] = None
     lr_scale: TrainingOnly[NonNegative] = 1.0
-    """Multiplies the learning rate, together with the scales of all enclosing sections. 0 freezes."""
+    """It multiplies the learning rate, as do the scales of all enclosing sections. 0 freezes the parameter."""
     weight_decay: TrainingOnly[bool | NonNegative | None] = None
-    """Whether the optimizer's weight decay applies, or a rate to use in its place."""
+    """True or false switches the optimizer's weight decay, and a number replaces its rate."""
 
     def resolve(self, initialization: InitializationConfig, *, weight_decay: bool) -> Self:
         return self.fill(initialization=initialization, weight_decay=weight_decay)
@@ -44,7 +42,7 @@ class ParameterConfig(Config):
         return TensorSpec(shape, self.initialization or ZEROS, self.lr_scale, self.weight_decay or False)
 
     def get_parameter(self, *shape: int) -> "nn.Parameter":
-        """A fresh parameter on torch's default device, drawn under torch's global seed."""
+        """Draw a fresh parameter on torch's default device, under torch's global seed."""
         import numpy as np
         import torch
 
@@ -69,10 +67,8 @@ class OptionalParameterConfig(ParameterConfig):
 
 
 class LayerConfig(Config):
-    """A config with parameters somewhere below it."""
-
     lr_scale: TrainingOnly[NonNegative] = 1.0
-    """Multiplies the learning rate of every parameter in this section. 0 freezes."""
+    """It multiplies the learning rate of every parameter in this section. 0 freezes them."""
 
     def gather(self, children: Mapping[str, TensorSpec | Tensors | None]) -> Tensors:
         """List the children's tensors under their names, as torch would, and apply this section's `lr_scale`."""

@@ -1,4 +1,4 @@
-"""Keys of Fast-LLM 0.2 that people carry into native configs, and what takes their place."""
+"""People carry these keys of Fast-LLM 0.2 into native configs, so the error says what replaces each."""
 
 REMOVED_KEYS = {
     "transformer": "`blocks`, `hidden_size` and `num_blocks`",

@@ -1,4 +1,4 @@
-"""Rotary position embeddings. Channel i is always paired with channel i + half, as in transformers."""
+"""Rotary position embeddings pair channel i with channel i + half, as in transformers."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -13,7 +13,7 @@ class RotaryConfig(Variant):
         return self
 
     def frequencies(self, head_size: int) -> list[float]:
-        """The angle per position of each channel pair. Channels past twice their number are not rotated."""
+        """List each channel pair's angle per position. Any further channels are not rotated."""
         return []
 
     @property
@@ -46,7 +46,7 @@ class DefaultRotaryConfig(ThetaRotaryConfig):
 
 
 class ProportionalRotaryConfig(ThetaRotaryConfig):
-    """The frequencies of the whole head, of which only the fastest are kept."""
+    """The frequencies are those of the whole head, but only the fastest `partial_rotary_factor` of them rotate."""
 
     type: Literal["proportional"] = "proportional"
     partial_rotary_factor: Probability = 1.0
@@ -57,7 +57,7 @@ class ProportionalRotaryConfig(ThetaRotaryConfig):
 
 
 class LinearRotaryConfig(ThetaRotaryConfig):
-    """Position interpolation: every frequency is divided by `scale_factor`."""
+    """Positions are interpolated: every frequency is divided by `scale_factor`."""
 
     type: Literal["linear"] = "linear"
     scale_factor: Positive = 1.0
@@ -84,7 +84,7 @@ class Llama3RotaryConfig(StretchedRotaryConfig):
 
     def check(self) -> None:
         if self.high_frequency_factor <= self.low_frequency_factor:
-            raise reject("high_frequency_factor", f"must be above low_frequency_factor ({self.low_frequency_factor})")
+            raise reject("high_frequency_factor", f"raise it above low_frequency_factor ({self.low_frequency_factor})")
 
     def frequencies(self, head_size: int) -> list[float]:
         low, high = self.low_frequency_factor, self.high_frequency_factor
@@ -99,11 +99,11 @@ class YarnRotaryConfig(StretchedRotaryConfig):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     attention_factor: float | None = None
-    """Multiplies the rotated queries and keys. By default 0.1 ln(scale_factor) + 1."""
+    """It multiplies the rotated queries and keys, and defaults to 0.1 ln(scale_factor) + 1."""
 
     def check(self) -> None:
         if self.theta == 1:
-            raise reject("theta", "must not be 1")
+            raise reject("theta", "must not be 1; use the model's rotary base, such as 10000")
 
     def resolve(self) -> Self:
         return self.fill(attention_factor=self.amplitude)

@@ -1,4 +1,4 @@
-"""The JSON Schema of the native config, for editors."""
+"""Running this module prints the config's JSON Schema, which editors use for completion."""
 
 import ast
 import inspect
@@ -15,10 +15,7 @@ from blockport.model.config.model import ModelConfig
 
 def json_schema() -> dict[str, Any]:
     families = {family.__name__: family.variants for family in Variant.__subclasses__()}
-    classes: list[type[Config]] = [
-        ModelConfig,
-        *(variant for variants in families.values() for variant in variants.values()),
-    ]
+    classes: list[type[Config]] = [ModelConfig, *(each for variants in families.values() for each in variants.values())]
     _, schema = models_json_schema([(config, "validation") for config in classes])
 
     def expand(node: Any) -> Any:
@@ -28,7 +25,7 @@ def json_schema() -> dict[str, Any]:
         if not isinstance(node, dict):
             return node
         if "family" not in node:
-            return {key: expand(value) for key, value in node.items() if not _is_noise(key, value)}
+            return {key: expand(value) for key, value in node.items() if not _is_redundant(key, value)}
         choices = [
             {"$ref": f"#/$defs/{variant.__name__}", **({} if name == node["default_type"] else {"required": ["type"]})}
             for name, variant in families[node["family"]].items()
@@ -50,22 +47,20 @@ def _with_subclasses(config: type[Config]) -> list[type[Config]]:
 
 
 def _field_description(config: type[Config], name: str) -> str | None:
-    """The string below a field. pydantic can collect these too, but it does so on import, which doubles that time."""
+    """Read the docstring below a field. pydantic can too, but it does so on import, which doubles that time."""
     owner = next(base for base in config.__mro__ if name in inspect.get_annotations(base))
     try:
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
-    except OSError:  # A mixer that was defined at a prompt.
+    except OSError:  # A class that was defined at a prompt has no source.
         return None
     for statement, below in pairwise(ast.iter_child_nodes(definition)):
         match statement, below:
-            case ast.AnnAssign(target=ast.Name(id=field)), ast.Expr(value=ast.Constant(value=str(text))) if (
-                field == name
-            ):
+            case ast.AnnAssign(ast.Name(field)), ast.Expr(ast.Constant(str(text))) if field == name:
                 return inspect.cleandoc(text)
     return None
 
 
-def _is_noise(key: str, value: object) -> bool:
+def _is_redundant(key: str, value: object) -> bool:
     return (key == "title" and isinstance(value, str)) or (key == "default" and isinstance(value, dict))
 
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def known(value: T | None) -> T:
-    """An option of a resolved config, which cannot be unset."""
+    """Return an option of a resolved config, which cannot be None."""
     if value is None:
         raise ValueError("An option is unset: resolve the config first.")
     return value
@@ -28,7 +28,7 @@ class Defaults:
     init_std: float | None = None
 
     def normal(self, gain: float = 1, fan_in: int | None = None) -> NormalInitialization:
-        """The initialisation of a matrix: `init_std` if any section set it, else a variance of gain / fan_in."""
+        """Choose a matrix's initialisation: `init_std` if any section set it, else a variance of gain / fan_in."""
         fan_in = fan_in or self.hidden_size
         usual = fan_in**-0.5 if gain == 1 else (gain / fan_in) ** 0.5
         return NormalInitialization(std=usual if self.init_std is None else self.init_std)
@@ -36,21 +36,21 @@ class Defaults:
 
 class SectionConfig(LayerConfig):
     add_linear_biases: bool | None = None
-    """Whether the linear and convolution layers in this section have a bias, unless they say otherwise."""
+    """It gives a bias to the linear and convolution layers in this section, unless they say otherwise."""
     init_std: TrainingOnly[NonNegative | None] = None
-    """The standard deviation of the matrices in this section, unless they have their own `initialization`."""
+    """This section's matrices start with this standard deviation, unless they have their own `initialization`."""
 
     def inherit(self, parent: Defaults) -> tuple[Self, Defaults]:
-        """This section with what it inherits filled in, and the defaults that it hands down."""
+        """Return this section with its inherited options filled in, and the defaults for its children."""
         section = self.fill(add_linear_biases=parent.add_linear_biases, init_std=parent.init_std)
         return section, Defaults(parent.hidden_size, known(section.add_linear_biases), section.init_std)
 
 
 class SublayerConfig(SectionConfig):
-    """A block, a mixer or an MLP: something that maps the hidden state to a tensor of the same shape."""
+    """A sublayer is a block, a mixer or an MLP. It maps the hidden state to a tensor of the same shape."""
 
     def resolve(self, parent: Defaults) -> Self:
-        """A copy with no option left unset."""
+        """Return a copy with every default filled in."""
         section, defaults = self.inherit(parent)
         return section.with_defaults(defaults)
 
@@ -63,8 +63,8 @@ class SublayerConfig(SectionConfig):
 
     @abstractmethod
     def tensors(self, hidden_size: int) -> Tensors:
-        """The tensors of a resolved config, by their names in the module."""
+        """List the tensors of a resolved config, by their names in the module."""
 
     @abstractmethod
     def build(self, hidden_size: int) -> "nn.Module":
-        """The module of a resolved config. Import it here, so that the config itself needs no torch."""
+        """Build the module of a resolved config. Import it here, so that the config itself needs no torch."""

@@ -1,5 +1,3 @@
-"""The four state-space mixers."""
-
 import math
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Literal, Self
@@ -24,10 +22,10 @@ if TYPE_CHECKING:
 
 
 class SSMConfig(MixerConfig):
-    """Project, convolve, scan, gate, project back. Each part of the input projection is a layer of its own."""
+    """A state-space mixer projects, convolves, scans, gates and projects back. Each input part has its own layer."""
 
     d_inner: Size | None = None
-    """By default twice hidden_size."""
+    """It defaults to twice hidden_size."""
     state_size: Size = 16
     z_layer: AffineLinearConfig = AffineLinearConfig()
     x_layer: AffineLinearConfig = AffineLinearConfig()
@@ -42,12 +40,12 @@ class SSMConfig(MixerConfig):
     @property
     @abstractmethod
     def input_parts(self) -> dict[str, int]:
-        """The width of each part of the input projection. Part `x` is configured by `x_layer`."""
+        """These are the widths of the input projection's parts. `x_layer` configures part `x`, and so on."""
 
     @property
     @abstractmethod
     def convolved(self) -> int:
-        """The number of channels that the convolution covers."""
+        """The convolution covers this many channels."""
 
     def input_layer(self, part: str) -> AffineLinearConfig:
         layer: AffineLinearConfig = getattr(self, f"{part}_layer")
@@ -74,10 +72,10 @@ class SSMConfig(MixerConfig):
 
 
 class SelectiveScanConfig(SSMConfig):
-    """A decay for each channel and state entry, and a low-rank step size."""
+    """The selective scan has a decay for each channel and state entry, and a low-rank step size."""
 
     dt_rank: Size | None = None
-    """By default hidden_size / 16, rounded up."""
+    """It defaults to hidden_size / 16, rounded up."""
     dt_layer: AffineLinearConfig = AffineLinearConfig()
     a_log_weight: ParameterConfig = ParameterConfig()
 
@@ -103,7 +101,7 @@ class SelectiveScanConfig(SSMConfig):
 
 
 class MambaConfig(SelectiveScanConfig):
-    """Mamba 1: the step size, B and C come from the convolved input."""
+    """Mamba 1 computes the step size, B and C from the convolved input."""
 
     output_modules = ("out_proj",)
 
@@ -148,13 +146,13 @@ class MambaConfig(SelectiveScanConfig):
 
 
 class Mamba2Config(SelectiveScanConfig):
-    """Fast-LLM's Mamba 2: a Mamba 1 scan with grouped B and C, whose dt bias counts twice."""
+    """Fast-LLM's Mamba 2 is a Mamba 1 scan with grouped B and C, whose dt bias counts twice."""
 
     output_modules = ("out_proj",)
 
     type: Literal["mamba_2"] = "mamba_2"
     d_xb: Size | None = None
-    """The width of x and of B before they are repeated. By default hidden_size."""
+    """x and B have this width before they are repeated. It defaults to hidden_size."""
     repeat_kv_before_conv: bool = True
     b_layer: AffineLinearConfig = AffineLinearConfig()
     c_layer: AffineLinearConfig = AffineLinearConfig()
@@ -190,7 +188,7 @@ class Mamba2Config(SelectiveScanConfig):
 
 
 class DiscreteMamba2Config(SSMConfig):
-    """Llamba's mixer: one decay for each head, and no step size on the input."""
+    """Llamba's mixer has one decay for each head, and no step size on the input."""
 
     output_modules = ("out_proj",)
 
@@ -198,7 +196,7 @@ class DiscreteMamba2Config(SSMConfig):
     n_qk_heads: Size = 32
     n_v_heads: Size = 32
     chunk_size: TrainingOnly[Size] = 256
-    """A hint for kernels, without effect on the result."""
+    """It is a hint for kernels, and does not change the result."""
     b_layer: AffineLinearConfig = AffineLinearConfig()
     c_layer: AffineLinearConfig = AffineLinearConfig()
     a_layer: AffineLinearConfig = AffineLinearConfig()
@@ -233,7 +231,7 @@ class DiscreteMamba2Config(SSMConfig):
 
 
 class SSDConfig(SSMConfig):
-    """The Mamba-2 of Dao and Gu: a step size and a decay for each head, and a gated norm for each group."""
+    """The Mamba-2 of Dao and Gu has a step size and a decay for each head, and a gated norm for each group."""
 
     output_modules = ("out_proj",)
 
@@ -241,9 +239,9 @@ class SSDConfig(SSMConfig):
     state_size: Size = 128
     head_size: Size = 64
     head_groups: Size = 1
-    """The number of distinct B and C, and of separately normalised parts of the output."""
+    """Each group of heads has its own B and C, and its output is normalised separately."""
     chunk_size: TrainingOnly[Size] = 256
-    """A hint for kernels, without effect on the result."""
+    """It is a hint for kernels, and does not change the result."""
     min_step_size: NonNegative = 0.0
     max_step_size: Positive | None = None
     normalization: RMSNormConfig | None = RMSNormConfig()
@@ -270,9 +268,9 @@ class SSDConfig(SSMConfig):
     def check(self) -> None:
         require_multiple(self, "d_inner", "head_size")
         if self.d_inner and self.heads % self.head_groups:
-            raise reject("head_groups", f"must divide the number of heads, d_inner / head_size ({self.heads})")
+            raise reject("head_groups", f"there are {self.heads} heads (d_inner / head_size); use a divisor of that")
         if self.max_step_size is not None and self.max_step_size < self.min_step_size:
-            raise reject("max_step_size", f"must not be below min_step_size ({self.min_step_size})")
+            raise reject("max_step_size", f"must not be below min_step_size ({self.min_step_size}); change either")
 
     def with_defaults(self, defaults: Defaults) -> Self:
         config = self.fill(d_inner=2 * defaults.hidden_size)

@@ -1,7 +1,4 @@
-"""The heavy operations of the model, behind one interface. This package needs only torch.
-
-`reference` defines what each kernel computes. The other back ends compute the same, faster.
-"""
+"""A back end implements the model's heavy operations. `reference` defines them, and the others are faster."""
 
 from blockport.model.kernels.backend import Backend, Declined
 from blockport.model.kernels.registry import (

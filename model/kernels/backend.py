@@ -10,7 +10,7 @@ WithState = tuple[Tensor, Tensor]
 
 
 class Declined(Exception):
-    """Raised by a kernel, before it changes anything, to pass on a call that is outside its limits."""
+    """A kernel raises this, before it changes anything, to pass a call outside its limits to the next back end."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class Backend:
     attention: Callable[[Tensor, Tensor, Tensor, float, int | None, Tensor | None, float], Tensor]
     experts: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, str, bool], Tensor]
     declined: set[tuple[str, str]] = field(default_factory=set, compare=False)
-    """Each kernel that has fallen back so far, with its reason."""
+    """This lists each kernel that has fallen back so far, with its reason."""
 
     def override(self, name: str, **kernels: Callable[..., Any]) -> "Backend":
-        """A back end that tries these kernels first, and uses this one for the others and for what they decline."""
+        """Make a back end that tries these kernels first, and uses this one for the others and for declined calls."""
         declined: set[tuple[str, str]] = set()
 
         def with_fallback(kernel: str) -> Any:

@@ -1,4 +1,4 @@
-"""Recurrences as matrix products: attention-like within a chunk of steps, and a state from chunk to chunk."""
+"""These kernels use attention-like matrix products within a chunk of steps, and carry a state between chunks."""
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ def ssd_scan(x: Tensor, log_decay: Tensor, B: Tensor, C: Tensor, state: Tensor |
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None) -> WithState:
-    """What step t writes, u = beta (v - Sᵀk), depends on the earlier writes of its chunk: a triangular system."""
+    """Solve a triangular system per chunk, since each update u = beta (v - Sᵀk) depends on the earlier ones."""
     if q.size(1) == 1:
         return reference.delta_rule(q, k, v, log_decay, beta, state)
     q, k, v, log_decay, beta = map(widen, (q, k, v, log_decay, beta))
@@ -61,12 +61,12 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor,
 
 
 def _chunks(size: int, *sequences: Tensor) -> "zip[tuple[Tensor, ...]]":
-    """From [batch, time, head, d] to chunks of [batch, head, time, d]."""
+    """Split each [batch, time, head, d] sequence into chunks of [batch, head, time, d]."""
     return zip(*(torch.split(each.transpose(1, 2), size, 2) for each in sequences), strict=True)
 
 
 def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For [..., time, d]: the decay from the chunk's start to t, from s to t ([..., t, s, d]), and from t to the end.
+    """Return the decays from the chunk's start to t, from s to t ([..., t, s, d]), and from t to the end.
 
     Where s is after t the decay is 1, and the caller masks it.
     """

@@ -1,5 +1,3 @@
-"""Activations and rules of precision that kernels and layers share."""
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -34,12 +32,12 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def widen(x: Tensor) -> Tensor:
-    """In float32, unless it is float64."""
+    """Convert to float32, unless x is float64."""
     return x if x.dtype is torch.float32 or x.dtype is torch.float64 else x.float()
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:
-    """Keeps matrix products that are part of a recurrence out of half precision."""
+    """Turn autocast off, to keep the matrix products of a recurrence out of half precision."""
     kind = x.device.type
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 

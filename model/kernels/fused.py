@@ -1,4 +1,4 @@
-"""The convolution, attention and experts in plain torch, without the large temporaries of their definitions."""
+"""These plain torch kernels avoid the large temporary tensors that the reference kernels make."""
 
 import torch
 from torch import Tensor
@@ -43,13 +43,13 @@ def attention(
 
     # Each block of queries meets only the keys that its windows cover. All their masks are cut from one band.
     block = min(QUERY_BLOCK if q.is_cpu else DEVICE_QUERY_BLOCK, time)
-    reach = window - 1 + block
-    distance = torch.arange(reach - block, reach, device=q.device)[:, None] - torch.arange(reach, device=q.device)
-    band = q.new_zeros(block, reach).masked_fill_((distance < 0) | (distance >= window), -torch.inf)
+    width = window - 1 + block
+    distance = torch.arange(width - block, width, device=q.device)[:, None] - torch.arange(width, device=q.device)
+    band = q.new_zeros(block, width).masked_fill_((distance < 0) | (distance >= window), -torch.inf)
     outputs = []
     for start, q_b in zip(range(keys - time, keys, block), torch.split(q, block, 2), strict=True):
         size, behind = q_b.size(2), min(start, window - 1)
-        span, columns = slice(start - behind, start + size), slice(reach - block - behind, reach - block + size)
+        span, columns = slice(start - behind, start + size), slice(width - block - behind, width - block + size)
         bias = band[:size, columns]
         if key_mask is not None:
             bias = bias.masked_fill(~key_mask[:, None, None, span] & (distance[:size, columns] != 0), -torch.inf)
@@ -58,7 +58,7 @@ def attention(
 
 
 def _grouped_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, scale: float) -> Tensor:
-    """The heads of a group pose as more of its queries, so that its keys are read once."""
+    """Treat the heads of a group as extra queries, so that the group's keys are read once."""
     batch, heads, _, size = q.shape
     groups = k.size(1)
     mask = None if bias is None else bias.tile(heads // groups, 1)

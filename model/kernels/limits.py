@@ -1,4 +1,4 @@
-"""The checks with which a GPU kernel passes a call on to the back end below."""
+"""A GPU kernel uses these checks to pass a call on to the next back end."""
 
 import torch
 from torch import Tensor

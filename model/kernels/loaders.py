@@ -1,4 +1,4 @@
-"""Loads the back ends that need a GPU and optional packages, and tries them before they are trusted."""
+"""The GPU back ends need optional packages, so each is imported on first use and tested against the reference."""
 
 import os
 import warnings
@@ -17,15 +17,15 @@ TRITON_HINT = "It comes with torch's CUDA builds for Linux, or run `pip install 
 MAMBA_HINT = "Run `pip install --no-build-isolation '.[gpu]'` in a clone of blockport."
 
 
-def load_triton(device: torch.device, below: Backend) -> Backend:
+def load_triton(device: torch.device, fallback: Backend) -> Backend:
     if not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
         _require_cuda(device)
-    return _tried("triton", _import("triton_kernels", TRITON_HINT), device, below)
+    return _self_tested("triton", _import("triton_kernels", TRITON_HINT), device, fallback)
 
 
-def load_mamba_ssm(device: torch.device, below: Backend) -> Backend:
+def load_mamba_ssm(device: torch.device, fallback: Backend) -> Backend:
     _require_cuda(device)
-    return _tried("mamba_ssm", _import("mamba_adapter", MAMBA_HINT), device, below)
+    return _self_tested("mamba_ssm", _import("mamba_adapter", MAMBA_HINT), device, fallback)
 
 
 def _require_cuda(device: torch.device) -> None:
@@ -40,25 +40,25 @@ def _import(module: str, hint: str) -> ModuleType:
         raise ModuleNotFoundError(f"{error.name} is not installed. {hint}", name=error.name) from error
     except Exception as error:
         # An extension built for another torch or CUDA can fail in any way.
-        raise _broken(f"importing its packages failed with {type(error).__name__}: {error}") from error
+        raise _unusable(f"importing its packages failed with {type(error).__name__}: {error}") from error
 
 
-def _tried(name: str, module: ModuleType, device: torch.device, below: Backend) -> Backend:
-    """An installed package may still lack a C compiler or a build for this GPU, and shows it only when launched."""
-    # Several chunks and then a decoding step, except in the interpreter, which is too slow for that.
+def _self_tested(name: str, module: ModuleType, device: torch.device, fallback: Backend) -> Backend:
+    """Run each kernel once, since a missing C compiler or a build for another GPU shows only at launch."""
+    # The test covers several chunks and then a decoding step. The CPU's interpreter is slow, so it gets few tokens.
     for time in (3 if device.type == "cpu" else 150, 1):
-        for kernel, arguments in _trials(time, device).items():
+        for kernel, arguments in _self_test_inputs(time, device).items():
             try:
                 found = getattr(module, kernel)(*arguments)
                 torch.testing.assert_close(found, getattr(reference, kernel)(*arguments), rtol=1e-4, atol=1e-4)
             except Declined:
                 continue
             except Exception as error:
-                raise _broken(f"a trial of {name}'s {kernel} failed with {type(error).__name__}: {error}") from error
-    return below.override(name, **{kernel: getattr(module, kernel) for kernel in KERNELS})
+                raise _unusable(f"a trial of {name}'s {kernel} failed with {type(error).__name__}: {error}") from error
+    return fallback.override(name, **{kernel: getattr(module, kernel) for kernel in KERNELS})
 
 
-def _trials(time: int, device: torch.device) -> dict[str, tuple[object, ...]]:
+def _self_test_inputs(time: int, device: torch.device) -> dict[str, tuple[object, ...]]:
     generator = torch.Generator().manual_seed(0)
 
     def uniform(*shape: int) -> Tensor:
@@ -72,7 +72,7 @@ def _trials(time: int, device: torch.device) -> dict[str, tuple[object, ...]]:
     }
 
 
-def _broken(reason: str) -> Declined:
+def _unusable(reason: str) -> Declined:
     # The automatic choice would otherwise pass over a broken installation without a word.
     warnings.warn(f"A kernel backend is installed but will not be used: {reason}", RuntimeWarning, stacklevel=2)
     return Declined(reason)

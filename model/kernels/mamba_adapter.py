@@ -1,4 +1,4 @@
-"""Our kernels' calls, put to mamba-ssm and causal-conv1d. Importing this module imports both.
+"""These kernels call mamba-ssm and causal-conv1d. Importing this module imports both.
 
 The limits are those of their sources: causal_conv1d.cpp, selective_scan.cpp, ssd_combined.py and
 selective_state_update.py. Their scans return the input's type, so they are given float32.
@@ -32,7 +32,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str,
     past = weight.size(1) - 1
     require(1 <= past <= 3, f"causal-conv1d takes 2 to 4 taps, not {past + 1}")
     require(activation in ACTIVATIONS, f"causal-conv1d has no {activation} activation")
-    # Only their channels-last kernel takes an initial state.
+    # Only causal-conv1d's channels-last kernel takes an initial state.
     require(time == 1 or channels % 8 == 0, f"causal-conv1d takes a multiple of 8 channels, not {channels}")
     _require_offsets(batch * max(time, past) * channels)
     if bias is not None:
@@ -46,7 +46,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str,
     else:
         final = torch.cat([state[:, time:], x[:, -past:]], 1)
         y = causal_conv1d_fn(
-            _packed(x).mT, weight, bias, initial_states=_packed(state).mT, activation=ACTIVATIONS[activation]
+            _aligned(x).mT, weight, bias, initial_states=_aligned(state).mT, activation=ACTIVATIONS[activation]
         )
     return y.mT, final
 
@@ -62,8 +62,8 @@ def selective_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state
     require(state is None, "mamba-ssm's selective scan takes no initial state")
     require(n <= LARGEST_STATE, f"mamba-ssm's selective scan takes a state size up to {LARGEST_STATE}, not {n}")
     _require_grid(channels)
-    x, dt, B, C = (_packed(widen(each).movedim(1, -1)) for each in (x, dt, B, C))
-    y, final = selective_scan_fn(x, dt, _packed(widen(A)), B, C, return_last_state=True)
+    x, dt, B, C = (_aligned(widen(each).movedim(1, -1)) for each in (x, dt, B, C))
+    y, final = selective_scan_fn(x, dt, _aligned(widen(A)), B, C, return_last_state=True)
     return y.mT, final.contiguous()
 
 
@@ -79,7 +79,7 @@ def ssd_scan(x: Tensor, log_decay: Tensor, B: Tensor, C: Tensor, state: Tensor |
         _require_grid(batch * chunks, heads)
         _require_offsets(batch * chunks * heads * max(size, CHUNK) * max(n, CHUNK))
 
-    # Theirs is S = exp(dt A) S + dt x B, which is ours with A = -1, dt = -log_decay and x / dt.
+    # mamba-ssm computes S = exp(dt A) S + dt x B, which is our scan with A = -1, dt = -log_decay and x / dt.
     dt = widen(log_decay).neg().clamp_(*STEP_RANGE)
     x, A = x / dt[..., None], dt.new_full((heads,), -1.0)
     if time == 1:
@@ -93,7 +93,7 @@ def ssd_scan(x: Tensor, log_decay: Tensor, B: Tensor, C: Tensor, state: Tensor |
 
 
 def _step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor | None) -> WithState:
-    """x, dt: [batch, head, p]; A: [head, p, n]; B, C: [batch, group, n]. The state comes back [batch, head, p, n]."""
+    """Decode one token. x and dt are [batch, head, p], A is [head, p, n], and B and C are [batch, group, n]."""
     batch, heads, size = x.shape
     _require_grid(batch, heads)
     _require_offsets(batch * A.numel(), *(batch * each.stride(0) for each in (x, dt, B, C)))
@@ -102,13 +102,13 @@ def _step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor 
         final = x.new_zeros(batch, *A.shape)
     else:
         final = widen(state).clone(memory_format=torch.contiguous_format).view(batch, *A.shape)
-    # D and dt_bias are optional in its signature, but it fails without them.
+    # D and dt_bias are optional, but selective_state_update fails without them.
     zeros = x.new_zeros(()).expand(heads, size)
     return selective_state_update(final, x, dt, A, B, C, D=zeros, dt_bias=zeros), final
 
 
-def _packed(x: Tensor) -> Tensor:
-    """Contiguous, with the plain strides even on axes of length 1, and aligned for their 16-byte loads."""
+def _aligned(x: Tensor) -> Tensor:
+    """Make x contiguous, with plain strides even on axes of length 1, and align it for 16-byte loads."""
     flat = x.contiguous().view(-1)
     return (flat.clone() if flat.data_ptr() % 16 else flat).view(x.shape)
 

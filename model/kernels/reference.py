@@ -1,4 +1,4 @@
-"""The definition of each kernel, written as plainly as possible: the judge of the other back ends.
+"""These functions define each kernel as plainly as possible, and the other back ends are tested against them.
 
 All of them work in at least float32. The three recurrences also return their output and state that wide, and the
 other kernels return their input's type. A state of None is all zeros. No kernel changes its arguments.
@@ -14,7 +14,7 @@ from blockport.model.kernels.functions import activate, widen
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, state: Tensor | None) -> WithState:
-    """x: [batch, time, channel]; weight: [channel, tap]; state, the last inputs: [batch, tap - 1, channel]."""
+    """x is [batch, time, channel], weight is [channel, tap], and state holds the last tap - 1 steps of x."""
     batch, time, channels = x.shape
     taps = weight.size(1)
     padded = torch.cat([x.new_zeros(batch, taps - 1, channels) if state is None else state, x], 1)
@@ -25,7 +25,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str,
 
 
 def selective_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor | None) -> WithState:
-    """s = exp(dt A) s + dt x B, and y = s C.
+    """Each step computes s = exp(dt A) s + dt x B, and y = s C.
 
     x, dt: [batch, time, channel]; A: [channel, n]; B, C: [batch, time, group, n]; state: [batch, channel, n].
     """
@@ -40,7 +40,7 @@ def selective_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state
 
 
 def ssd_scan(x: Tensor, log_decay: Tensor, B: Tensor, C: Tensor, state: Tensor | None) -> WithState:
-    """S = exp(log_decay) S + x Bᵀ, and y = S C.
+    """Each step computes S = exp(log_decay) S + x Bᵀ, and y = S C.
 
     x: [batch, time, head, p]; log_decay, at most 0: [batch, time, head]; B, C: [batch, time, group, n];
     state: [batch, head, p, n].
@@ -57,7 +57,7 @@ def ssd_scan(x: Tensor, log_decay: Tensor, B: Tensor, C: Tensor, state: Tensor |
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None) -> WithState:
-    """S = exp(log_decay) S, then S += k (beta (v - Sᵀk))ᵀ, and o = Sᵀq.
+    """Each step computes S = exp(log_decay) S, then S += k (beta (v - Sᵀk))ᵀ, and o = Sᵀq.
 
     q, k: [batch, time, head, key]; v: [batch, time, head, value]; log_decay, at most 0: [batch, time, head, key or 1];
     beta: [batch, time, head]; state: [batch, head, key, value].
@@ -75,7 +75,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor,
 def attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, key_mask: Tensor | None, dropout: float
 ) -> Tensor:
-    """Causal attention, in which the queries belong to the last of the keys.
+    """Compute causal attention, in which the queries have the positions of the last keys.
 
     q: [batch, head, time, d]; k, v: [batch, group, key, d]; key_mask, false at padding: [batch, key].
     A token always sees itself, so that the output at padding is finite.
@@ -93,7 +93,7 @@ def attention(
 def experts(
     x: Tensor, chosen: Tensor, weights: Tensor, layer_1: Tensor, layer_2: Tensor, activation: str, gated: bool
 ) -> Tensor:
-    """The weighted sum of each token's experts.
+    """Sum the weighted outputs of each token's experts.
 
     x: [token, hidden]; chosen, weights: [token, k]; layer_1, layer_2: [expert, out, in].
     """

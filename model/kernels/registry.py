@@ -1,5 +1,3 @@
-"""Back ends by name, and the automatic choice for a device."""
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -36,19 +34,19 @@ class _Entry:
     loaded: dict[torch.device, Backend | Exception] = field(default_factory=dict)
 
     def get(self, device: torch.device) -> Backend | Exception:
-        """The back end, or why it cannot run on this device."""
+        """Return the back end, or the reason why it cannot run on this device."""
         if device not in self.loaded:
             try:
                 self.loaded[device] = self.load(device)
             except (Declined, ImportError) as reason:
-                # A copy, since the original's traceback would keep the caller's tensors alive.
+                # The error is copied, since the original's traceback would keep the caller's tensors alive.
                 self.loaded[device] = type(reason)(str(reason))
         return self.loaded[device]
 
 
 def _load_mamba_ssm(device: torch.device) -> Backend:
-    below = _BACKENDS["triton"].get(device)
-    return loaders.load_mamba_ssm(device, below if isinstance(below, Backend) else TORCH)
+    fallback = _BACKENDS["triton"].get(device)
+    return loaders.load_mamba_ssm(device, fallback if isinstance(fallback, Backend) else TORCH)
 
 
 _BACKENDS: dict[str, _Entry] = {
@@ -72,7 +70,7 @@ def backend_names() -> list[str]:
 
 
 def available_backends(device: torch.device | str) -> list[str]:
-    """The back ends that are installed and can run on a device, starting with `reference`."""
+    """List the back ends that can run on a device, starting with `reference`."""
     return [name for name, entry in _BACKENDS.items() if isinstance(entry.get(torch.device(device)), Backend)]
 
 

@@ -1,4 +1,4 @@
-"""The selective scan in plain torch, a few steps at a time so that its states never leave the cache."""
+"""This selective scan takes a few steps at a time, so that its states stay in the processor's cache."""
 
 import math
 

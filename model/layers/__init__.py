@@ -1,1 +1,1 @@
-"""The layers that blocks and mixers are made of."""
+"""Blocks and mixers are built from these layers."""

@@ -1,5 +1,3 @@
-"""A block: a mixer and an MLP, each behind a norm and added to the residual stream."""
-
 from torch import Tensor, nn
 from torch.nn import functional as F
 

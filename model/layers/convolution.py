@@ -1,5 +1,3 @@
-"""The depthwise causal convolution."""
-
 from torch import Tensor, nn
 
 from blockport.model.context import Context

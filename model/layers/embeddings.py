@@ -1,5 +1,3 @@
-"""From token ids to the residual stream."""
-
 from torch import Tensor, nn
 from torch.nn import functional as F
 

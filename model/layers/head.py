@@ -1,5 +1,3 @@
-"""From the residual stream to logits."""
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -18,7 +16,7 @@ class Head(nn.Module):
         self.final_norm = config.normalization.get_layer(hidden_size)
 
     def forward(self, hidden: Tensor, output_weights: Tensor) -> Tensor:
-        """The logits for these rows of the output matrix: all of it, or any part."""
+        """Compute the logits for the given rows of the output matrix, which need not be all of them."""
         logits = F.linear(cast(self.final_norm(hidden), output_weights.dtype), output_weights)
         if self.config.logits_scale_factor != 1:
             logits = logits * self.config.logits_scale_factor

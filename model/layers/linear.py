@@ -1,4 +1,4 @@
-"""Linear layers."""
+from collections.abc import Callable
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,12 +8,14 @@ from blockport.model.kernels.functions import cast
 
 
 class Linear(nn.Module):
-    """Works in the weight's type, so that a wider residual stream or gate can feed it."""
+    """The input is cast to the weight's type, so that a wider residual stream or gate can feed the layer."""
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
         super().__init__()
         self.weight = weight  # [out, in], or [expert, out, in] for a stack, which only the experts kernel applies
         self.bias = bias
+
+    __call__: Callable[[Tensor], Tensor]
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias

@@ -1,5 +1,3 @@
-"""The dense MLP."""
-
 from torch import Tensor, nn
 
 from blockport.model.config.mlp import MLPConfig

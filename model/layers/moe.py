@@ -1,5 +1,3 @@
-"""The mixture of experts, alone or beside a dense MLP."""
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -21,11 +19,11 @@ class MixtureOfExperts(nn.Module):
         self.router_scale = config.router_scale.get_parameter(hidden_size)
         self.router_per_expert_scale = config.router_per_expert_scale.get_parameter(config.experts)
         self.router_selection_bias = config.router_selection_bias.get_parameter(config.routed_experts)
-        size, into, back = config.latent_size or hidden_size, config.latent_input_layer, config.latent_output_layer
+        size, down, up = config.latent_size or hidden_size, config.latent_input_layer, config.latent_output_layer
         self.layer_1 = config.layer_1.get_layer(size, config.first_width, (config.experts,))
         self.layer_2 = config.layer_2.get_layer(config.width, size, (config.experts,))
-        self.latent_in = into.get_layer(hidden_size, size) if into else None
-        self.latent_out = back.get_layer(size, hidden_size) if back else None
+        self.latent_in = down.get_layer(hidden_size, size) if down else None
+        self.latent_out = up.get_layer(size, hidden_size) if up else None
         self.router = config.router.get_layer(hidden_size, config.routed_experts)
         self.router_normalization = optional_norm(config.router_normalization, hidden_size)
         self.pre_norm = optional_norm(config.pre_norm, hidden_size)
@@ -89,19 +87,19 @@ class HybridMoE(nn.Module):
 
 
 def route(config: MoEConfig, logits: Tensor, selection_bias: Tensor | None, training: bool) -> tuple[Tensor, Tensor]:
-    """From logits, [token, expert], to each token's experts and their weights, [token, k]."""
+    """Choose each token's experts and their weights, [token, k], from the router's logits, [token, expert]."""
     sinkhorn = config.routing == "sinkhorn"
     independent = config.routing == "sigmoid" or (sinkhorn and config.experts_per_token == 1)
     scores = logits.sigmoid() if independent else logits.softmax(-1)
     with torch.no_grad():
-        merit = balance(logits) if sinkhorn and training else scores
+        choice = sinkhorn_scores(logits) if sinkhorn and training else scores
         if selection_bias is not None:
-            merit = merit + selection_bias
+            choice = choice + selection_bias
         if config.expert_groups > 1:
-            merit = _within_best_groups(merit, config.expert_groups, config.groups_per_token)
+            choice = _within_best_groups(choice, config.expert_groups, config.groups_per_token)
         # Scores that have rounded to 0 or 1 tie, and then the logits decide.
         order = logits.argsort(dim=-1, descending=True, stable=True)
-        ranks = merit.gather(-1, order).argsort(dim=-1, descending=True, stable=True)
+        ranks = choice.gather(-1, order).argsort(dim=-1, descending=True, stable=True)
         chosen = order.gather(-1, ranks[:, : config.experts_per_token])
     weights = logits.gather(-1, chosen).softmax(-1) if config.routing == "aux_loss" else scores.gather(-1, chosen)
     if config.normalize_weights:
@@ -109,8 +107,8 @@ def route(config: MoEConfig, logits: Tensor, selection_bias: Tensor | None, trai
     return chosen, weights * config.routed_scale
 
 
-def balance(logits: Tensor) -> Tensor:
-    """Sinkhorn's iteration: rescale exp(logits) until every token gives 1 and every expert receives the same."""
+def sinkhorn_scores(logits: Tensor) -> Tensor:
+    """Rescale exp(logits) by Sinkhorn's iteration, until every token gives 1 and every expert receives the same."""
     for _ in range(SINKHORN_ROUNDS):
         logits = logits.log_softmax(0).log_softmax(1)
     return logits.exp()
@@ -125,8 +123,8 @@ def auxiliary_loss(config: MoEConfig, logits: Tensor, chosen: Tensor) -> Tensor:
     return config.auxiliary_loss_coefficient * imbalance + config.z_loss_coefficient * z_loss
 
 
-def _within_best_groups(merit: Tensor, groups: int, kept: int) -> Tensor:
-    grouped = torch.unflatten(merit, 1, (groups, -1))
-    group_merit = grouped.topk(min(2, grouped.size(2))).values.sum(-1)
-    excluded = torch.ones_like(group_merit, dtype=torch.bool).scatter_(1, group_merit.topk(kept).indices, False)
+def _within_best_groups(choice: Tensor, groups: int, kept: int) -> Tensor:
+    grouped = torch.unflatten(choice, 1, (groups, -1))
+    group_scores = grouped.topk(min(2, grouped.size(2))).values.sum(-1)
+    excluded = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, group_scores.topk(kept).indices, False)
     return grouped.masked_fill(excluded[..., None], -torch.inf).flatten(1)

@@ -1,4 +1,4 @@
-"""Norms over the last axis. They work in at least float32 and return their input's type."""
+"""These norms work over the last axis in at least float32, and return their input's type."""
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +44,7 @@ class LayerNorm(nn.Module):
 
 
 def optional_norm(config: NormalizationConfig | None, size: int) -> nn.Module | None:
-    """No module for an absent norm: even an identity has a cost in decoding, and would be recorded."""
+    """Return None for an absent norm, since even an identity would slow decoding and be recorded."""
     return None if config is None or isinstance(config, NoNormalizationConfig) else config.get_layer(size)
 
 

@@ -1,5 +1,3 @@
-"""Rotary position embeddings."""
-
 import torch
 from torch import Tensor
 
@@ -9,14 +7,14 @@ from blockport.model.kernels.functions import cast, widen
 
 
 class Rotary:
-    """Holds no tensors, so that neither a cast of the model nor the meta device can spoil its frequencies."""
+    """It holds no tensors, so that neither a cast of the model nor the meta device can spoil its frequencies."""
 
     def __init__(self, config: RotaryConfig, head_size: int) -> None:
         self.frequencies = tuple(config.frequencies(head_size))
         self.amplitude = config.amplitude
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
-        """x: [batch, time, head, d]."""
+        """Rotate x, which is [batch, time, head, d]."""
         half = len(self.frequencies)
         if not half:
             return x
@@ -27,7 +25,7 @@ class Rotary:
         return y if whole else torch.cat([y, x[..., 2 * half :]], -1)
 
     def _factors(self, context: Context, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """What multiplies each channel, and what multiplies its partner."""
+        """Return the factor for each channel, and the factor for the channel that it is paired with."""
         key = (self.frequencies, self.amplitude, dtype)
         if key not in context.memo:
             frequencies = torch.tensor(self.frequencies, dtype=torch.float64, device=context.positions.device)

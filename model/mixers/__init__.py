@@ -1,1 +1,1 @@
-"""One mixer a file. Each maps (hidden, context) to a tensor shaped like hidden: [batch, time, hidden]."""
+"""Each mixer maps (hidden, context) to a tensor of the same shape as hidden: [batch, time, hidden]."""

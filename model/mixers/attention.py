@@ -1,5 +1,3 @@
-"""Grouped-query attention."""
-
 import torch
 from torch import Tensor, nn
 
@@ -50,5 +48,4 @@ class Attention(nn.Module):
             context.remember(self, cache)
         dropout = config.dropout if self.training else 0.0
         y = context.kernels.attention(q, k, v, config.score_scale, config.window_size, key_mask, dropout)
-        output: Tensor = self.dense(self.attended(y.transpose(1, 2).flatten(2)))
-        return output
+        return self.dense(self.attended(y.transpose(1, 2).flatten(2)))

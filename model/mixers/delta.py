@@ -1,5 +1,3 @@
-"""What the two delta-rule mixers share."""
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -23,9 +21,9 @@ class DeltaRuleMixer(nn.Module):
         self.log_decay, self.scan = Probe(), Probe()
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, gate: Tensor, context: Context) -> Tensor:
-        """q, k: [batch, time, head, key]. The others, and the result, are [batch, time, head x size]."""
+        """q and k are [batch, time, head, key]. The other inputs and the result are [batch, time, head x size]."""
         by_head = (*q.shape[:3], -1)
-        q, k = _unit(q) * q.size(-1) ** -0.5, _unit(k)
+        q, k = _l2_normalize(q) * q.size(-1) ** -0.5, _l2_normalize(k)
         g = self.log_decay(-widen(self.A_log).exp()[:, None] * F.softplus(widen(a) + self.dt_bias).view(by_head))
         o, state = context.kernels.delta_rule(q, k, v.view(by_head), g, widen(b).sigmoid(), context.recall(self))
         context.remember(self, state)
@@ -33,6 +31,6 @@ class DeltaRuleMixer(nn.Module):
         return normed.flatten(2) * activate(widen(gate), self.gate_activation)
 
 
-def _unit(x: Tensor) -> Tensor:
+def _l2_normalize(x: Tensor) -> Tensor:
     x = widen(x)
     return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6)

@@ -1,4 +1,4 @@
-"""The discrete Mamba-2 of Llamba (Bick et al., 2025): the input gives each head's decay, and there is no step size."""
+"""In Llamba's discrete Mamba-2 (Bick et al., 2025), the input gives each head's decay, and there is no step size."""
 
 import torch
 from torch import Tensor, nn
@@ -29,5 +29,4 @@ class DiscreteMamba2(nn.Module):
         B, C = (each.unflatten(2, (self.config.n_qk_heads, -1)) for each in (B, C))
         y, state = context.kernels.ssd_scan(x, self.log_decay(-F.softplus(widen(a))), B, C, context.recall(self))
         context.remember(self, state)
-        output: Tensor = self.out_proj(self.scan(y.addcmul(x, self.D[:, None]).flatten(2)) * F.silu(widen(z)))
-        return output
+        return self.out_proj(self.scan(y.addcmul(x, self.D[:, None]).flatten(2)) * F.silu(widen(z)))

@@ -1,16 +1,17 @@
-"""Gated delta net (Yang, Kautz and Hatamizadeh, 2024)."""
+"""This is the gated delta net of Yang, Kautz and Hatamizadeh (2024)."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from blockport.model.config.delta import GatedDeltaNetConfig
 from blockport.model.context import Context
+from blockport.model.layers.linear import Linear
 from blockport.model.mixers.delta import DeltaRuleMixer
 
 
 class GatedDeltaNet(DeltaRuleMixer):
-    in_proj_qkvz: nn.Module
-    in_proj_ba: nn.Module
-    out_proj: nn.Module
+    in_proj_qkvz: Linear
+    in_proj_ba: Linear
+    out_proj: Linear
 
     def __init__(self, config: GatedDeltaNetConfig, hidden_size: int) -> None:
         super().__init__(config, hidden_size, config.value_heads, 1, config.value_head_dim)
@@ -25,5 +26,4 @@ class GatedDeltaNet(DeltaRuleMixer):
         q, k, v = self.convolution(qkv, context).split(self.widths, -1)
         repeats = config.value_heads // config.key_heads
         q, k = (each.unflatten(2, (config.key_heads, -1)).repeat_interleave(repeats, 2) for each in (q, k))
-        output: Tensor = self.out_proj(self.mix(q, k, v, a, b, z, context))
-        return output
+        return self.out_proj(self.mix(q, k, v, a, b, z, context))

@@ -1,4 +1,4 @@
-"""Mamba 1 (Gu and Dao, 2023), with Jamba's optional norms on the step size, B and C."""
+"""This is Mamba 1 (Gu and Dao, 2023), with Jamba's optional norms on the step size, B and C."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -36,5 +36,4 @@ class Mamba(nn.Module):
         B, C = normalize(self.b_norm, B)[:, :, None], normalize(self.c_norm, C)[:, :, None]
         y, state = context.kernels.selective_scan(x, dt, -widen(self.A_log).exp(), B, C, context.recall(self))
         context.remember(self, state)
-        output: Tensor = self.out_proj(self.scan(y.addcmul(x, self.D)) * F.silu(widen(z)))
-        return output
+        return self.out_proj(self.scan(y.addcmul(x, self.D)) * F.silu(widen(z)))

@@ -1,4 +1,4 @@
-"""Fast-LLM's Mamba 2: a Mamba 1 scan whose B and C come in groups, straight from the input."""
+"""Fast-LLM's Mamba 2 is a Mamba 1 scan whose B and C come in groups, straight from the input."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -41,9 +41,8 @@ class Mamba2(nn.Module):
         dt = self.step_size(F.softplus(dt))
         y, state = context.kernels.selective_scan(x, dt, -widen(self.A_log).exp(), B, C, context.recall(self))
         context.remember(self, state)
-        output: Tensor = self.out_proj(self.scan(y.addcmul(x, self.D)) * F.silu(widen(z)))
-        return output
+        return self.out_proj(self.scan(y.addcmul(x, self.D)) * F.silu(widen(z)))
 
     def _repeat(self, x: Tensor) -> Tensor:
-        """From [batch, time, d_xb] to [batch, time, d_inner / n, n]."""
+        """Repeat the groups of x, from [batch, time, d_xb] to [batch, time, d_inner / state_size, state_size]."""
         return x.reshape(*x.shape[:2], -1, self.config.state_size).repeat_interleave(self.repeats, 2)

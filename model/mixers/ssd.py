@@ -1,4 +1,4 @@
-"""Mamba-2, the state-space dual layer (Dao and Gu, 2024)."""
+"""This is Mamba-2, the state-space dual layer of Dao and Gu (2024)."""
 
 import torch
 from torch import Tensor, nn
@@ -41,5 +41,4 @@ class SSD(nn.Module):
         context.remember(self, state)
         y, gate = self.scan(y.addcmul(x, self.D[:, None]).flatten(2)), F.silu(widen(z))
         y = normalize(self.norm, y) * gate if config.norm_before_gate else normalize(self.norm, y * gate)
-        output: Tensor = self.out_proj(y)
-        return output
+        return self.out_proj(y)

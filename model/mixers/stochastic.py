@@ -1,5 +1,3 @@
-"""Several mixers in one place, of which each pass runs one."""
-
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +14,7 @@ class StochasticMixer(nn.Module):
         self.mixers = nn.ModuleDict()
         for name, mixer in config.mixers.items():
             if hasattr(self.mixers, name):
-                raise ConfigError(f"A mixer cannot be named `{name}`, which is an attribute of torch modules.")
+                raise ConfigError(f"A mixer cannot be named `{name}`, which torch modules reserve. Rename it.")
             self.mixers[name] = mixer.get_layer(hidden_size)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:

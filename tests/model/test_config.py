@@ -39,7 +39,7 @@ def test_errors_give_the_path_and_the_remedy(block, message):
 
 
 def test_an_unknown_block_name_is_refused():
-    with pytest.raises(ConfigError, match="block_pattern: no block is named `aa`; the nearest is `a`"):
+    with pytest.raises(ConfigError, match="block_pattern: no block is named `aa`; try `a`"):
         resolved({"mlp": {}}, block_pattern=["aa"])
 
 

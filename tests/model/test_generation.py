@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from blockport.errors import UsageError
-from blockport.model.cache import SPARE_KEYS, KeyValueCache
+from blockport.model.cache import EXTRA_CAPACITY, KeyValueCache
 from blockport.model.generation import Sampler
 
 BLOCKS = {
@@ -77,15 +77,15 @@ def test_sampling_distribution(options, shares):
 @pytest.mark.parametrize("window", [None, 1, 6])
 @torch.no_grad()
 def test_the_key_value_cache_is_bounded_by_the_window(window):
-    cache, keys, seen = KeyValueCache(window), torch.randn(1, 2, SPARE_KEYS + 100, 3), 0
-    for piece in keys.split([40, *[1] * (SPARE_KEYS + 30), 30], 2):
+    cache, keys, seen = KeyValueCache(window), torch.randn(1, 2, EXTRA_CAPACITY + 100, 3), 0
+    for piece in keys.split([40, *[1] * (EXTRA_CAPACITY + 30), 30], 2):
         first = max(seen - window + 1, 0) if window else 0
         seen += piece.size(2)
         k, v, _ = cache.extend(piece, -piece, None)
         assert torch.equal(k, keys[:, :, first:seen])
         assert torch.equal(v, -k)
         held = max(buffer.untyped_storage().nbytes() for buffer in cache.buffers) / keys[:, :, 0].nbytes
-        assert held <= (2 * window if window else seen + SPARE_KEYS)
+        assert held <= (2 * window if window else seen + EXTRA_CAPACITY)
 
 
 @pytest.mark.parametrize(

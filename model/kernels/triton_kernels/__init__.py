@@ -1,4 +1,4 @@
-"""Our own GPU kernels, forward only. Importing this package imports triton."""
+"""These GPU kernels have no backward pass. Importing this package imports triton."""
 
 from blockport.model.kernels.triton_kernels.chunked import ssd_scan
 from blockport.model.kernels.triton_kernels.convolution import causal_conv

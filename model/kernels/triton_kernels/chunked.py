@@ -1,4 +1,4 @@
-"""The chunked scan in two passes: the state that enters each chunk, and then all chunks' outputs side by side.
+"""The first pass computes the state that enters each chunk, and the second computes all outputs in parallel.
 
 Each decay is the exponential of a sum over just its own steps. A difference of running sums would lose a small decay
 that follows a large one. Products ask for "ieee", since Triton would otherwise round float32 to TF32.

@@ -1,4 +1,4 @@
-"""The causal convolution, with its bias, activation and next state in one launch."""
+"""One launch computes the convolution, its bias, its activation and its next state."""
 
 import torch
 import triton
@@ -65,7 +65,7 @@ def _convolve(
 
     if block == 0:
         for slot in tl.static_range(TAPS - 1):
-            # A place in the old state followed by x. An input shorter than the state leaves some of the old one.
+            # `place` indexes the old state joined to x, since a short input leaves some of the old state.
             place = tl.full((1, 1), slot, tl.int64) + time
             kept = read(x + (place + 1 - TAPS) * x_strides[1], (c < channels) & (place >= TAPS - 1))
             if state is not None:

@@ -1,4 +1,4 @@
-"""The selective scan. Each program walks through time with the states of a few channels in its registers."""
+"""Each program walks through time with the states of a few channels in its registers."""
 
 import torch
 import triton

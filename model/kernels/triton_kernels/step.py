@@ -1,4 +1,4 @@
-"""One decoding step of either scan: a single pass over the state."""
+"""A decoding step of either scan makes a single pass over the state."""
 
 import torch
 import triton
@@ -12,7 +12,7 @@ TILE_VALUES = 1024
 
 
 def step(x: Tensor, rate: Tensor, A: Tensor | None, B: Tensor, C: Tensor, state: Tensor | None) -> WithState:
-    """S = exp(rate A) S + rate x B, or without A, S = exp(rate) S + x B. Then y = S C.
+    """The step computes S = exp(rate A) S + rate x B, or without A, S = exp(rate) S + x B. Then y = S C.
 
     x, rate: [batch, head, p]; A: [head, p, n]; B, C: [batch, group, n]; state: [batch, head, p, n].
     """

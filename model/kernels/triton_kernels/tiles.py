@@ -1,7 +1,6 @@
-"""How the kernels address their tensors, and how they are launched.
+"""Every input of a kernel comes with its strides, so views need no copy.
 
-Every input comes with its strides, so views need no copy. Every index is 64 bits wide, and so is every offset made
-from one. Values are widened to float32 as they are loaded.
+Indices and offsets are 64 bits wide, and values become float32 as they are loaded.
 """
 
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 
 @triton.jit
 def span(block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The indices in this block of an axis."""
+    """Return the indices in this block of an axis."""
     return tl.arange(0, SIZE).to(tl.int64) + block * SIZE
 
 
@@ -24,12 +23,12 @@ def read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 def strided(*tensors: Tensor | None) -> list[object]:
-    """Each tensor and then its strides."""
+    """Follow each tensor with its strides, as the kernels' arguments do."""
     return [part for each in tensors for part in (each, None if each is None else each.stride())]
 
 
 def power_of_two(size: int, least: int = 1, most: int = 2**20) -> int:
-    """The length of a tile that covers `size` if the bounds allow."""
+    """Round `size` up to a power of two within the bounds."""
     return min(max(1 << (size - 1).bit_length(), least), most)
 
 

@@ -24,9 +24,9 @@ def _nothing_loaded(monkeypatch):
 @pytest.fixture
 def install(monkeypatch):
     """One GPU and no packages, until a back end is installed with these kernels in place of the reference's."""
-    trials = loaders._trials
+    trials = loaders._self_test_inputs
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(loaders, "_trials", lambda time, _: trials(time, torch.device("cpu")))
+    monkeypatch.setattr(loaders, "_self_test_inputs", lambda time, _: trials(time, torch.device("cpu")))
     for package in ("triton", "mamba_ssm", "causal_conv1d"):
         monkeypatch.setitem(sys.modules, package, None)
     for module in [each for each in sys.modules if any(f"kernels.{ours}" in each for ours in MODULES.values())]:
