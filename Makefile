@@ -18,7 +18,7 @@ test-faults: $(VENV)/.installed-dev
 	BLOCKPORT_FAULT_JOBS=100 $(BIN)/pytest tests/service/test_faults.py $(ARGS)
 
 test-kernels: install-kernels
-	$(BIN)/pytest tests/model/test_kernels.py tests/model/test_kernels_gpu $(ARGS)
+	$(BIN)/pytest tests/model/kernels $(ARGS)
 
 install-kernels: $(VENV)/.installed-kernels
 

@@ -1,7 +1,4 @@
-"""The same tests run on a GPU, and on the CPU in a process that `test_without_a_gpu.py` starts with the interpreter on.
-
-This folder is not tests/kernels, which transformers would mistake for the `kernels` package.
-"""
+"""The same tests run on a GPU, and on the CPU in a process that `test_interpreter_and_compiler.py` starts."""
 
 import contextlib
 import importlib

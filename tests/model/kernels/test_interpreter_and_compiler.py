@@ -25,7 +25,7 @@ def python(*arguments, **variables):
 def test_parity_in_the_interpreter(package, need):
     need(package)
     selection = "triton" if package == "triton" else "not triton"
-    arguments = [HERE / "test_parity.py", "-q", "-k", selection, "-p", "no:cacheprovider"]
+    arguments = [HERE / "test_gpu_backends.py", "-q", "-k", selection, "-p", "no:cacheprovider"]
     summary = python("-m", "pytest", *arguments, TRITON_INTERPRET="1", PYTEST_ADDOPTS="").splitlines()[-1]
     assert re.match(r"\d+ passed", summary)
     assert "skipped" not in summary
