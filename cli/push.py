@@ -1,6 +1,7 @@
 """`blockport push`."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,10 @@ def push(
     server: options.Server = options.DEFAULT_SERVER,
     message: Annotated[str | None, typer.Option("--message", "-m", help="A note to store with the revision.")] = None,
     code_date: options.CodeDate = None,
+    parent: Annotated[
+        str | None,
+        typer.Option(metavar="REVISION", help="The id that SRC was pulled from. A card edited since is not replaced."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Upload a checkpoint to a server. Run it again to resume."""
@@ -27,7 +32,9 @@ def push(
 
     name, date = ModelName.parse(model), ReadOptions.parse(code_date=code_date).code_date
     with Client(server, os.environ.get(options.TOKEN_VARIABLE)) as client, progress_bars() as progress:
-        done = transfer.push(client, source, name, code_date=date, message=message, progress=progress)
+        done = transfer.push(client, source, name, code_date=date, message=message, parent=parent, progress=progress)
+    if done.kept_card:
+        print(f"note: {name} keeps the card that it had, as README.md.", file=sys.stderr)
     if as_json:
         render.print_json(done.revision)
     else:

@@ -35,6 +35,14 @@ def check(
             print(f"{damage.place}: {damage.problem}", *(f"  {file}" for file in damage.files), sep="\n")
         verdict = f"{len(result.damaged):,} damaged" if result.damaged else "all match their hashes"
         print(f"Read {result.blobs:,} stored files, {display.size(result.bytes)}: {verdict}.")
+        if result.damaged:
+            print("To mend them, upload the same files again or restore them from a backup.")
+        if result.strays:
+            print("The database does not know these stored files:", *(f"  {each}" for each in result.strays), sep="\n")
+            print(
+                "A running server soon removes what a crash has left. Delete any that stay, unless the database was "
+                "restored from an older backup: then restore a newer one."
+            )
     if result.damaged:
         raise typer.Exit(EXIT_FAILED)
 

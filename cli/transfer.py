@@ -18,7 +18,7 @@ from blockport.converters.disk import EagerWriter, sync
 from blockport.converters.options import Progress
 from blockport.errors import CheckpointError, OutputError, UsageError
 from blockport.service.storage.blobs import BLOCK_SIZE, gather
-from blockport.service.zoo.names import ModelName, clean_path
+from blockport.service.zoo.names import CARD, REVISION_ID, ModelName, clean_path
 from blockport.service.zoo.schemas import MAX_MESSAGE, CommitRequest, Content, File, MissingFile, MissingPart, Revision
 
 _THREADS = 4
@@ -31,6 +31,8 @@ class Transfer:
     revision: Revision
     moved: int
     """The bytes that crossed the network."""
+    kept_card: bool = False
+    """Whether a pushed revision has the model's card, and not one from the folder."""
 
 
 class _Meter:
@@ -44,7 +46,7 @@ class _Meter:
 
     def add(self, count: int, *, moved: bool = True) -> None:
         if self.abandoned:
-            raise TransferError("The transfer was stopped.")
+            raise TransferError("The transfer was stopped. Run again to resume.")
         with self._lock:
             self.done += count
             self.moved += count if moved else 0
@@ -68,16 +70,23 @@ def push(
     *,
     code_date: datetime.date | None = None,
     message: str | None = None,
+    parent: str | None = None,
     only: Collection[Path] | None = None,
     progress: Progress | None = None,
 ) -> Transfer:
     """Make the checkpoint in `folder` the model's newest revision: all its files, or `only` these."""
     if message is not None and (len(message) > MAX_MESSAGE or not message.replace("\n", "").isprintable()):
-        raise UsageError(f"A message has at most {MAX_MESSAGE:,} printable characters.")
+        raise UsageError(f"A message has at most {MAX_MESSAGE:,} printable characters. Shorten or reword it.")
+    if parent is not None and not REVISION_ID.fullmatch(parent):
+        raise UsageError(f"{parent!r} is not a revision id. Give the 40 hex digits that `blockport pull` printed.")
     try:
+        if folder.is_file():
+            raise CheckpointError(
+                f"{folder} is a file. Name the checkpoint's folder; if this is an archive, unpack it."
+            )
         paths = dict(_walk(folder, folder) if only is None else _named(folder, only))
         if not paths:
-            raise CheckpointError(f"{folder}: expected a checkpoint, found no files.")
+            raise CheckpointError(f"{folder}: expected a checkpoint, found no files. Name the checkpoint's folder.")
         client.begin_uploads(model, [])  # A wrong address or token should show before a terabyte is hashed.
         contents = _hash_all(paths, progress)
         sources = {contents[name].sha256: path for name, path in paths.items()}
@@ -85,9 +94,16 @@ def push(
         meter = _Meter(progress, "uploading", sum(content.size for content in distinct))
         client.persist(partial(_upload_missing, client, model, distinct, sources, meter), lambda: meter.done)
     except OSError as error:
-        raise CheckpointError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
+        raise CheckpointError(
+            f"Cannot read {error.filename or folder}: {error.strerror}. Check the path and its permissions."
+        ) from None
     files = {name: content.sha256 for name, content in contents.items()}
-    return Transfer(client.commit(model, CommitRequest(files=files, code_date=code_date, message=message)), meter.moved)
+    request = CommitRequest(files=files, code_date=code_date, message=message)
+    if parent is not None:  # An older server refuses a field that it does not know, even a null one.
+        request.parent = parent
+    revision = client.commit(model, request)
+    kept_card = any(file.path == CARD and file.sha256 != files.get(CARD) for file in revision.files)
+    return Transfer(revision, meter.moved, kept_card)
 
 
 def _walk(root: Path, folder: Path) -> Iterator[tuple[str, Path]]:
@@ -104,7 +120,10 @@ def _walk(root: Path, folder: Path) -> Iterator[tuple[str, Path]]:
 def _named(root: Path, paths: Collection[Path]) -> Iterator[tuple[str, Path]]:
     for path in paths:
         if not path.is_file():
-            raise CheckpointError(f"{path}: expected a file, found a special file or a link to a folder or to nothing.")
+            raise CheckpointError(
+                f"{path}: expected a file, found a special file or a link to a folder or to nothing. "
+                "Replace it with what it stands for, or move it out of the folder."
+            )
         if name := clean_path(path.relative_to(root).as_posix()):
             yield name, path
 
@@ -160,7 +179,9 @@ def _read(path: Path, part: MissingPart, meter: _Meter) -> Iterator[bytes]:
         file.seek(part.offset)
         while left:
             if not (block := file.read(min(left, BLOCK_SIZE))):
-                raise CheckpointError(f"{path} has changed while it was being sent.")
+                raise CheckpointError(
+                    f"{path} has changed while it was being sent. Run again once nothing writes to it."
+                )
             left -= len(block)
             yield block
             meter.add(len(block))
@@ -173,7 +194,7 @@ def pull(
     revision = client.revision(reference)
     for file in revision.files:
         if clean_path(file.path) != file.path:
-            raise UsageError(f"The server named a file {file.path!r}, which no revision can have.")
+            raise UsageError(f"The server named a file {file.path!r}, which no revision can have. Check --server.")
     try:
         there = {file.path: folder / file.path for file in revision.files if os.path.lexists(folder / file.path)}
         hashes = _hash_all({name: path for name, path in there.items() if path.is_file()}, progress)
@@ -194,7 +215,10 @@ def pull(
         shutil.rmtree(waiting)
         sync(folder)
     except OSError as error:
-        raise OutputError(f"Cannot write {error.filename2 or error.filename or folder}: {error.strerror}.") from None
+        raise OutputError(
+            f"Cannot write {error.filename2 or error.filename or folder}: {error.strerror}. "
+            "Correct that and run again to resume, or pull into another folder."
+        ) from None
     return Transfer(revision, meter.moved)
 
 

@@ -79,7 +79,7 @@ def _pull(request: Request, loop: asyncio.AbstractEventLoop) -> Generator[bytes,
             pending = asyncio.run_coroutine_threadsafe(receive(), loop)
             yield from blocks
     except ClientDisconnect:
-        raise UploadError("The connection closed before the upload was complete.") from None
+        raise UploadError("The connection closed before the upload was complete. Send it again.") from None
     finally:
         pending.cancel()
 

@@ -54,9 +54,10 @@ class Limits(BaseModel):
 
     def exceeded(self, limit: Limit, where: str = "") -> TooLargeError | QueueFullError:
         kind = QueueFullError if limit == "max_queued_jobs" else TooLargeError
+        advice = "Wait for some to end" if limit == "max_queued_jobs" else "Send less"
         return kind(
             f"{where}{': ' if where else ''}This server takes at most {getattr(self, limit):,} {_UNITS[limit]} "
-            f"(BLOCKPORT_{limit.upper()})."
+            f"(BLOCKPORT_{limit.upper()}). {advice}, or ask its operator to raise the limit."
         )
 
     def check_documents(self, folder: Path) -> None:

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from blockport.errors import BlockportError
 from blockport.service.logs import labelled
 
 _HEADER = "X-Request-ID"
@@ -59,10 +60,21 @@ class Traffic:
         with labelled(request_id=request_id):
             try:
                 await self._app(scope, counted_receive, counted_send)
-            except Exception:  # It has been answered with a 500, or else uvicorn drops the connection.
-                _logger.exception("The request failed")
+            except Exception as error:  # It has been answered with a 500, or else uvicorn drops the connection.
+                if refusal := _late_refusal(error):
+                    _logger.warning("The response was cut short: %s", refusal)
+                else:
+                    _logger.exception("The request failed")
             finally:
                 _record(scope, status, time.perf_counter() - started)
+
+
+def _late_refusal(error: BaseException) -> str | None:
+    """Find the message of a refusal that came after a streamed response had begun, as Starlette wraps it."""
+    if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        return _late_refusal(error.exceptions[0])
+    cause = error.__cause__ if isinstance(error, RuntimeError) else error
+    return str(cause) if isinstance(cause, BlockportError) else None
 
 
 def _record(scope: Scope, status: int, seconds: float) -> None:

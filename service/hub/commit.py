@@ -76,14 +76,17 @@ class _Changes:
 
     def apply(self, newest: str | None, files: dict[str, Blob]) -> dict[str, Blob]:
         if self.header.parent and not (newest or EMPTY).startswith(self.header.parent.lower()):
-            raise ConflictError(f"The model has changed: its newest revision is {newest}, not the given parent.")
+            raise ConflictError(
+                f"The model has changed: its newest revision is {newest}, not the given parent. "
+                "Merge your changes with that revision, and commit with it as the parent."
+            )
         for path, change in self.steps:
             if isinstance(change, Blob):
                 files[path] = change
                 continue
             doomed = {path} if change == "deletedFile" else {each for each in files if each.startswith(f"{path}/")}
             if not doomed & files.keys():
-                raise NoFileError(f"There is no {path!r} to delete.")
+                raise NoFileError(f"There is no {path!r} to delete. Leave it out of the commit.")
             for each in doomed:
                 del files[each]
         return files
@@ -120,7 +123,9 @@ def _read_lines(zoo: Zoo, body: Iterator[bytes]) -> Iterator[_Line]:
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"])) or "the line"
-            raise UploadError(f"A line of the commit is malformed, at {place}: {first['msg']:.200}.") from None
+            raise UploadError(
+                f"A line of the commit is malformed, at {place}: {first['msg']:.200}. Commit with huggingface_hub."
+            ) from None
 
 
 def _uploaded(zoo: Zoo, caller: Caller, model: ModelName, path: str, sha256: str) -> Blob:

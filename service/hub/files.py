@@ -65,7 +65,7 @@ class Snapshot:
     def tree(self, folder: str, *, recursive: bool) -> list[Json]:
         entries, folder = self.entries(), folder.strip("/")
         if folder and entries.get(folder, {}).get("type") != "directory":
-            raise NoFileError(f"The revision has no folder {folder!r}.")
+            raise NoFileError(f"The revision has no folder {folder!r}. Choose one from its list of files.")
         prefix = folder and f"{folder}/"
         return [
             entry
@@ -85,7 +85,7 @@ def locate(zoo: Zoo, model: ModelName, revision: str, path: str) -> tuple[str, H
     with zoo.data.database.read() as session:
         row = _find(session, model, revision)
         if row is None:
-            raise NoFileError(f"{model} has no files yet.")
+            raise NoFileError(f"{model} has no files yet. Upload some first.")
         return row.id, _file(find_file(session, row, path))
 
 

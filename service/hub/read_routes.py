@@ -90,7 +90,7 @@ def list_repos(
 @router.get(REPO + "/revision/{revision:path}")
 def get_repo(zoo: TheZoo, model: Name, revision: str = MAIN) -> Json:
     found = snapshot(zoo, model, revision)
-    summary = None if found.commit == EMPTY else zoo.revision(model, found.commit)
+    summary = None if found.commit == EMPTY else zoo.summary(model, found.commit)
     return _info(zoo.model(model), summary) | {"siblings": [file.sibling() for file in found.files]}
 
 

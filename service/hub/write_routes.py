@@ -79,7 +79,7 @@ def create_repo(zoo: TheZoo, caller: TheCaller, endpoint: Endpoint, repo: Repo, 
     if curation.create_model(zoo, model):
         return answer
     response.status_code = 409
-    return answer | {"error": f"The model {model} already exists."}
+    return answer | {"error": f"The model {model} already exists. Pass `exist_ok=True`, or choose another name."}
 
 
 @router.delete("/api/repos/delete")

@@ -14,7 +14,7 @@ from typing import Self
 
 from blockport.service.bodies import as_file
 from blockport.service.errors import TooLargeError, UploadError
-from blockport.service.hub.xet_format import Segment, chunk_offsets, read_chunk, read_shard
+from blockport.service.hub.xet_format import WITHOUT_XET, Segment, chunk_offsets, read_chunk, read_shard, unusable
 from blockport.service.storage.blobs import Blob
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.names import ModelName
@@ -50,7 +50,7 @@ class Session:
             zoo.limits.check("max_files", count)
             zoo.limits.check("max_unpacked_size", sum(segment.size for segment in segments))
             if not xorbs.issuperset(segment.xorb for segment in segments):
-                raise UploadError("The Xet shard refers to a xorb that has not been sent.")
+                raise unusable("The Xet shard refers to a xorb that has not been sent.")
             zoo.data.parts.put(self.name, _FILE + sha256, [json.dumps(segments).encode()])
         for _ in blocks:
             pass
@@ -85,7 +85,7 @@ class Session:
                         break
                     yield chunk
             if left:
-                raise UploadError("A file's chunks do not have the size that the Xet shard gives.")
+                raise unusable("A file's chunks do not have the size that the Xet shard gives.")
 
 
 def _prefix(model: ModelName) -> str:
@@ -96,5 +96,5 @@ def _bounded(body: Iterable[bytes]) -> Iterator[bytes]:
     size = 0
     for block in body:
         if (size := size + len(block)) > _MAX_BODY_SIZE:
-            raise TooLargeError(f"A xorb or a Xet shard may have at most {_MAX_BODY_SIZE:,} bytes.")
+            raise TooLargeError(f"A xorb or a Xet shard may have at most {_MAX_BODY_SIZE:,} bytes. {WITHOUT_XET}")
         yield block

@@ -12,6 +12,8 @@ import lz4.frame
 
 from blockport.service.errors import UploadError
 
+WITHOUT_XET = "Upload again with HF_HUB_DISABLE_XET=1."
+
 _RECORD_SIZE = 48
 _SHARD_TAG = b"HFRepoMetaData"
 _BOOKEND = b"\xff" * 32
@@ -31,22 +33,26 @@ class Segment(NamedTuple):
     end_chunk: int
 
 
+def unusable(cause: str) -> UploadError:
+    return UploadError(f"{cause} {WITHOUT_XET}")
+
+
 def read_shard(shard: IO[bytes]) -> Iterator[tuple[str, list[Segment]]]:
     """Each file's sha256 and segments. The rest of a shard serves deduplication, and is left unread."""
 
     def record() -> bytes:
         if len(data := shard.read(_RECORD_SIZE)) < _RECORD_SIZE:
-            raise UploadError("The Xet shard is cut short.")
+            raise unusable("The Xet shard is cut short.")
         return data
 
     if not record().startswith(_SHARD_TAG):
-        raise UploadError("The body is not a Xet shard.")
+        raise unusable("The body is not a Xet shard.")
     while True:
         file_hash, flags, count = _FILE.unpack(record())
         if file_hash == _BOOKEND:
             return
         if not flags & _HAS_SHA256:
-            raise UploadError("A file in the Xet shard has no sha256.")
+            raise unusable("A file in the Xet shard has no sha256.")
         segments = [Segment(_hex(xorb), *rest) for xorb, *rest in (_SEGMENT.unpack(record()) for _ in range(count))]
         for _ in range(count if flags & _HAS_VERIFICATION else 0):
             record()
@@ -63,7 +69,7 @@ def chunk_offsets(xorb: IO[bytes]) -> list[int]:
     # A chunk's header starts with its version, 0. Anything else is the xorb's footer.
     while len(header := xorb.read(_CHUNK_HEADER_SIZE)) == _CHUNK_HEADER_SIZE and header[0] == 0:
         if len(offsets) == _MAX_CHUNKS:
-            raise UploadError(f"A xorb has more than {_MAX_CHUNKS:,} chunks.")
+            raise unusable(f"A xorb has more than {_MAX_CHUNKS:,} chunks.")
         offsets.append(xorb.tell() - _CHUNK_HEADER_SIZE)
         xorb.seek(int.from_bytes(header[1:4], "little"), os.SEEK_CUR)
     return offsets
@@ -78,11 +84,11 @@ def read_chunk(xorb: IO[bytes], offset: int) -> bytes:
         try:
             data = lz4.frame.LZ4FrameDecompressor().decompress(data, max_length=size + 1)
         except RuntimeError:
-            raise UploadError("A chunk of a xorb is not valid LZ4.") from None
+            raise unusable("A chunk of a xorb is not valid LZ4.") from None
     elif scheme != _RAW:
-        raise UploadError(f"A chunk of a xorb has the unknown compression {scheme}. Set HF_HUB_DISABLE_XET=1.")
+        raise unusable(f"A chunk of a xorb has the unknown compression {scheme}.")
     if len(data) != size:
-        raise UploadError("A chunk of a xorb does not have the size that its header gives.")
+        raise unusable("A chunk of a xorb does not have the size that its header gives.")
     return _ungroup(data) if scheme == _GROUPED_LZ4 else data
 
 

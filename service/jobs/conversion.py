@@ -22,8 +22,8 @@ from blockport.service.jobs.run import Publish, Run
 from blockport.service.jobs.schemas import ConversionResult
 from blockport.service.jobs.shards import finished_shards, keep_shard
 from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest
-from blockport.service.zoo.names import ModelName, parse_reference
-from blockport.service.zoo.publishing import Derivation, Draft, ensure_model, publish, publish_copy
+from blockport.service.zoo.names import CARD, ModelName, parse_reference
+from blockport.service.zoo.publishing import Derivation, Draft, ensure_model, has_own_card, publish, publish_copy
 from blockport.service.zoo.schemas import Revision
 from blockport.service.zoo.tables import ModelRow, RevisionRow
 
@@ -106,11 +106,14 @@ def reuse(
     row = _find_output(session, caller, destination, recipe)
     if row is None:
         return None
+    wrote_a_card = CARD in _result(describe_revision(row)).report.files
     if row.model.key != destination.key:
+        if wrote_a_card and has_own_card(session, row):  # That model's card has taken the place of the output's.
+            return None
         ensure_model(session, destination)  # An equal request may hold this lock, to make the same copy.
         row = _find_output(session, caller, destination, recipe) or row
     if row.model.key != destination.key:
-        return _result(publish_copy(zoo, session, row, destination)), []
+        return _result(publish_copy(zoo, session, row, destination, with_card=wrote_a_card)), []
     behind = f"{row.reference} is the output of this conversion. `main` stays at the model's newer revision."
     return _result(describe_revision(row)), [] if row is find_newest(session, destination) else [behind]
 

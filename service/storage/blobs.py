@@ -48,6 +48,9 @@ class BlobStore(Protocol):
     def read(self, blob: Blob, start: int, end: int) -> Iterator[bytes]:
         """Raises UnavailableError where bytes are missing."""
 
+    def places(self) -> Iterator[str]:
+        """List the path or the key of every blob that is really there, perhaps more than once."""
+
 
 class PartStore(Protocol):
     """Where unfinished uploads wait, for any process to go on with. An upload is a set of named pieces."""

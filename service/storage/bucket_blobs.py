@@ -58,3 +58,6 @@ class BucketBlobs:
 
     def read(self, blob: Blob, start: int, end: int) -> Iterator[bytes]:
         return self.locate(blob).stream(start, end)
+
+    def places(self) -> Iterator[str]:
+        return (path.rpartition("/")[0] for path, _ in self.bucket.objects("blobs"))

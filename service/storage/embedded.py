@@ -8,46 +8,56 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from sqlalchemy import delete
+from sqlalchemy import delete, select
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import Session
 
 from blockport.converters.disk import sync
 from blockport.errors import UnavailableError, UsageError
-from blockport.service.database import Database
+from blockport.service.database import Database, batches
 from blockport.service.presence import Presence, ProcessRow
 from blockport.service.storage.base import Discard, Storage
 from blockport.service.storage.blobs import Blob, StagedBlob
 from blockport.service.storage.file_blobs import FileBlobs
 from blockport.service.storage.file_parts import FileParts
+from blockport.service.storage.journal import Journal
+from blockport.service.zoo.tables import BlobRow
 
 DATABASE_FILE = "blockport.db"
 BLOBS_FOLDER = "blobs"
+_ELSEWHERE = "Correct that, or use another --data-dir."
 
 
 @dataclass(frozen=True)
 class DataDir(Storage):
     blobs: FileBlobs
+    journal: Journal
 
     def adopt(self, session: Session, blobs: Collection[StagedBlob], replaced: Collection[Blob]) -> None:
-        self.blobs.add(blobs, {blob.sha256 for blob in replaced})
+        hashes = {blob.sha256 for blob in blobs}
+        self.journal.record([sha256 for sha256 in hashes if not self.blobs.has(sha256)], "in")
+        # A file that is on its way out may have been damaged, and the row that said so is gone.
+        self.blobs.add(blobs, {*(blob.sha256 for blob in replaced), *filter(self.journal.is_leaving, hashes)})
 
     @contextmanager
     def discarding(self) -> Iterator[Discard]:
-        # A file must be gone before the commit, or it could be taken for the same content that is stored again.
-        def discard(_: Session, blobs: Collection[Blob]) -> None:
-            for blob in blobs:
-                self.blobs.remove(blob, trash.root)
-
-        with self.workspace() as trash:
-            yield discard
+        yield lambda _, blobs: self.journal.record([blob.sha256 for blob in blobs], "out")
+        self.tidy()
 
     def tidy(self) -> None:
-        """Opening the folder has done it."""
+        """Remove the journal's files that have no row."""
+        for batch in batches(self.journal.hashes()):
+            # The write lock keeps out anyone who is storing the same content. The space is freed after it.
+            with self.workspace() as trash, self.database.write() as session:
+                kept = set(session.scalars(select(BlobRow.sha256).where(BlobRow.sha256.in_(batch))))
+                for sha256 in batch:
+                    if sha256 not in kept:
+                        self.blobs.remove(sha256, trash.root)
+                    self.journal.forget(sha256)
 
     def probe(self) -> None:
         if not all(os.access(folder, os.W_OK) for folder in (self.blobs.root, self.scratch)):
-            raise UnavailableError("The data directory cannot be written.")
+            raise UnavailableError("The data directory cannot be written. Check its permissions and its mount.")
 
 
 @contextmanager
@@ -61,11 +71,15 @@ def open_data_dir(path: Path) -> Iterator[DataDir]:
                 f"The data directory {path} is in use by another blockport server. Stop it, or use another --data-dir."
             ) from None
         except FileExistsError as error:
-            raise UsageError(f"Cannot use {path} as the data directory: {error.filename} is not a folder.") from None
+            raise UsageError(
+                f"Cannot use {path} as the data directory: {error.filename} is not a folder. {_ELSEWHERE}"
+            ) from None
         except OSError as error:
-            raise UsageError(f"Cannot use {path} as the data directory: {error.strerror}.") from None
+            raise UsageError(f"Cannot use {path} as the data directory: {error.strerror}. {_ELSEWHERE}") from None
         except DatabaseError as error:
-            raise UsageError(f"Cannot use the database in {path}: {error.orig}.") from None
+            raise UsageError(
+                f"Cannot use the database in {path}: {error.orig}. Restore it from a backup, or use another --data-dir."
+            ) from None
         yield data
 
 
@@ -89,12 +103,15 @@ def open_data_dir_database(path: Path, *, create: bool) -> Iterator[Database]:
 
 def require_data_dir(path: Path) -> None:
     if not os.path.isfile(path.expanduser() / DATABASE_FILE):  # noqa: PTH113 - Path.is_file raises if it may not look
-        raise UsageError(f"{path} is not a data directory of blockport: it has no {DATABASE_FILE}.")
+        raise UsageError(
+            f"{path} is not a data directory of blockport: it has no {DATABASE_FILE}. "
+            "Name the folder that `blockport serve` uses."
+        )
 
 
 def _open(root: Path, stack: ExitStack) -> DataDir:
-    database_file, blobs, uploads, scratch = (
-        root / name for name in (DATABASE_FILE, BLOBS_FOLDER, "uploads", "scratch")
+    database_file, blobs, uploads, scratch, journal = (
+        root / name for name in (DATABASE_FILE, BLOBS_FOLDER, "uploads", "scratch", "blob-journal")
     )
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     for folder in (blobs, uploads, scratch):
@@ -117,5 +134,9 @@ def _open(root: Path, stack: ExitStack) -> DataDir:
     scratch.mkdir()
     blobs.mkdir(exist_ok=True)
     uploads.mkdir(exist_ok=True)
+    journal.mkdir(exist_ok=True)
     sync(root)
-    return DataDir(database, FileBlobs(blobs), FileParts(uploads), scratch, Presence(database, alone=True))
+    presence = Presence(database, alone=True)
+    data = DataDir(database, FileBlobs(blobs), FileParts(uploads), scratch, presence, Journal(journal))
+    data.tidy()
+    return data

@@ -70,7 +70,7 @@ class FileBlobs:
     def locate(self, blob: Blob) -> Path:
         if isinstance(blob, StagedBlob) and blob.path is not None:
             return blob.path
-        return self._home(blob)
+        return self._home(blob.sha256)
 
     def read(self, blob: Blob, start: int, end: int) -> Iterator[bytes]:
         with suppress(FileNotFoundError), self.locate(blob).open("rb") as file:
@@ -85,7 +85,7 @@ class FileBlobs:
         """Move staged files in. A blob is there whole or not at all."""
         folders = {self.root}
         for blob in blobs:
-            path = self._home(blob)
+            path = self._home(blob.sha256)
             folders.add(path.parent)
             # A transaction that is tried again finds some of its files moved already.
             if self.locate(blob).exists() if blob.sha256 in replacing else not path.exists():
@@ -95,13 +95,19 @@ class FileBlobs:
         for folder in folders:
             sync(folder)
 
-    def remove(self, blob: Blob, trash: Path) -> None:
+    def remove(self, sha256: str, trash: Path) -> None:
         """Moving a large file is quick, where freeing it is not."""
         with suppress(FileNotFoundError):
-            self._home(blob).rename(trash / blob.sha256)
+            self._home(sha256).rename(trash / sha256)
 
-    def _home(self, blob: Blob) -> Path:
-        return self.root / blob.sha256[:2] / blob.sha256
+    def places(self) -> Iterator[str]:
+        return (str(path) for path in self.root.glob("*/*"))
+
+    def has(self, sha256: str) -> bool:
+        return self._home(sha256).exists()
+
+    def _home(self, sha256: str) -> Path:
+        return self.root / sha256[:2] / sha256
 
 
 def _new_path(area: Path) -> Path:

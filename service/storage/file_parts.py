@@ -45,6 +45,8 @@ class FileParts:
     @contextmanager
     def finish(self, upload: str, area: Path) -> Iterator[StagedBlob]:
         path = self.root / upload / _CONTENT
+        if not path.exists():  # A process died after it had moved the content, and the parts only seem to be there.
+            self.discard(upload)
         with _unless_ended(), path.open("rb") as file, _locked(file, path, fcntl.LOCK_EX):
             blob = staged_at(path)
             try:

@@ -64,9 +64,9 @@ class Fleet(Storage):
 
     def probe(self) -> None:
         if replace(self.areas.bucket, patient=False).get(_MARKER) is None:
-            raise UnavailableError(f"The bucket has lost its {_MARKER}.")
+            raise UnavailableError(f"The bucket has lost its {_MARKER}. Restore the bucket from a backup.")
         if not os.access(self.scratch, os.W_OK):
-            raise UnavailableError("The data directory cannot be written.")
+            raise UnavailableError("The data directory cannot be written. Check its permissions and its mount.")
 
 
 @contextmanager
@@ -76,7 +76,10 @@ def open_fleet_database(settings: Settings) -> Iterator[Database]:
             database.migrate()
         except DBAPIError as error:
             cause = " ".join(str(error.orig).partition("\n")[0].split())
-            raise UsageError(f"Cannot use the database of BLOCKPORT_DATABASE_URL, {database}: {cause}.") from None
+            raise UsageError(
+                f"Cannot use the database of BLOCKPORT_DATABASE_URL, {database}: {cause}. "
+                "Check that URL and the password, and that Postgres is running."
+            ) from None
         yield database
 
 
@@ -132,7 +135,10 @@ def _own_scratch(parent: Path, name: str) -> Iterator[Path]:
                 (parent / name).mkdir()
                 stack.enter_context(_locked(parent / name, fcntl.LOCK_EX))
         except OSError as error:
-            raise UsageError(f"Cannot use {parent.parent} as the data directory: {error.strerror}.") from None
+            raise UsageError(
+                f"Cannot use {parent.parent} as the data directory: {error.strerror}. "
+                "Correct that, or use another --data-dir."
+            ) from None
         stack.callback(shutil.rmtree, parent / name, ignore_errors=True)
         yield parent / name
 

@@ -51,7 +51,7 @@ def move(source: Storage, fleet: Storage, progress: Progress) -> tuple[int, int]
 
 def _require_unused(session: Session) -> None:
     if any(session.scalar(select(table).limit(1)) for table in (ModelRow, JobRow)):
-        raise UsageError("The fleet's database already has models or jobs. A zoo can be moved only into a new one.")
+        raise UsageError("The fleet's database already has models or jobs. Move the zoo into a new, empty database.")
     if session.scalar(alive(session).where(ProcessRow.role != "move").limit(1)):
         raise UsageError("A server or a worker is using the fleet's database. Stop them until the move has ended.")
 
@@ -63,7 +63,7 @@ def _copy_blob(source: Storage, fleet: Storage, blob: Blob) -> int:
     with fleet.staging() as workspace:
         copy = workspace.stage(source.blobs.read(blob, 0, blob.size))
         if copy.sha256 != blob.sha256:
-            raise CheckpointError(f"The blob {blob.sha256} is damaged. `blockport storage check` tells what uses it.")
+            raise CheckpointError(f"The blob {blob.sha256} is damaged. Run `blockport storage check` to mend it.")
         with fleet.database.write() as session:
             retention.hold(session, _HOLDER, retention.store(session, fleet, [copy]), int(_HOLD.total_seconds()))
     return blob.size

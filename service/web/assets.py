@@ -35,6 +35,6 @@ def url(asset: str) -> str:
 @Access(public=True)
 def get_asset(asset: str) -> Response:
     if asset not in _FOLDERS:
-        raise NotFoundError(f"The pages have no file {asset!r}.")
+        raise NotFoundError(f"The pages have no file {asset!r}. Reload the page.")
     headers = {"Cache-Control": "public, max-age=31536000, immutable", "X-Content-Type-Options": "nosniff"}
     return Response((_FOLDERS[asset] / asset).read_bytes(), 200, headers, _MEDIA_TYPES[asset.rpartition(".")[2]])

@@ -1,14 +1,15 @@
 """The forms that edit a card, set a tag and delete a model."""
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from blockport.errors import UsageError
 from blockport.service.access.guard import Access
+from blockport.service.errors import ConflictError
 from blockport.service.web.filters import model_url
 from blockport.service.web.model_pages import PREFIX
-from blockport.service.web.rendering import Fields, redirect
+from blockport.service.web.rendering import Fields, redirect, refused
 from blockport.service.zoo import curation
-from blockport.service.zoo.cards import write_card
+from blockport.service.zoo.cards import read_card, write_card
 from blockport.service.zoo.names import MAIN
 from blockport.service.zoo.routes import Name, TheZoo
 
@@ -16,8 +17,17 @@ router = APIRouter(prefix=PREFIX)
 
 
 @router.post("/card")
-def submit_card(zoo: TheZoo, model: Name, fields: Fields) -> Response:
-    write_card(zoo, model, fields.get("card", "").encode())
+def submit_card(request: Request, zoo: TheZoo, model: Name, fields: Fields) -> Response:
+    text = fields.get("card", "")
+    try:
+        write_card(zoo, model, text.encode(), fields.get("parent"))
+    except ConflictError:
+        newest = zoo.revision(model, MAIN)
+        error = ConflictError(
+            "Someone else changed the card while you were editing it, so yours was not saved. "
+            "Merge their changes into your text, and save again."
+        )
+        return refused(request, "card_conflict.html", error, newest=newest, theirs=read_card(zoo, newest), yours=text)
     return redirect(model_url(str(model)))
 
 

@@ -87,7 +87,7 @@ def show_report(request: Request, view: TheView, number: Annotated[int | None, Q
     reports = view.revision.reports
     number = number or len(reports)
     if number > len(reports):
-        raise NotFoundError(f"This revision of {view.model.id} has no report {number}.")
+        raise NotFoundError(f"This revision of {view.model.id} has no report {number}. Choose one on its Report tab.")
     report = reports[number - 1].report if reports else None
     return render(request, "model_report.html", view=view, number=number, report=report, plots=plots_of(report))
 

@@ -82,7 +82,7 @@ async def _fields(request: Request) -> dict[str, str]:
     try:
         pairs = parse_qsl((await request.body()).decode(errors="replace"), max_num_fields=_MAX_FIELDS)
     except ValueError:
-        raise UsageError(f"A form has at most {_MAX_FIELDS} fields.") from None
+        raise UsageError(f"A form has at most {_MAX_FIELDS} fields. Send fewer.") from None
     return {name: value.replace("\r\n", "\n") for name, value in pairs if value.strip()}
 
 

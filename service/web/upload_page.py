@@ -60,7 +60,7 @@ def add_example(zoo: TheZoo, caller: TheCaller) -> Response:
 def _receive(zoo: Zoo, caller: Caller, form: Iterator[Part]) -> Revision:
     first = next(form, None)
     if first is None or first.field != "model":
-        raise UploadError("The form must begin with the field `model`.")
+        raise UploadError("The form must begin with the field `model`. Send that before the files.")
     model = ModelName.parse(as_file(first.content).read(_MAX_NAME).decode(errors="replace").strip())
     caller.require("write", model.owner)
     # A file input that was left empty is sent as a file without a name.

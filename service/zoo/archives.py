@@ -27,6 +27,23 @@ AddFile = Callable[[str, Iterable[bytes]], None]
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_OTHER_SUFFIXES = (
+    ".7z",
+    ".rar",
+    ".zst",
+    ".tzst",
+    ".lz4",
+    ".lzma",
+    ".gz",
+    ".bz2",
+    ".xz",
+    ".tbz2",
+    ".txz",
+    ".cab",
+    ".iso",
+)
+_OTHER_MAGIC = (b"7z\xbc\xaf\x27\x1c", b"Rar!\x1a\x07", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")
+_REPACK = f"Send the checkpoint's files themselves, or pack them as one of {', '.join(_SUFFIXES)}."
 _DAMAGE = (
     tarfile.TarError,
     zipfile.BadZipFile,
@@ -56,6 +73,14 @@ def is_archive(filename: str, content: io.BufferedReader) -> bool:
     return head.startswith((*_ZIP_MAGIC, *_DECOMPRESSORS)) or head[257:262] == b"ustar"
 
 
+def refuse_unread_archive(filename: str, head: bytes) -> None:
+    """Raise UploadError if an upload's only file, which begins with `head`, is an archive that was not unpacked."""
+    if filename.lower().endswith(_SUFFIXES):
+        raise UploadError(f"The archive holds only another archive, {filename!r}. Send that one by itself.")
+    if filename.lower().endswith(_OTHER_SUFFIXES) or head.startswith(_OTHER_MAGIC):
+        raise UploadError(f"{filename!r} is an archive of a kind that this server does not unpack. {_REPACK}")
+
+
 def unpack(filename: str, content: io.BufferedReader, scratch: Path, limits: Limits, add: AddFile) -> None:
     try:
         if content.peek(4).startswith(_ZIP_MAGIC):
@@ -66,7 +91,7 @@ def unpack(filename: str, content: io.BufferedReader, scratch: Path, limits: Lim
         # gzip and bz2 report damage as an OSError without a number. One with a number is the server's own.
         if isinstance(error, OSError) and error.errno is not None:
             raise
-        raise UploadError(f"{filename!r} is damaged or is not a tar or zip archive: {error}.") from None
+        raise UploadError(f"{filename!r} is damaged or is not a tar or zip archive: {error}. {_REPACK}") from None
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -154,7 +179,7 @@ def _check_zip_member(member: zipfile.ZipInfo) -> None:
     if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG):
         raise _not_a_file(member.filename)
     if member.flag_bits & 1:
-        raise UploadError(f"{member.filename!r} in the archive is encrypted.")
+        raise UploadError(f"{member.filename!r} in the archive is encrypted. Pack the files without a password.")
     # zipfile inflates its other methods without a bound on memory.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, _DEFLATE64):
         raise UploadError(f"{member.filename!r} in the zip is neither stored nor deflated. Send a tar, or the files.")

@@ -15,7 +15,10 @@ def read_card(zoo: Zoo, revision: Revision) -> str | None:
     return None
 
 
-def write_card(zoo: Zoo, model: ModelName, markdown: bytes) -> Revision:
+def write_card(zoo: Zoo, model: ModelName, markdown: bytes, parent: str | None = None) -> Revision:
+    """`parent` is the id of the revision whose card was edited. Without it, any card is replaced."""
     with zoo.data.staging() as workspace:
         blob = workspace.stage([markdown])
-        return commit(zoo, workspace, model, lambda _, files: files | {CARD: blob}, message="Update the card")
+        return commit(
+            zoo, workspace, model, lambda _, files: files | {CARD: blob}, message="Update the card", started_from=parent
+        )

@@ -1,6 +1,7 @@
 """Finding models and revisions. Whoever names a model here has already been checked against its owner."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from sqlalchemy import ColumnElement, exists, select
@@ -15,6 +16,7 @@ from blockport.service.paging import Page, PageRequest
 from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import Blob
 from blockport.service.workspace import Workspace
+from blockport.service.zoo.inspections import Inspector
 from blockport.service.zoo.names import MAIN, ModelName, parse_reference
 from blockport.service.zoo.schemas import File, Lineage, Model, Revision, RevisionSummary, Search, StoredReport
 from blockport.service.zoo.tables import FileRow, ModelRow, RevisionRow, TagRow
@@ -24,6 +26,10 @@ from blockport.service.zoo.tables import FileRow, ModelRow, RevisionRow, TagRow
 class Zoo:
     data: Storage
     limits: Limits = field(default_factory=Limits)
+
+    @cached_property
+    def inspector(self) -> Inspector:
+        return Inspector(self.data)
 
     def models(self, caller: Caller, page: PageRequest, search: Search) -> Page[Model]:
         query = select(ModelRow).options(selectinload(ModelRow.tags)).where(caller.reads(ModelRow.owner_key))
@@ -51,7 +57,18 @@ class Zoo:
     def revision(self, name: ModelName, revision: str) -> Revision:
         """`revision` is an id or a tag, here and in `file`. Pass the result through `shown_to` before showing it."""
         with self.data.database.read() as session:
-            return describe_revision(find_revision(session, name, revision))
+            row = find_revision(session, name, revision)
+            if not self.inspector.is_due(row):
+                return describe_revision(row)
+            revision_id = row.id
+        self.inspector.refresh(revision_id)
+        with self.data.database.read() as session:
+            return describe_revision(find_revision(session, name, revision_id))
+
+    def summary(self, name: ModelName, revision: str) -> RevisionSummary:
+        """Unlike `revision`, this never reads the revision's files."""
+        with self.data.database.read() as session:
+            return _summary(find_revision(session, name, revision))
 
     def file(self, name: ModelName, revision: str, path: str) -> Blob:
         with self.data.database.read() as session:
@@ -97,7 +114,7 @@ def find_model(session: Session, name: ModelName, *, lock: bool = False) -> Mode
     query = select(ModelRow).filter_by(key=name.key)
     row = session.scalar(query.with_for_update() if lock else query)
     if row is None:
-        raise NoModelError(f"There is no model {name}.")
+        raise NoModelError(f"There is no model {name}. Check the name against the list of models.")
     return row
 
 
@@ -107,7 +124,7 @@ def find_revision(session: Session, name: ModelName, revision: str, *, lock: boo
         return row
     if tag := session.get(TagRow, (model.serial, revision)):
         return tag.revision
-    raise NoRevisionError(f"{name} has no revision or tag {revision!r}.")
+    raise NoRevisionError(f"{name} has no revision or tag {revision!r}. Choose one from its history.")
 
 
 def find_newest(session: Session, name: ModelName) -> RevisionRow | None:
@@ -119,7 +136,7 @@ def find_newest(session: Session, name: ModelName) -> RevisionRow | None:
 def find_file(session: Session, revision: RevisionRow, path: str) -> FileRow:
     row = session.get(FileRow, (revision.serial, path))
     if row is None:
-        raise NoFileError(f"{revision.reference} has no file {path!r}.")
+        raise NoFileError(f"{revision.reference} has no file {path!r}. Choose one from its list of files.")
     return row
 
 

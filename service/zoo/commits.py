@@ -5,16 +5,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
 from blockport.converters.report import Inspection
 from blockport.errors import CheckpointError, ConfigError
-from blockport.service.errors import UploadError
+from blockport.service.errors import ConflictError, UploadError
 from blockport.service.storage.blobs import Blob
 from blockport.service.workspace import Workspace
 from blockport.service.zoo import retention
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model, find_newest
+from blockport.service.zoo.inspections import record_architecture
 from blockport.service.zoo.names import CARD, ModelName
-from blockport.service.zoo.publishing import Draft, ensure_model, publish
+from blockport.service.zoo.publishing import Draft, add_revision, changed_paths, ensure_model
 from blockport.service.zoo.schemas import Revision
+from blockport.service.zoo.tables import RevisionRow
 
 Edit = Callable[[str | None, dict[str, Blob]], Mapping[str, Blob]]
 """Takes the id and the files of the newest revision, and gives the files of the next. It may be called again."""
@@ -29,11 +34,14 @@ def commit(
     message: str | None = None,
     code_date: datetime.date | None = None,
     replacing: bool = False,
+    started_from: str | None = None,
 ) -> Revision:
     """Add a revision on top of the newest, unless it would be the same.
 
-    `replacing` is for a whole checkpoint, which must be sound and may be the first of its model. Any other commit
-    keeps the `code_date`, and may leave files that are no checkpoint yet.
+    `replacing` is for a whole checkpoint, which must be sound and may be the first of its model. If it has no
+    card, the model's stays. Any other commit keeps the `code_date`, and may leave files that are no checkpoint yet.
+
+    `started_from` is the id of the revision whose card the sender had. A card written since then is not replaced.
     """
     while True:
         with zoo.data.database.read() as session:
@@ -42,10 +50,19 @@ def commit(
             parent = find_newest(session, model)
             before, parent_id = blobs_of(parent), parent and parent.id
             old_date = parent.code_date if parent else None
-        files = edit(parent_id or None, dict(before))
+            seen = before if started_from is None else _files_of(session, model, started_from)
+        files = dict(edit(parent_id or None, dict(before)))
+        untouched = (replacing and CARD not in files) or CARD not in changed_paths(seen, files)
+        if untouched and CARD in before and CARD in changed_paths(before, files):
+            files[CARD] = before[CARD]
+        if CARD in changed_paths(seen, before) & changed_paths(before, files):
+            raise ConflictError(
+                f"Someone else has changed the card of {model} since you read it, so nothing was saved. Merge your "
+                f"changes with the card of revision {parent_id}, and send it again with that as `parent`."
+            )
         date = code_date if replacing else old_date
         draft = Draft(model, files, _examine(zoo, workspace, model, files, date, strict=replacing), date, message)
-        changed = {path for path, _ in _hashes(before) ^ _hashes(files)}
+        changed = changed_paths(before, files)
 
         with zoo.data.database.write() as session:
             ensure_model(session, model) if replacing else find_model(session, model, lock=True)
@@ -53,16 +70,23 @@ def commit(
             if (parent and parent.id) != parent_id:
                 continue
             if parent is None or changed - {CARD} or date != old_date:
-                return publish(zoo, session, draft)
+                return describe_revision(add_revision(zoo, session, draft))
             if changed:
-                return publish(zoo, session, replace(draft, same_model_as=parent))
+                return describe_revision(add_revision(zoo, session, replace(draft, same_model_as=parent)))
             retention.store(session, zoo.data, files.values())  # It may mend a damaged file.
             retention.release(session, model, (blob.sha256 for blob in files.values()))
+            record_architecture(parent, draft.architecture)
             return describe_revision(parent)
 
 
-def _hashes(files: Mapping[str, Blob]) -> set[tuple[str, str]]:
-    return {(path, blob.sha256) for path, blob in files.items()}
+def _files_of(session: Session, model: ModelName, revision_id: str) -> dict[str, Blob]:
+    row = session.scalar(select(RevisionRow).filter_by(id=revision_id))
+    if row is None or row.model.key != model.key:
+        raise ConflictError(
+            f"{model} has no revision {revision_id}, so nothing was saved. Read the card of its newest revision, and "
+            "give that as `parent`."
+        )
+    return blobs_of(row)
 
 
 def _examine(
@@ -80,7 +104,7 @@ def _examine(
         zoo.limits.check("max_nesting", path.count("/"), path)
         for parent in map(str, PurePosixPath(path).parents):
             if parent in files:
-                raise UploadError(f"The upload has {parent!r} both as a file and as a folder.")
+                raise UploadError(f"The upload has {parent!r} both as a file and as a folder. Rename one of them.")
     folder = workspace.assemble(str(model), files)
     zoo.limits.check_documents(folder)
     try:

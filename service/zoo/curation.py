@@ -28,7 +28,7 @@ def set_tag(zoo: Zoo, name: ModelName, tag: str, revision: str, *, move: bool = 
     with zoo.data.database.write() as session:
         row = find_revision(session, name, revision, lock=True)
         if not move and session.get(TagRow, (row.model_serial, tag)) is not None:
-            raise ConflictError(f"{name} already has the tag {tag!r}.")
+            raise ConflictError(f"{name} already has the tag {tag!r}. Delete it first, or choose another name.")
         session.merge(TagRow(model_serial=row.model_serial, name=tag, revision=row))
         session.flush()
         return describe_model(row.model)
@@ -39,7 +39,7 @@ def delete_tag(zoo: Zoo, name: ModelName, tag: str) -> None:
     with zoo.data.database.write() as session:
         row = session.get(TagRow, (find_model(session, name, lock=True).serial, tag))
         if row is None:
-            raise NoRevisionError(f"{name} has no tag {tag!r}.")
+            raise NoRevisionError(f"{name} has no tag {tag!r}. Choose one from its history.")
         session.delete(row)
 
 
@@ -72,10 +72,11 @@ def unpin(session: Session, job_id: str) -> None:
 
 
 def sweep(zoo: Zoo) -> None:
-    """Free what abandoned uploads and parked jobs have left."""
+    """Free what abandoned uploads and parked jobs have left, and inspect again what other code inspected."""
     if zoo.data.presence.takes_a_turn():
         zoo.data.parts.discard_idle(zoo.limits.upload_seconds)
         retention.free_unused(zoo.data)
+        zoo.inspector.refresh_tagged()
 
 
 def _check_tag(tag: str) -> None:

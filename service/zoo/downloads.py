@@ -1,28 +1,68 @@
 """The responses that carry a revision's content."""
 
+import asyncio
 import re
 import tarfile
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Generator, Sequence
 from pathlib import PurePosixPath
 from urllib.parse import quote
 
-from fastapi import HTTPException, Request
-from fastapi.responses import StreamingResponse
+import anyio
+from fastapi import HTTPException, Request, Response
+from starlette.types import Receive, Scope, Send
 
 from blockport.service.storage.blobs import Blob, BlobStore
 from blockport.service.zoo.catalogue import Zoo
-from blockport.service.zoo.schemas import Revision
+from blockport.service.zoo.schemas import RevisionSummary
 
 TAR = "application/x-tar"
 BINARY = "application/octet-stream"
+
+# Literal bytes, or a blob with the start and the end of a range in it.
+_Piece = bytes | tuple[Blob, int, int]
 
 _RANGE = re.compile(
     r"bytes=\s*(?:(?P<first>\d{1,20})-(?P<last>\d{1,20})?|-(?P<tail>\d{1,20}))\s*(?P<more>,.*)?", re.I | re.A
 )
 
 
-def file_response(request: Request, blobs: BlobStore, blob: Blob, path: str, etag: str) -> StreamingResponse:
+class _Download(Response):
+    """Streams blocks, and lets go of them and their file as soon as the client has left.
+
+    Starlette's StreamingResponse cancels itself then, which leaves both to the garbage collector.
+    """
+
+    def __init__(
+        self, blocks: Generator[bytes, None, None], status: int, headers: dict[str, str], media_type: str
+    ) -> None:
+        super().__init__(None, status, headers, media_type)
+        self._blocks = blocks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        departure = asyncio.create_task(_wait_for_departure(receive))
+        try:
+            # The first block is read first, so that an outage of the store is an error response and not a cut body.
+            block = await self._next_block()
+            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            while block is not None and not departure.done():
+                await send({"type": "http.response.body", "body": block, "more_body": True})
+                block = await self._next_block()
+            await send({"type": "http.response.body"})
+        finally:
+            block = None  # An error's traceback would keep it.
+            departure.cancel()
+            self._blocks.close()
+
+    async def _next_block(self) -> bytes | None:
+        return await anyio.to_thread.run_sync(lambda: next(self._blocks, None))
+
+
+async def _wait_for_departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def file_response(request: Request, blobs: BlobStore, blob: Blob, path: str, etag: str) -> Response:
     # Always an opaque attachment: an uploaded page must not run with this server's origin.
     headers = _attachment(PurePosixPath(path).name, etag) | {"Accept-Ranges": "bytes"}
     unchanged = request.headers.get("if-range", headers["ETag"]) == headers["ETag"]
@@ -31,9 +71,8 @@ def file_response(request: Request, blobs: BlobStore, blob: Blob, path: str, eta
     if span:
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{blob.size}"
     headers["Content-Length"] = str(end - start)
-    body = iter(()) if request.method == "HEAD" else blobs.read(blob, start, end)
-    # The first block is read here, so that an outage of the store is still an error response and not a cut body.
-    return StreamingResponse(chain(list(islice(body, 1)), body), 206 if span else 200, headers, BINARY)
+    pieces = [] if request.method == "HEAD" else [(blob, start, end)]
+    return _Download(_stream(blobs, pieces), 206 if span else 200, headers, BINARY)
 
 
 def _span(header: str, size: int) -> tuple[int, int] | None:
@@ -45,21 +84,24 @@ def _span(header: str, size: int) -> tuple[int, int] | None:
         return None
     start = max(size - int(match["tail"]), 0) if match["tail"] else int(match["first"])
     if start >= size:
-        raise HTTPException(416, "The range is outside the file.", {"Content-Range": f"bytes */{size}"})
+        raise HTTPException(
+            416, f"The range is outside the file. Ask for bytes below {size}.", {"Content-Range": f"bytes */{size}"}
+        )
     return start, min(int(match["last"] or size) + 1, size)
 
 
-def archive_response(request: Request, zoo: Zoo, revision: Revision) -> StreamingResponse:
+def archive_response(request: Request, zoo: Zoo, revision: RevisionSummary) -> Response:
     """A tar of the revision's files. The catalogue gives its length, and its bytes are the same every time."""
-    pieces: list[bytes | Blob] = []
+    pieces: list[_Piece] = []
     for path, blob in zoo.blobs(revision.reference).items():
         member = tarfile.TarInfo(path)
         member.size, member.mtime = blob.size, int(revision.created_at.timestamp())
-        pieces += [member.tobuf(tarfile.PAX_FORMAT, encoding="utf-8"), blob, bytes(-blob.size % tarfile.BLOCKSIZE)]
+        header = member.tobuf(tarfile.PAX_FORMAT, encoding="utf-8")
+        pieces += [header, (blob, 0, blob.size), bytes(-blob.size % tarfile.BLOCKSIZE)]
     pieces.append(bytes(2 * tarfile.BLOCKSIZE))
     headers = _attachment(f"{revision.model.partition('/')[2]}-{revision.revision[:8]}.tar", revision.revision)
     headers["Content-Length"] = str(revision.size + sum(len(piece) for piece in pieces if isinstance(piece, bytes)))
-    return StreamingResponse(_stream(zoo.data.blobs, [] if request.method == "HEAD" else pieces), 200, headers, TAR)
+    return _Download(_stream(zoo.data.blobs, [] if request.method == "HEAD" else pieces), 200, headers, TAR)
 
 
 def _attachment(name: str, etag: str) -> dict[str, str]:
@@ -67,6 +109,6 @@ def _attachment(name: str, etag: str) -> dict[str, str]:
     return {"Content-Disposition": f"attachment; {named}", "ETag": f'"{etag}"', "X-Content-Type-Options": "nosniff"}
 
 
-def _stream(blobs: BlobStore, pieces: list[bytes | Blob]) -> Iterator[bytes]:
+def _stream(blobs: BlobStore, pieces: Sequence[_Piece]) -> Generator[bytes, None, None]:
     for piece in pieces:
-        yield from [piece] if isinstance(piece, bytes) else blobs.read(piece, 0, piece.size)
+        yield from [piece] if isinstance(piece, bytes) else blobs.read(*piece)

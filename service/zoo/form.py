@@ -26,7 +26,7 @@ def read_form(content_type: str, blocks: Iterator[bytes]) -> Iterator[Part]:
     """Each part can be read until the next is asked for."""
     kind, parameters = parse_options_header(content_type)
     if kind != b"multipart/form-data" or not parameters.get(b"boundary"):
-        raise UploadError("The body must be multipart/form-data, as `curl -F files=@checkpoint.tar` sends it.")
+        raise UploadError("The body must be multipart/form-data. Send it as `curl -F files=@checkpoint.tar` does.")
     events = _Events(parameters[b"boundary"], blocks).read()
     for event in events:
         if isinstance(event, dict):
@@ -69,9 +69,9 @@ class _Events:
                 while self._ready:
                     yield self._ready.popleft()
         except FormParserError as error:
-            raise UploadError(f"The multipart body is malformed: {error}.") from None
+            raise UploadError(f"The multipart body is malformed: {error}. Send it as `curl -F` does.") from None
         if not self._complete:
-            raise UploadError("The multipart body ends before its closing boundary.")
+            raise UploadError("The multipart body ends before its closing boundary. Send the whole upload again.")
 
     def _end_header(self) -> None:
         self._headers[bytes(self._name).lower()] = bytes(self._value)

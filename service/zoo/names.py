@@ -22,7 +22,7 @@ _RULE = (
 
 def check_name(name: str, what: str) -> str:
     if not _NAME.fullmatch(name):
-        raise UsageError(f"{name!r} is not {what}, which has {_RULE}.")
+        raise UsageError(f"{name!r} is not {what}. Use {_RULE}.")
     return name
 
 
@@ -33,7 +33,7 @@ class ModelName:
 
     def __post_init__(self) -> None:
         if not (_NAME.fullmatch(self.owner) and _NAME.fullmatch(self.name)):
-            raise UsageError(f"{str(self)!r} is not a model name. The owner and the name each have {_RULE}.")
+            raise UsageError(f"{str(self)!r} is not a model name. Give the owner and the name each {_RULE}.")
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -65,7 +65,7 @@ def parse_reference(text: str) -> tuple[ModelName, str]:
     """Split `owner/name[@revision]`."""
     model, at, revision = text.partition("@")
     if at and not _NAME.fullmatch(revision):
-        raise UsageError(f"{text!r} names no revision. After `@` comes a revision id or a tag.")
+        raise UsageError(f"{text!r} names no revision. After `@`, write a revision id or a tag.")
     return ModelName.parse(model), revision or MAIN
 
 
@@ -76,9 +76,9 @@ def clean_path(name: str) -> str | None:
     if re.match(r"/|[A-Za-z]:", path) or ".." in parts:
         raise UploadError(f"The file name {name!r} leads out of the checkpoint's folder. Use relative names.")
     if not parts or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", path):
-        raise UploadError(f"The file name {name!r} is empty, has control characters, or is not UTF-8.")
+        raise UploadError(f"The file name {name!r} is empty, has control characters, or is not UTF-8. Rename the file.")
     if len(path.encode()) > 512 or any(len(part.encode()) > 255 for part in parts):
-        raise UploadError(f"The file name {name[:80]!r}... is over 512 bytes long, or has a part over 255.")
+        raise UploadError(f"The file name {name[:80]!r}... is over 512 bytes long, or has a part over 255. Shorten it.")
     if (
         {"__MACOSX", ".git"} & set(parts)
         or parts[-1].startswith("._")

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 import blockport
@@ -13,10 +14,11 @@ from blockport.converters.report import CheckedReport, ConversionReport, Inspect
 from blockport.service.database import now, upsert
 from blockport.service.storage.blobs import Blob
 from blockport.service.zoo import retention
-from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model
-from blockport.service.zoo.names import MAIN, ModelName
+from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model, find_newest
+from blockport.service.zoo.inspections import is_current, record_architecture
+from blockport.service.zoo.names import CARD, MAIN, ModelName
 from blockport.service.zoo.schemas import Revision
-from blockport.service.zoo.tables import FileRow, InspectionRow, ModelRow, ReportRow, RevisionRow, TagRow
+from blockport.service.zoo.tables import FileRow, ModelRow, ReportRow, RevisionRow, TagRow
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Draft:
     derivation: Derivation | None = None
     same_model_as: RevisionRow | None = None
     """A revision that differs at most in its card, so that its lineage and reports hold for this one too."""
+    inspected: bool = True
+    """Whether the running code found `architecture` in exactly these files."""
 
 
 def ensure_model(session: Session, name: ModelName) -> ModelRow:
@@ -51,14 +55,54 @@ def ensure_model(session: Session, name: ModelName) -> ModelRow:
 
 
 def publish(zoo: Zoo, session: Session, draft: Draft) -> Revision:
-    return describe_revision(_add(zoo, session, draft))
+    """Add a job's output to its model, which keeps its card."""
+    draft = _keep_card(session, draft, converted=draft.derivation is not None)
+    newest = find_newest(session, draft.model)
+    if newest is not None and draft.derivation is None:
+        unchanged = not changed_paths(blobs_of(newest), draft.files)
+        if unchanged and newest.code_date == draft.code_date:
+            return describe_revision(newest)
+    return describe_revision(add_revision(zoo, session, draft))
 
 
-def publish_copy(zoo: Zoo, session: Session, original: RevisionRow, model: ModelName) -> Revision:
-    """The same revision in another model. No byte is copied."""
+def changed_paths(before: Mapping[str, Blob], after: Mapping[str, Blob]) -> set[str]:
+    old, new = ({(path, blob.sha256) for path, blob in files.items()} for files in (before, after))
+    return {path for path, _ in old ^ new}
+
+
+def has_own_card(session: Session, row: RevisionRow) -> bool:
+    """Tell whether the revision's card first came to its model from a person, and not with a conversion's output."""
+    if (card := session.get(FileRow, (row.serial, CARD))) is None:
+        return False
+    same_card = (RevisionRow.model_serial == row.model_serial, FileRow.path == CARD, FileRow.sha256 == card.sha256)
+    recipes = select(RevisionRow.recipe).join(FileRow).where(*same_card)
+    return session.scalar(recipes.order_by(RevisionRow.serial).limit(1)) is None
+
+
+def _keep_card(session: Session, draft: Draft, *, converted: bool) -> Draft:
+    """A conversion copies its source's card, which must not replace one that was written for the destination."""
+    ensure_model(session, draft.model)
+    newest = find_newest(session, draft.model)
+    if newest is None or (card := blobs_of(newest).get(CARD)) is None:
+        return draft
+    if CARD in draft.files and not (converted and has_own_card(session, newest)):
+        return draft
+    return replace(draft, files={**draft.files, CARD: card}, inspected=draft.inspected and CARD in draft.files)
+
+
+def publish_copy(zoo: Zoo, session: Session, original: RevisionRow, model: ModelName, *, with_card: bool) -> Revision:
+    """Add a conversion's output to another model. No byte is copied."""
     known = describe_revision(original)
-    draft = Draft(model, blobs_of(original), known.architecture or known.architecture_error or "", known.code_date)
-    row = _add(zoo, session, replace(draft, same_model_as=original))
+    files = {path: blob for path, blob in blobs_of(original).items() if with_card or path != CARD}
+    draft = Draft(
+        model,
+        files,
+        known.architecture or known.architecture_error or "",
+        known.code_date,
+        same_model_as=original,
+        inspected=is_current(original) and len(files) == len(known.files),
+    )
+    row = add_revision(zoo, session, _keep_card(session, draft, converted=True))
     row.recipe = original.recipe
     for stored in row.reports:
         stored.report = stored.report | {"destination": row.reference} if stored.kind == "conversion" else stored.report
@@ -72,7 +116,7 @@ def attach_report(row: RevisionRow, kind: str, report: CheckedReport) -> None:
         row.parity = "failed" if report.failed else "passed"
 
 
-def _add(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
+def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
     """The blobs are durable before the rows that name them, so a crash can leave a spare blob but never a gap."""
     model = ensure_model(session, draft.model)
     retention.store(session, zoo.data, draft.files.values())
@@ -87,7 +131,7 @@ def _add(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
         code_date=draft.code_date,
         _files=[FileRow(path=path, sha256=blob.sha256) for path, blob in draft.files.items()],
     )
-    _record_architecture(row, draft.architecture)
+    record_architecture(row, draft.architecture, current=draft.inspected)
     if (made := draft.derivation) is not None:
         row.source, row.tokenizer = made.source, made.tokenizer
         row.options, row.recipe = made.options.model_dump(mode="json"), made.recipe
@@ -101,12 +145,3 @@ def _add(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
     session.merge(TagRow(model_serial=model.serial, name=MAIN, revision_serial=row.serial))
     retention.release(session, draft.model, (blob.sha256 for blob in draft.files.values()))
     return row
-
-
-def _record_architecture(row: RevisionRow, architecture: Inspection | str) -> None:
-    if isinstance(architecture, str):
-        row.inspection = InspectionRow(error=architecture)
-        return
-    row.inspection = InspectionRow(architecture=architecture.model_dump(mode="json") | {"path": row.reference})
-    row.format, row.parameters = architecture.format, architecture.parameters
-    row.mixers = f" {' '.join(sorted({block.mixer for block in architecture.blocks.values() if block.mixer}))} "

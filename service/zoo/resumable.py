@@ -80,7 +80,9 @@ def _received(zoo: Zoo, upload: Upload) -> set[int]:
 
 def receive_part(zoo: Zoo, upload: Upload, number: int, blocks: Iterable[bytes]) -> None:
     if number not in upload.numbers:
-        raise UploadError(f"The upload has parts 1 to {len(upload.numbers)}, and no part {number}.")
+        raise UploadError(
+            f"The upload has parts 1 to {len(upload.numbers)}, and no part {number}. Use the announced URLs."
+        )
     offset, size = upload.extent(number)
 
     def measured() -> Iterator[bytes]:
@@ -90,7 +92,8 @@ def receive_part(zoo: Zoo, upload: Upload, number: int, blocks: Iterable[bytes])
                 break
             yield block
         if count != size:
-            raise UploadError(f"Part {number} must have {size:,} bytes, but has {'more' if count > size else count}.")
+            found = "more" if count > size else count
+            raise UploadError(f"Part {number} must have {size:,} bytes, but has {found}. Send that part again.")
 
     zoo.data.parts.write_part(upload.name, number, offset, measured())
 
@@ -103,7 +106,10 @@ def complete(zoo: Zoo, caller: Caller, upload: Upload) -> None:
         zoo.data.parts.discard(upload.name)
         return
     if absent := set(upload.numbers) - _received(zoo, upload):
-        raise ConflictError(f"The upload still lacks {len(absent)} of its parts, the first being part {min(absent)}.")
+        raise ConflictError(
+            f"The upload still lacks {len(absent)} of its parts, the first being part {min(absent)}. "
+            "Announce the file again, and send the parts that the answer lists."
+        )
     with zoo.data.staging() as workspace, zoo.data.parts.finish(upload.name, workspace.root) as blob:
         keep(zoo, model, blob, upload.sha256)
 
@@ -127,7 +133,7 @@ def commit_uploaded(zoo: Zoo, caller: Caller, model: ModelName, request: CommitR
         if (path := clean_path(name)) is None:
             continue
         if path in files:
-            raise UploadError(f"The upload has two files named {path!r}.")
+            raise UploadError(f"The upload has two files named {path!r}. Rename one, or leave it out.")
         if sha256 not in present:
             raise not_uploaded(path)
         files[path] = present[sha256]
@@ -140,8 +146,9 @@ def commit_uploaded(zoo: Zoo, caller: Caller, model: ModelName, request: CommitR
             message=request.message,
             code_date=request.code_date,
             replacing=True,
+            started_from=request.parent,
         )
 
 
 def not_uploaded(path: str) -> UploadError:
-    return UploadError(f"The content of {path!r} has not been uploaded, or its upload has expired.")
+    return UploadError(f"The content of {path!r} has not been uploaded, or its upload has expired. Upload it again.")

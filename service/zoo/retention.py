@@ -1,7 +1,7 @@
 """What keeps a blob, and freeing those that nothing keeps.
 
 A blob's row is its lock. Whoever stores a blob writes the row before the file, and whoever frees one deletes the row
-before the file, each within one transaction. Foreign keys stop a row from going while a file or a hold names it.
+before the file. Foreign keys stop a row from going while a file or a hold names it.
 """
 
 import datetime
@@ -16,7 +16,7 @@ from blockport.service.errors import ConflictError
 from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import Blob, StagedBlob
 from blockport.service.zoo.names import ModelName
-from blockport.service.zoo.tables import BlobRow, FileRow, HoldRow, ModelRow, RevisionRow, ShardRow
+from blockport.service.zoo.tables import BLOB_IN_USE, BlobRow, FileRow, HoldRow, ModelRow, RevisionRow
 
 
 def store(session: Session, data: Storage, wanted: Collection[Blob]) -> dict[str, Blob]:
@@ -83,14 +83,13 @@ def within_reach(session: Session, caller: Caller, model: ModelName, hashes: Ite
 def free_unused(data: Storage) -> None:
     with data.database.write() as session:
         session.execute(delete(HoldRow).where(HoldRow.expires_at < now()))
-    unused = [~exists().where(table.sha256 == BlobRow.sha256) for table in (FileRow, HoldRow, ShardRow)]
     with data.database.read() as session:
-        candidates = session.scalars(select(BlobRow.sha256).where(*unused)).all()
+        candidates = session.scalars(select(BlobRow.sha256).where(~BLOB_IN_USE)).all()
     for batch in batches(candidates):
         with data.discarding() as discard, data.database.write() as session:
             # Whether it is unused is asked again once it is locked, since a waiting statement would not see a new use.
             free = select(BlobRow.sha256).where(BlobRow.sha256.in_(batch)).with_for_update(skip_locked=True)
-            gone = delete(BlobRow).where(BlobRow.sha256.in_(session.scalars(free).all()), *unused)
+            gone = delete(BlobRow).where(BlobRow.sha256.in_(session.scalars(free).all()), ~BLOB_IN_USE)
             discard(
                 session,
                 [Blob(*row) for row in session.execute(gone.returning(BlobRow.size, BlobRow.sha256, BlobRow.key))],

@@ -13,7 +13,15 @@ from blockport.service.zoo.cards import write_card
 from blockport.service.zoo.catalogue import Zoo, shown_to
 from blockport.service.zoo.downloads import BINARY, TAR, archive_response, file_response
 from blockport.service.zoo.names import ModelName
-from blockport.service.zoo.schemas import Model, Revision, RevisionSummary, Search, TagRequest
+from blockport.service.zoo.schemas import (
+    PARENT_DESCRIPTION,
+    Model,
+    Revision,
+    RevisionId,
+    RevisionSummary,
+    Search,
+    TagRequest,
+)
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
@@ -30,7 +38,9 @@ async def _model_name(owner: str, name: str) -> ModelName:
 TheZoo = Annotated[Zoo, Depends(_zoo)]
 Name = Annotated[ModelName, Depends(_model_name)]
 IdOrTag = Annotated[str, Path(description="A revision id, or a tag such as `main`.")]
+Parent = Annotated[RevisionId | None, Query(description=PARENT_DESCRIPTION)]
 
+CARD_CONFLICT = declared({409: "Someone else has changed the card since `parent`."})
 _REVISION = "/{owner}/{name}/revisions/{revision}"
 _MISSING = declared({404: "No such model, revision or file."})
 _IN_USE = _MISSING | declared({409: "A queued or running job reads it."})
@@ -96,11 +106,15 @@ def delete_tag(zoo: TheZoo, model: Name, tag: str) -> None:
     curation.delete_tag(zoo, model, tag)
 
 
-@router.put("/{owner}/{name}/card", responses=_MISSING, openapi_extra=raw_body("text/markdown", {"type": "string"}))
-async def set_card(zoo: TheZoo, caller: TheCaller, model: Name, request: Request) -> Revision:
+@router.put(
+    "/{owner}/{name}/card",
+    responses=_MISSING | CARD_CONFLICT,
+    openapi_extra=raw_body("text/markdown", {"type": "string"}),
+)
+async def set_card(zoo: TheZoo, caller: TheCaller, model: Name, request: Request, parent: Parent = None) -> Revision:
     """Add a revision with this README.md. It keeps the other files, the lineage and the reports of the newest."""
     markdown = await request.body()
-    return await anyio.to_thread.run_sync(lambda: shown_to(caller, write_card(zoo, model, markdown)))
+    return await anyio.to_thread.run_sync(lambda: shown_to(caller, write_card(zoo, model, markdown, parent)))
 
 
 @router.head(_REVISION + "/archive", include_in_schema=False)
@@ -109,7 +123,7 @@ async def set_card(zoo: TheZoo, caller: TheCaller, model: Name, request: Request
 )
 def download_archive(zoo: TheZoo, model: Name, revision: IdOrTag, request: Request) -> Response:
     """All the revision's files as a tar, with no folder around them."""
-    return archive_response(request, zoo, zoo.revision(model, revision))
+    return archive_response(request, zoo, zoo.summary(model, revision))
 
 
 @router.head(_REVISION + "/files/{path:path}", include_in_schema=False)

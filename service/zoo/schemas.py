@@ -9,11 +9,15 @@ from blockport.converters.options import ConvertOptions
 from blockport.converters.report import ConversionReport, Inspection, ParityReport
 
 MAX_MESSAGE = 1000
+PARENT_DESCRIPTION = (
+    "The id of the revision whose card you started from. If someone has changed the card since, theirs is not replaced."
+)
 _MAX_AMOUNT = 2**62
 _NO_NUL = r"^[^\x00]*$"
 
 Parity = Literal["passed", "failed", "unverified"]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+RevisionId = Annotated[str, Field(pattern="^[0-9a-f]{40}$")]
 Amount = Annotated[int, Field(ge=0, le=_MAX_AMOUNT)]
 Size = Annotated[ByteSize, Field(le=_MAX_AMOUNT)]
 Term = Annotated[str, Field(max_length=200, pattern=_NO_NUL)]
@@ -81,7 +85,7 @@ class StoredReport(BaseModel):
 class Revision(RevisionSummary):
     files: list[File]
     code_date: datetime.date | None = Field(description="As given with the upload. The default of its conversions.")
-    architecture: Inspection | None = Field(description="As inspected when the revision was made.")
+    architecture: Inspection | None = Field(description="As the server's release of blockport reads its files.")
     architecture_error: str | None = Field(description="Why `architecture` is null.")
     lineage: Lineage | None = Field(description="Null for an upload.")
     reports: list[StoredReport]
@@ -137,3 +141,4 @@ class CommitRequest(BaseModel):
     files: dict[str, Sha256] = Field(description="The sha256 of each of the revision's files, by its path.")
     code_date: datetime.date | None = None
     message: str | None = Field(default=None, max_length=MAX_MESSAGE, pattern=_NO_NUL)
+    parent: RevisionId | None = Field(default=None, description=PARENT_DESCRIPTION)

@@ -2,7 +2,7 @@
 
 import datetime
 
-from sqlalchemy import BigInteger, ForeignKey, String, false
+from sqlalchemy import BigInteger, ForeignKey, String, exists, false, or_
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from blockport.service.database import Document, Table, now
@@ -149,3 +149,6 @@ class PinRow(Table):
 
     job_id: Mapped[str] = mapped_column(String(32), primary_key=True)
     revision_serial: Mapped[int] = mapped_column(ForeignKey("revisions.serial"), primary_key=True, index=True)
+
+
+BLOB_IN_USE = or_(*(exists().where(table.sha256 == BlobRow.sha256) for table in (FileRow, HoldRow, ShardRow)))

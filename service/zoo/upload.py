@@ -9,7 +9,7 @@ from blockport.service.errors import UploadError
 from blockport.service.limits import Limits
 from blockport.service.storage.blobs import StagedBlob
 from blockport.service.workspace import Workspace
-from blockport.service.zoo.archives import is_archive, may_be_archive, unpack
+from blockport.service.zoo.archives import is_archive, may_be_archive, refuse_unread_archive, unpack
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.commits import commit
 from blockport.service.zoo.form import Part
@@ -17,13 +17,15 @@ from blockport.service.zoo.names import ModelName, clean_path
 from blockport.service.zoo.schemas import Revision
 
 
-def receive_upload(zoo: Zoo, model: ModelName, form: Iterable[Part]) -> Revision:
+def receive_upload(zoo: Zoo, model: ModelName, form: Iterable[Part], parent: str | None = None) -> Revision:
     with zoo.data.staging() as workspace:
         upload = _Upload(workspace, zoo.limits)
         for part in form:
             upload.take(part)
         files = upload.checkpoint_files()
-        return commit(zoo, workspace, model, lambda *_: files, code_date=upload.code_date, replacing=True)
+        return commit(
+            zoo, workspace, model, lambda *_: files, code_date=upload.code_date, replacing=True, started_from=parent
+        )
 
 
 class _Upload:
@@ -40,7 +42,7 @@ class _Upload:
             text = as_file(part.content).read(64).decode(errors="replace")
             self.code_date = ReadOptions.parse(code_date=text or None).code_date
         elif part.field != "files":
-            raise UploadError(f"The form has an unknown field {part.field!r}. Its fields are `files` and `code_date`.")
+            raise UploadError(f"The form has an unknown field {part.field!r}. Send only `files` and `code_date`.")
         elif not part.filename:
             raise UploadError("A `files` part has no file name. With curl, put `@` before the path: `-F files=@PATH`.")
         elif self._archive is not None:
@@ -60,6 +62,9 @@ class _Upload:
         files = self._files
         if not files:
             raise UploadError("The upload holds no files. Send a checkpoint's files, or one archive, as `files`.")
+        if len(files) == 1:
+            ((name, blob),) = files.items()
+            refuse_unread_archive(name, b"".join(self._workspace.blobs.read(blob, 0, min(blob.size, 8))))
         while len({path.partition("/")[:2] for path in files}) == 1 and "/" in next(iter(files)):
             files = {path.partition("/")[2]: blob for path, blob in files.items()}
         return files
@@ -69,7 +74,7 @@ class _Upload:
         if path is None:
             return
         if path in self._files:
-            raise UploadError(f"The upload has two files named {path!r}.")
+            raise UploadError(f"The upload has two files named {path!r}. Rename one, or leave it out.")
         self._limits.check("max_files", len(self._files) + 1)
         self._files[path] = self._workspace.stage(self._counted(content))
 

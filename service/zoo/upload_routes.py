@@ -11,7 +11,7 @@ from blockport.service.zoo import resumable
 from blockport.service.zoo.catalogue import shown_to
 from blockport.service.zoo.downloads import BINARY
 from blockport.service.zoo.form import read_form
-from blockport.service.zoo.routes import BYTES, Name, TheZoo, raw_body
+from blockport.service.zoo.routes import BYTES, CARD_CONFLICT, Name, Parent, TheZoo, raw_body
 from blockport.service.zoo.schemas import CommitRequest, Revision, UploadPlan, UploadRequest
 from blockport.service.zoo.upload import receive_upload
 
@@ -44,16 +44,19 @@ TheUpload = Annotated[resumable.Upload, Depends(_upload)]
 @router.post(
     "/models/{owner}/{name}/revisions",
     status_code=201,
-    responses=_UNSOUND,
+    responses=_UNSOUND | CARD_CONFLICT,
     openapi_extra=raw_body("multipart/form-data", _FORM),
 )
 async def upload_revision(
-    zoo: TheZoo, caller: TheCaller, model: Name, request: Request, response: Response
+    zoo: TheZoo, caller: TheCaller, model: Name, request: Request, response: Response, parent: Parent = None
 ) -> Revision:
-    """Store a checkpoint as the model's newest revision. The first upload creates the model."""
+    """Store a checkpoint as the model's newest revision. The first upload creates the model.
+
+    Without a README.md, it keeps the model's card.
+    """
     content_type = request.headers.get("content-type", "")
     revision = await consume(
-        request, lambda body: shown_to(caller, receive_upload(zoo, model, read_form(content_type, body)))
+        request, lambda body: shown_to(caller, receive_upload(zoo, model, read_form(content_type, body), parent))
     )
     response.headers["Location"] = revision.url
     return revision
@@ -81,7 +84,7 @@ async def complete_upload(zoo: TheZoo, caller: TheCaller, upload: TheUpload) -> 
     await run_long(lambda: resumable.complete(zoo, caller, upload))
 
 
-@router.post("/models/{owner}/{name}/commits", status_code=201, responses=_UNSOUND)
+@router.post("/models/{owner}/{name}/commits", status_code=201, responses=_UNSOUND | CARD_CONFLICT)
 def commit_uploads(zoo: TheZoo, caller: TheCaller, model: Name, request: CommitRequest, response: Response) -> Revision:
     """Make the model's newest revision out of uploaded files."""
     revision = resumable.commit_uploaded(zoo, caller, model, request)

@@ -23,7 +23,7 @@ function refuse(message) {
 function choose(files) {
   chosen = files.filter(({ path }) => !LITTER.test(path));
   element("chosen").textContent = "";
-  refuse(chosen.length ? "" : "There are no files in that.");
+  refuse(chosen.length ? "" : "There are no files in that. Choose a checkpoint's folder or archive.");
   if (!chosen.length) return;
   const [first, ...rest] = chosen[0].path.split("/");
   const named = rest.length || ARCHIVE.test(first);
@@ -64,7 +64,7 @@ async function takeDrop(event) {
   try {
     choose((await Promise.all(reading)).flat());
   } catch (error) {
-    refuse(`The browser could not read that: ${error.message}`);
+    refuse(`The browser could not read that: ${error.message} Choose it again.`);
   }
 }
 
@@ -87,7 +87,7 @@ function send(event) {
   if (!chosen.length) return refuse("Choose a folder or an archive first.");
   // A browser shows the server's refusal only after it has sent everything.
   if (owners.length && !owners.includes(model.split("/")[0].toLowerCase())) {
-    return refuse(`This token can write only to: ${owners.join(", ")}.`);
+    return refuse(`This token can write only to: ${owners.join(", ")}. Change the model's owner.`);
   }
   const body = new FormData();
   body.append("model", model);
@@ -102,7 +102,7 @@ function send(event) {
   sent.onloadend = () => {
     request = null;
     if (sent.status === 200) location.assign(sent.responseURL);
-    else if (sent.status) refuse(sent.response?.detail ?? `The server answered with status ${sent.status}.`);
+    else if (sent.status) refuse(sent.response?.detail ?? `The server answered with status ${sent.status}. Try again.`);
     showSending(false);
   };
   sent.onerror = () => refuse("The connection broke. Try again, or use `blockport push`, which resumes.");

@@ -1,0 +1,42 @@
+"""The blobs of a data directory that are on their way in or out.
+
+A file is moved in before its row is committed, and out after its row is gone, so a row never lacks its file. A crash or
+a rollback in between leaves a file without a row, and an entry here, by which it is found. No other file is ever
+removed, since a database restored from a backup would make every newer blob look like a leftover.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from blockport.converters.disk import sync
+
+Direction = Literal["in", "out"]
+_DIRECTIONS: tuple[Direction, ...] = ("in", "out")
+
+
+@dataclass(frozen=True)
+class Journal:
+    """Each entry is an empty file. Only the holder of the database's write lock changes them."""
+
+    root: Path
+
+    def record(self, hashes: Collection[str], direction: Direction) -> None:
+        for sha256 in hashes:
+            self._entry(sha256, direction).touch()
+        if hashes:
+            sync(self.root)
+
+    def is_leaving(self, sha256: str) -> bool:
+        return self._entry(sha256, "out").exists()
+
+    def hashes(self) -> set[str]:
+        return {path.stem for direction in _DIRECTIONS for path in self.root.glob(f"*.{direction}")}
+
+    def forget(self, sha256: str) -> None:
+        for direction in _DIRECTIONS:
+            self._entry(sha256, direction).unlink(missing_ok=True)
+
+    def _entry(self, sha256: str, direction: Direction) -> Path:
+        return self.root / f"{sha256}.{direction}"
