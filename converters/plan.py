@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blockport.converters.checkpoint import Checkpoint, Dropped, Files, Output, Weights
-from blockport.converters.formats.registry import Targets
+from blockport.converters.formats.registry import Targets, why_no_moments
 from blockport.converters.options import ConvertOptions
 from blockport.converters.report import Check, TensorMove
 from blockport.converters.tensors.dtypes import BY_CODE, FLOAT32, WEIGHT_TYPES, DType
@@ -53,7 +53,10 @@ def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
     tensors = output.tensors
     if options.dtype:
         if keep:
-            raise UsageError("Training continues from the stored types, so a dtype cannot go with the optimizer state.")
+            raise UsageError(
+                "Training continues from the stored types, so a dtype cannot go with the optimizer state. "
+                "Leave out --dtype."
+            )
         tensors = _cast(tensors, WEIGHT_TYPES[options.dtype], output)
     files = output.arrange(tensors, options.max_shard_size)
 
@@ -91,13 +94,11 @@ def without_moments(checkpoint: Checkpoint) -> Checkpoint:
 def _require_moments(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.moments:
         return checkpoint
-    merged = any(name.endswith("/exp_avgs") for name in checkpoint.stored)
-    cause = (
-        "its LoRA adapters are merged into the weights, to which their moments do not belong"
-        if merged
-        else "it has none"
+    cause = why_no_moments(checkpoint) or "it has none in a form that blockport reads"
+    raise UsageError(
+        f"The optimizer state of {checkpoint.origin.path} cannot be kept: {cause}. "
+        "Convert the weights alone: leave out --keep-optimizer, and choose a target other than fast-llm-resume."
     )
-    raise UsageError(f"The optimizer state of {checkpoint.origin.path} cannot be kept: {cause}.")
 
 
 def _cast(tensors: Weights, dtype: DType, output: Output) -> Weights:
@@ -123,8 +124,10 @@ def check_plan(plan: Plan) -> Check:
     for name, tensor in checkpoint.stored.items():
         if not all(covered.holds(extent) for extent in tensor.extents()):
             return Check(status="failed", detail=f"Part of {name} is neither in the output nor dropped by name.")
-    detail = f"All {len(checkpoint.stored)} source tensors are in the {len(plan.tensors)} planned ones"
-    detail += f" or among the {len(dropped)} dropped by name" if dropped else ""
+    detail = f"Every byte of the {len(checkpoint.stored)} source tensors is in the output"
+    detail += f", apart from the {len(dropped)} tensors dropped by name" if dropped else ""
+    if len(plan.tensors) != len(checkpoint.stored) - len(dropped):
+        detail += f". Joined or split as the target stores them, they make {len(plan.tensors)} tensors"
     return Check(status="passed", detail=f"{detail}.")
 
 

@@ -10,26 +10,38 @@ from blockport.converters.checkpoint import Dropped, Files, Shard, Weights, deal
 from blockport.converters.documents import dump_json, read_document
 from blockport.converters.report import REPORT_FILE
 from blockport.converters.tensors.safetensors import read_header
-from blockport.converters.tensors.source import unreadable
+from blockport.converters.tensors.source import COPY_AGAIN, unreadable
 from blockport.errors import CheckpointError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ONE_SAVE = "Copy the whole checkpoint again, so that its config and weights come from the same save."
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"}
 _UNFIT = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 _LITTER = {"ok", REPORT_FILE, ".DS_Store", "Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__", ".git", ".cache"}
 
 
+def some(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
 def index_files(index: object, where: Path) -> list[str]:
     """The files that an index names. Each must lie in the folder itself."""
     if not isinstance(index, dict) or not index or not all(isinstance(name, str) for name in index.values()):
         found = "none" if index is None else f"{index!r:.80}"
-        raise CheckpointError(f"{where}: expected an index that maps tensors to files, found {found}.")
+        raise CheckpointError(
+            f"{where}: expected an index that maps tensors to files, found {found}. The file may be cut short. "
+            f"{COPY_AGAIN}"
+        )
     names = sorted(set(index.values()))
     for name in names:
         if name in ("", ".", "..") or "/" in name or "\\" in name or not name.isprintable() or len(name) > 255:
-            raise CheckpointError(f"{where}: expected the index to name files in its own folder, found {name!r:.200}.")
+            raise CheckpointError(
+                f"{where}: expected the index to name files in its own folder, found {name!r:.200}. "
+                "Put the weight files beside it, and list them by their names alone."
+            )
     return names
 
 
@@ -45,11 +57,16 @@ def read_tensors(
         for key, tensor in read(folder / name).items():
             if key in tensors:
                 other = homes[key]
-                raise CheckpointError(f"{folder / name}: expected {key} in one file, found it here and in {other}.")
+                raise CheckpointError(
+                    f"{folder / name}: expected {key} in one file, found it here and in {other}. "
+                    "Move away the files that belong to another save."
+                )
             tensors[key], homes[key] = tensor, name
     for key, name in (index or {}).items():
         if key not in tensors:
-            raise CheckpointError(f"{folder / name}: expected {key}, as the index says, but found no such tensor.")
+            raise CheckpointError(
+                f"{folder / name}: expected {key}, as the index says, but found no such tensor. {ONE_SAVE}"
+            )
     return tensors
 
 

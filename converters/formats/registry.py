@@ -1,6 +1,7 @@
 """Choosing the reader for a folder, and the writer for a target."""
 
 import os
+import re
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
@@ -14,6 +15,8 @@ from blockport.converters.formats import native
 from blockport.converters.formats.fast_llm import reader as fast_llm_reader
 from blockport.converters.formats.fast_llm import writer as fast_llm_writer
 from blockport.converters.formats.fast_llm.write_config import DIALECTS, write_config
+from blockport.converters.formats.folder import some
+from blockport.converters.formats.foreign import is_optimizer_state, why_unreadable
 from blockport.converters.options import TARGETS
 from blockport.converters.report import TargetFit
 from blockport.converters.tensors.source import SourceFile, unreadable
@@ -27,7 +30,10 @@ def list_folder(folder: Path) -> list[str]:
     try:
         return sorted(os.listdir(folder))  # noqa: PTH208 - only the names are needed
     except FileNotFoundError:
-        raise CheckpointError(f"{folder}: expected a checkpoint folder, but there is no such path.") from None
+        raise CheckpointError(
+            f"{folder}: expected a checkpoint folder, but there is no such path. "
+            "Check its spelling, or write hf://owner/name for a model on the Hub."
+        ) from None
     except NotADirectoryError:
         raise CheckpointError(f"{folder}: expected a checkpoint folder, found a file. Name its folder.") from None
     except OSError as error:
@@ -70,7 +76,48 @@ def _read_format(folder: Path, names: list[str], code_date: date | None) -> Chec
     if fast_llm_reader.detect(names):
         return fast_llm_reader.read(folder, names, code_date)
     found = ", ".join(names[:5]) + (" and more" if len(names) > 5 else "") if names else "an empty folder"
-    raise CheckpointError(f"{folder}: expected a checkpoint, with a metadata.yaml or a config.json, found {found}.")
+    advice = (
+        _point_inside(folder) or why_unreadable(names) or "Name the folder that holds a model's config and weights."
+    )
+    raise CheckpointError(
+        f"{folder}: expected a checkpoint, with a metadata.yaml or a config.json, found {found}. {advice}"
+    )
+
+
+def _point_inside(folder: Path) -> str | None:
+    """If this is the folder of a run, or of its steps, name the last step that was finished."""
+    inside = {
+        path.parent
+        for place in ("*", "*/[0-9]*", "export/*/[0-9]*")
+        for name in ("metadata.yaml", "state_dict.safetensors.index.json", native.CONFIG_FILE)
+        for path in _glob(folder, f"{place}/{name}")
+    }
+    if not inside:
+        return None
+
+    def lateness(path: Path) -> tuple[bool, list[int], Path]:
+        return not fast_llm_reader.is_unfinished(path), list(map(int, re.findall("[0-9]+", path.name))), path
+
+    return (
+        f"It has checkpoints inside it. Name one, such as {max(inside, key=lateness)}, "
+        "or convert them all with `blockport batch`."
+    )
+
+
+def _glob(folder: Path, pattern: str) -> list[Path]:
+    with suppress(OSError):
+        return list(folder.glob(pattern))
+    return []
+
+
+def why_no_moments(checkpoint: Checkpoint) -> str | None:
+    """Explain why an optimizer state that the source has was not read. The answer is None if it shows none."""
+    if any(name.endswith("/exp_avgs") for name in checkpoint.stored):
+        return "its LoRA adapters are merged into the weights, to which their moments do not belong"
+    files = [*(item.name for item in checkpoint.dropped if item.tensor is None), *checkpoint.side_files]
+    if places := sorted({name.partition("/")[0] for name in files if is_optimizer_state(name)}):
+        return f"blockport reads only Fast-LLM's optimizer state, and not that in {some(places)}"
+    return None
 
 
 class Targets:
@@ -89,10 +136,12 @@ class Targets:
         try:
             return self._write(target)
         except UnfitError as error:
-            fitting = [other for other in TARGETS if other != target and self.fit(other).fits]
-            others = (
-                f"Formats that fit: {', '.join(fitting)}." if fitting else "No format fits with the optimizer state."
-            )
+            fitting = {other: fit for other in TARGETS if other != target and (fit := self.fit(other)).fits}
+            others = "No format fits with the optimizer state. Convert the weights alone, without --keep-optimizer."
+            if fitting:
+                own_type = "hf" in fitting and fitting["hf"].model_type == native.MODEL_TYPE
+                caveat = " Users of the hf output will need blockport installed." if own_type else ""
+                others = f"Formats that fit: {', '.join(fitting)}.{caveat} Choose one of these formats."
             obstacles = "; ".join(error.obstacles[:5]) + ("; and more" if len(error.obstacles) > 5 else "")
             raise UnsupportedTargetError(f"{target} cannot hold this model: {obstacles}. {others}") from None
 
@@ -117,7 +166,7 @@ class Targets:
             return self._huggingface.write(target.partition(":")[2] or None)
         if target == "fast-llm-resume":
             if not checkpoint.moments:
-                raise UnfitError(["it has no optimizer state to resume from"])
+                raise UnfitError([why_no_moments(checkpoint) or "it has no optimizer state to resume from"])
             from blockport.converters.formats.fast_llm.distributed.writer import write_resumable
 
             return write_resumable(checkpoint)

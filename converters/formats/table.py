@@ -1,11 +1,12 @@
 """A format's tensors as arrangements of the native ones. One table serves both directions."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from blockport.converters.checkpoint import Weights
+from blockport.converters.formats.folder import ONE_SAVE, some
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor, concatenate, matrix_shape
 from blockport.errors import CheckpointError
@@ -115,11 +116,6 @@ def file_of(tensor: LazyTensor, otherwise: Path) -> Path:
     return extents[0].file.path if extents else otherwise
 
 
-def _some(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def require_tensors(stored: Mapping[str, LazyTensor], expected: Mapping[str, Shape], where: Path) -> None:
     """Refuse unless the stored tensors are exactly the expected ones. `where` is the file that holds the config."""
     missing = [name for name in expected if name not in stored]
@@ -127,21 +123,23 @@ def require_tensors(stored: Mapping[str, LazyTensor], expected: Mapping[str, Sha
         hint = f" The config calls for {nearest(unknown[0], missing[:1000])}, which is missing." if missing else ""
         raise CheckpointError(
             f"{file_of(stored[unknown[0]], where)}: expected only tensors that the config describes, "
-            f"found {_some(unknown)}.{hint}"
+            f"found {some(unknown)}.{hint} {ONE_SAVE}"
         )
     if missing:
         raise CheckpointError(
-            f"{where}: expected {_some(f'{name} of shape {list(expected[name])}' for name in missing)}, "
-            "but found no such tensor in any weight file."
+            f"{where}: expected {some(f'{name} of shape {list(expected[name])}' for name in missing)}, "
+            f"but found no such tensor in any weight file. {ONE_SAVE}"
         )
     for name, shape in expected.items():
         tensor = stored[name]
         if tensor.shape != shape:
             raise CheckpointError(
-                f"{file_of(tensor, where)}: expected {name} of shape {list(shape)}, found {list(tensor.shape)}."
+                f"{file_of(tensor, where)}: expected {name} of shape {list(shape)}, found {list(tensor.shape)}. "
+                f"{ONE_SAVE}"
             )
         if tensor.dtype.name not in WEIGHT_TYPES:
             raise CheckpointError(
                 f"{file_of(tensor, where)}: expected {name} in one of {', '.join(WEIGHT_TYPES)}, "
-                f"found {tensor.dtype}. Quantised weights cannot be converted."
+                f"found {tensor.dtype}. Quantised weights cannot be converted. "
+                "Convert the model that they were made from."
             )

@@ -15,11 +15,13 @@ from blockport.converters.options import dtype_name
 from blockport.converters.tensors.dtypes import BY_CODE, DType
 from blockport.converters.tensors.lazy import LazyTensor, matrix_shape
 from blockport.converters.tensors.nodes import Held
-from blockport.converters.tensors.source import Extent, SourceFile, unreadable
+from blockport.converters.tensors.source import COPY_AGAIN, Extent, SourceFile, unreadable
 from blockport.errors import CheckpointError, UnavailableError
 
 _TYPES = {dtype.name: dtype for dtype in BY_CODE.values()}
 _LOCAL_HEADER = struct.Struct("<26xHH")
+
+_SAVE_AGAIN = "If you trust the file, load the model with the code that wrote it, and save its weights as safetensors."
 
 
 def read_pickle(path: Path) -> Weights:
@@ -57,18 +59,23 @@ def _load(source: Path | IO[bytes], name: object, **options: Any) -> dict[str, T
         raise
     except pickle.UnpicklingError:
         raise CheckpointError(
-            f"{name}: expected only tensors, found damage or objects that would need code to be run, which it never is."
+            f"{name}: expected only tensors, found damage or objects that would need code to be run, "
+            f"which it never is. {_SAVE_AGAIN}"
         ) from None
     except Exception as error:  # A damaged archive surfaces as any of a dozen types.
         cause = " ".join(str(error).split()) or type(error).__name__
-        raise CheckpointError(f"{name}: expected a PyTorch weight file, found a damaged one ({cause:.200}).") from None
+        raise CheckpointError(
+            f"{name}: expected a PyTorch weight file, found a damaged one ({cause:.200}). {COPY_AGAIN}"
+        ) from None
     if not isinstance(state, dict):
-        raise CheckpointError(f"{name}: expected tensors by name, found a {type(state).__name__}.")
+        raise CheckpointError(f"{name}: expected tensors by name, found a {type(state).__name__}. {_SAVE_AGAIN}")
     for key, value in state.items():
         if not (isinstance(key, str) and key.isprintable() and isinstance(value, Tensor)):
-            raise CheckpointError(f"{name}: expected tensors by name, found a {type(value).__name__} at {key!r:.80}.")
+            raise CheckpointError(
+                f"{name}: expected tensors by name, found a {type(value).__name__} at {key!r:.80}. {_SAVE_AGAIN}"
+            )
         if value.layout != torch.strided:
-            raise CheckpointError(f"{name}: expected {key} to be dense, found {value.layout}.")
+            raise CheckpointError(f"{name}: expected {key} to be dense, found {value.layout}. {_SAVE_AGAIN}")
     return state
 
 
@@ -91,7 +98,7 @@ def _records(stream: IO[bytes]) -> dict[int, int]:
 
 def _dtype(where: object, name: str, tensor: Tensor) -> DType:
     if (dtype := _TYPES.get(dtype_name(tensor.dtype))) is None:
-        raise CheckpointError(f"{where}: expected a known element type for {name}, found {tensor.dtype}.")
+        raise CheckpointError(f"{where}: expected a known element type for {name}, found {tensor.dtype}. {_SAVE_AGAIN}")
     return dtype
 
 
@@ -111,7 +118,7 @@ def _located(file: SourceFile, name: str, tensor: Tensor, records: dict[int, int
 
 def _held(path: Path, name: str, tensor: Tensor) -> LazyTensor:
     if tensor.is_meta:
-        raise CheckpointError(f"{path}: expected values for {name}, found only its shape.")
+        raise CheckpointError(f"{path}: expected values for {name}, found only its shape. {_SAVE_AGAIN}")
     rows, columns = matrix_shape(tuple(tensor.shape))
 
     def fetch(start: int, count: int) -> memoryview:

@@ -12,7 +12,7 @@ from typing import Any
 
 from blockport.converters.tensors.dtypes import BY_CODE
 from blockport.converters.tensors.lazy import LazyTensor
-from blockport.converters.tensors.source import Extent, SourceFile, unreadable
+from blockport.converters.tensors.source import COPY_AGAIN, Extent, SourceFile, unreadable
 from blockport.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000
@@ -53,7 +53,7 @@ def read_header(path: Path) -> Header:
         tensors = {name: _tensor(file, start, name, entry) for name, entry in entries.items()}
         _require_tiling(file, start, tensors)
     except _MalformedError as error:
-        raise CheckpointError(f"{path}: {error}.") from None
+        raise CheckpointError(f"{path}: {error}. {COPY_AGAIN}") from None
     return Header(metadata, tensors)
 
 
@@ -62,7 +62,7 @@ def _read_text(file: SourceFile) -> bytes:
         with file.open() as stream:
             prefix = stream.read(_LENGTH.size)
             if prefix == b"version ":
-                raise _MalformedError("expected weights, found a Git LFS pointer; run `git lfs pull`")
+                raise CheckpointError(f"{file.path}: expected weights, found a Git LFS pointer; run `git lfs pull`.")
             if len(prefix) < _LENGTH.size:
                 raise _MalformedError(f"expected a safetensors file, found only {file.size} bytes; it is truncated")
             (length,) = _LENGTH.unpack(prefix)
@@ -105,7 +105,10 @@ def _tensor(file: SourceFile, start: int, name: str, entry: object) -> LazyTenso
         case _:
             raise _MalformedError(f"expected a type, a shape and two offsets for {name!r}, found {entry!r:.200}")
     if code not in BY_CODE:
-        raise _MalformedError(f"expected a known element type for {name}, found {code!r:.40}")
+        raise CheckpointError(
+            f"{file.path}: expected a known element type for {name}, found {code!r:.40}. "
+            "If the model is quantised, convert the one that it was made from."
+        )
     size = math.prod(shape) * BY_CODE[code].size
     if end - begin != size:
         raise _MalformedError(f"expected {size:,} bytes for {name} of shape {shape}, found {end - begin:,}")

@@ -13,6 +13,8 @@ from typing import Self
 from blockport.converters.tensors.remote import Remote, RemoteStream, behind
 from blockport.errors import CheckpointError
 
+COPY_AGAIN = "Copy or download it again from where the checkpoint was saved."
+
 _OPEN_FILES = 32
 _SHORT_READS = threading.Lock()
 """Each gives up the interpreter's lock, and threads that hand it back and forth that often spend their time waking."""
@@ -32,11 +34,11 @@ class SourceFile:
         try:
             status = path.stat()
         except FileNotFoundError:
-            raise CheckpointError(f"{path}: expected this file, but it is missing.") from None
+            raise CheckpointError(f"{path}: expected this file, but it is missing. {COPY_AGAIN}") from None
         except OSError as error:
             raise unreadable(path, error) from None
         if not stat.S_ISREG(status.st_mode):
-            raise CheckpointError(f"{path}: expected a file, found something else.")
+            raise CheckpointError(f"{path}: expected a file, found something else. {COPY_AGAIN}")
         remote = behind(status)
         return cls(path, remote.size if remote else status.st_size, status.st_mtime_ns, remote)
 
@@ -44,7 +46,9 @@ class SourceFile:
         return io.BufferedReader(RemoteStream(self.remote)) if self.remote else self.path.open("rb")
 
     def changed(self) -> CheckpointError:
-        return CheckpointError(f"{self.path} changed while it was being read. Wait for its writer to finish.")
+        return CheckpointError(
+            f"{self.path} changed while it was being read. Wait for its writer to finish, and try again."
+        )
 
     def require_unchanged(self) -> None:
         if not self.path.exists() or self.at(self.path) != self:
@@ -52,7 +56,8 @@ class SourceFile:
 
 
 def unreadable(path: Path, error: OSError) -> CheckpointError:
-    return CheckpointError(f"{path} cannot be read: {error.strerror or error}.")
+    advice = "Get the right to read it" if isinstance(error, PermissionError) else "Check the path and its disk"
+    return CheckpointError(f"{path} cannot be read: {error.strerror or error}. {advice}, and try again.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,10 @@ _FIELD_CHOICES = {
     "activation": {"gelu", "silu", "relu", "squared_relu", "identity"},
     "routing": {"aux_loss", "sinkhorn"},
 }
+_MISTAKABLE_TYPES = {
+    "mamba": "a Mamba 1 (not the grouped Mamba 2 that 0.4's configs call `mamba`)",
+    "ssd": "of type `ssd` (the Mamba-2 of Dao and Gu, not Fast-LLM's Mamba 2)",
+}
 _TRAINING_DEFAULTS_TO_OMIT = TRAINING_FIELDS - {"chunk_size"}
 
 
@@ -40,7 +44,9 @@ class Conformer:
         """`usual` is the same section with default training options, and `biased` the bias that a layer inherits."""
         fields = self.dialect.fields_of(config)
         if fields is None:
-            self.obstacles.append(f"{_place(path)} is of type `{draft.get('type')}`, which {self.dialect.name} lacks")
+            kind = draft.get("type")
+            what = _MISTAKABLE_TYPES.get(str(kind), f"of type `{kind}`")
+            self.obstacles.append(f"{_place(path)} is {what}, which {self.dialect.name} lacks")
             return
         if "add_linear_biases" in type(config).model_fields:
             biased = "add_linear_biases" in fields and bool(getattr(config, "add_linear_biases", False))

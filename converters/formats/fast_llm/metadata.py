@@ -12,6 +12,7 @@ from blockport.converters.formats.fast_llm.eras import Clues
 from blockport.converters.formats.folder import index_files
 from blockport.converters.options import dtype_name
 from blockport.converters.tensors.safetensors import read_header
+from blockport.converters.tensors.source import COPY_AGAIN
 from blockport.errors import CheckpointError
 
 METADATA_FILE = "metadata.yaml"
@@ -54,6 +55,7 @@ class Metadata:
     names_its_type: bool = True
     """`config.type` has been written since mid-June 2025, and for hybrids since July."""
     own_shards: bool = False
+    lists_shards: bool = True
 
     @property
     def compute_dtype(self) -> str | None:
@@ -84,7 +86,7 @@ def is_metadata(document: dict[str, Any]) -> bool:
 def section(document: dict[str, Any], key: str, name: object) -> dict[str, Any]:
     value = document.get(key)
     if value is not None and not isinstance(value, dict):
-        raise CheckpointError(f"{name}: expected `{key}` to be a section of keys, found {value!r:.80}.")
+        raise CheckpointError(f"{name}: expected `{key}` to be a section of keys, found {value!r:.80}. {COPY_AGAIN}")
     return value or {}
 
 
@@ -94,15 +96,24 @@ def parse_metadata(document: dict[str, Any], name: object, index: object = None)
     config = config or {new: document[old] for old, new in _FLAT_SECTIONS.items() if old in document}
     if "base_model" not in config:
         found = ", ".join(map(str, config or document)) or "no keys"
-        raise CheckpointError(f"{name}: expected Fast-LLM metadata with `config.base_model`, found only {found:.200}.")
+        raise CheckpointError(
+            f"{name}: expected Fast-LLM metadata with `config.base_model`, found only {found:.200}. "
+            f"The file may be cut short. {COPY_AGAIN}"
+        )
     shards = document.get("shards", [WEIGHTS])
     if shards not in ([WEIGHTS], [WEIGHTS, *MOMENTS]):
-        raise CheckpointError(f"{name}: expected the shard {WEIGHTS}, alone or with Adam's two, found {shards!r:.80}.")
+        raise CheckpointError(
+            f"{name}: expected the shard {WEIGHTS}, alone or with Adam's two, found {shards!r:.80}. "
+            f"The file may be cut short. {COPY_AGAIN}"
+        )
     free_form = dict(section(document, "metadata", name))
     index, own_shards = free_form.pop("state_index", index), free_form.pop(OWN_SHARDS_KEY, None) == 1
     version, model_type = document.get("fast_llm_version"), document.get("model") or config.get("type")
     if version is not None and not re.fullmatch(r"0(\.[0-4](\D.*)?)?", str(version)):
-        raise CheckpointError(f"{name}: expected a fast_llm_version up to 0.4, found {version!r:.40}.")
+        raise CheckpointError(
+            f"{name}: expected a fast_llm_version up to 0.4, found {version!r:.40}. "
+            "Look for a newer blockport, or export the model from Fast-LLM in a Hugging Face format."
+        )
     return Metadata(
         name=str(name),
         version=None if version is None else str(version),
@@ -115,6 +126,7 @@ def parse_metadata(document: dict[str, Any], name: object, index: object = None)
         index=index,
         names_its_type="type" in config,
         own_shards=own_shards,
+        lists_shards=document.get("shards") is not None,
     )
 
 
@@ -146,13 +158,19 @@ def open_container(folder: Path, names: list[str]) -> Container:
         says_distributed = document.get("format", document.get("checkpoint_type")) == "distributed"
         if metadata.index is None and (says_distributed or (found and found[0] == "distributed")):
             return Container("distributed", metadata)
-        return Container("fast_llm", metadata, index_files(metadata.index, path))
+        files = index_files(metadata.index, path)
+        if partial := [name for name in files if name not in names and not name.endswith(".safetensors")]:
+            raise CheckpointError(
+                f"{path} is cut short: its index has {partial[0]!r} in place of a weight file's name. {COPY_AGAIN}"
+            )
+        return Container("fast_llm", metadata, files)
     assert found is not None
     container, files = found
     path = folder / files[0]
     document = header_document(read_header(path).metadata, path)
     if not is_metadata(document):
         raise CheckpointError(
-            f"{folder / METADATA_FILE}: expected this file, but it is missing, and {files[0]} holds no copy of it."
+            f"{folder / METADATA_FILE}: expected this file, but it is missing, and {files[0]} holds no copy of it. "
+            f"{COPY_AGAIN}"
         )
     return Container(container, parse_metadata(document, path), files, recovered=True)

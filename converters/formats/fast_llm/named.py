@@ -5,6 +5,7 @@ from pathlib import Path
 from blockport.converters.checkpoint import Weights
 from blockport.converters.formats.fast_llm.read_config import Reading
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable
+from blockport.converters.formats.folder import ONE_SAVE
 from blockport.converters.formats.table import file_of, require_tensors
 from blockport.converters.tensors.lazy import concatenate
 from blockport.errors import CheckpointError
@@ -55,7 +56,7 @@ def merge_adapters(stored: Weights, reading: Reading, where: Path) -> Weights:
     if peft.get("type") != "lora":
         path = file_of(stored[layers[0] + LORA_DOWN], where)
         raise CheckpointError(
-            f"{path}: expected no adapters, since the config has no LoRA, found {layers[0]}{LORA_DOWN}."
+            f"{path}: expected no adapters, since the config has no LoRA, found {layers[0]}{LORA_DOWN}. {ONE_SAVE}"
         )
     rank = peft.count("rank", 8)
     scale = peft.typed("alpha", float, 8.0) / rank

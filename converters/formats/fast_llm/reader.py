@@ -19,11 +19,12 @@ from blockport.converters.formats.fast_llm.metadata import (
 )
 from blockport.converters.formats.fast_llm.read_config import Reading, read_config
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Spelling
-from blockport.converters.formats.folder import read_tensors, side_files
+from blockport.converters.formats.fast_llm.truncation import cut_short
+from blockport.converters.formats.folder import ONE_SAVE, read_tensors, side_files
 from blockport.converters.formats.native import parse_carried
 from blockport.converters.formats.table import file_of
 from blockport.converters.report import REPORT_FILE, Origin
-from blockport.errors import CheckpointError
+from blockport.errors import CheckpointError, ConfigError
 
 
 def has_metadata(names: list[str]) -> bool:
@@ -45,6 +46,15 @@ def is_unfinished(folder: Path) -> bool:
 
 
 def read(folder: Path, names: list[str], code_date: date | None) -> Checkpoint:
+    try:
+        return _read(folder, names, code_date)
+    except (CheckpointError, ConfigError):
+        if cause := cut_short(folder, names):
+            raise CheckpointError(cause) from None
+        raise
+
+
+def _read(folder: Path, names: list[str], code_date: date | None) -> Checkpoint:
     container = open_container(folder, names)
     metadata, where = container.metadata, Path(container.metadata.name)
     if container.format == "distributed":
@@ -61,6 +71,8 @@ def read(folder: Path, names: list[str], code_date: date | None) -> Checkpoint:
     ledger = reading.trace.ledger
     if container.recovered:
         ledger.note(f"The metadata file is missing, so its copy in the header of {where.name} was used.")
+    if not metadata.lists_shards and (cause := cut_short(folder, names)):
+        ledger.warn(cause)
     if is_unfinished(folder):
         ledger.warn(
             "The trainer never marked this checkpoint as finished with an `ok` file, though its tensors are whole."
@@ -93,7 +105,7 @@ def _named_shards(folder: Path, container: Container) -> dict[str, Weights]:
         if shard not in shards:
             endings = " or ".join(f"/{shard}" for shard in shards)
             raise CheckpointError(
-                f"{file_of(tensor, folder)}: expected tensor names that end in {endings}, found {key}."
+                f"{file_of(tensor, folder)}: expected tensor names that end in {endings}, found {key}. {ONE_SAVE}"
             )
         shards[shard][name] = tensor
     return shards

@@ -7,7 +7,15 @@ from pathlib import Path
 from blockport.converters.checkpoint import Dropped, Weights
 from blockport.converters.documents import read_document
 from blockport.converters.draft import Ledger
-from blockport.converters.formats.folder import INDEX_FILE, SINGLE_FILE, index_files, read_hub_layout, read_tensors
+from blockport.converters.formats.folder import (
+    INDEX_FILE,
+    ONE_SAVE,
+    SINGLE_FILE,
+    index_files,
+    read_hub_layout,
+    read_tensors,
+)
+from blockport.converters.formats.foreign import known_form
 from blockport.converters.formats.huggingface.family import Family
 from blockport.converters.formats.huggingface.tensors import HubTable, Names
 from blockport.converters.formats.table import require_tensors
@@ -30,7 +38,10 @@ def read_weights(folder: Path, names: list[str]) -> tuple[Weights, list[str]]:
     if SINGLE_FILE in names or INDEX_FILE in names:
         return read_hub_layout(folder)
     if PICKLE_FILE not in names and PICKLE_INDEX not in names:
-        raise CheckpointError(f"{folder}: expected {SINGLE_FILE}, {PICKLE_FILE} or an index of shards, found none.")
+        advice = known_form(names) or "Copy the model's weights into this folder, with their index if they are sharded."
+        raise CheckpointError(
+            f"{folder}: expected {SINGLE_FILE}, {PICKLE_FILE} or an index of shards, found none. {advice}"
+        )
     require_torch(f"Reading the .bin files of {folder}")
     from blockport.converters.parity.pickles import read_pickle
 
@@ -97,7 +108,9 @@ def restore(family: Family, config: ModelConfig, stored: Weights, ledger: Ledger
             config = config.replace(tied_embedding_weight=False)
             table = HubTable(config, names)
     if unplaced := table.unlinked():
-        raise CheckpointError(f"{where}: expected a model that {family.name} can store, found one with {unplaced[0]}.")
+        raise CheckpointError(
+            f"{where}: expected a model that {family.name} can store, found one with {unplaced[0]}. {ONE_SAVE}"
+        )
     return Restored(config, table.restore(tensors, where), tuple(dropped), usual)
 
 

@@ -40,7 +40,10 @@ class Parallelism:
         tensor, pipeline = run.count("distributed.tensor_parallel", 1), run.count("distributed.pipeline_parallel", 1)
         world = run.count("distributed.world_size", 1, 1, MAX_RANKS)
         if world % (tensor * pipeline):
-            raise run.refuse("distributed.world_size", f"expected a multiple of {tensor * pipeline}, found {world}")
+            raise run.refuse(
+                "distributed.world_size",
+                f"expected a multiple of {tensor * pipeline}, found {world}. Restore the value that the run saved",
+            )
         return cls(
             tensor=tensor,
             data=world // (tensor * pipeline),

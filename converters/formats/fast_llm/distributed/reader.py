@@ -27,6 +27,7 @@ from blockport.converters.formats.fast_llm.metadata import (
 )
 from blockport.converters.formats.fast_llm.read_config import Reading, read_config
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable
+from blockport.converters.formats.folder import ONE_SAVE
 from blockport.converters.formats.table import file_of
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor
@@ -39,6 +40,7 @@ Shards = dict[str, list[LazyTensor]]
 
 _STACKED = "state_shard"
 _MIXER_ORDER = "mixer_order"
+_OTHER_DATE = "Give --code-date a date of one of these, or leave it out."
 
 
 @dataclass
@@ -74,7 +76,9 @@ def read_shards(
     if missing := [rank for rank, name in enumerate(files) if not (folder / name).exists()]:
         listed = ", ".join(map(str, missing[:10])) + (" and more" if len(missing) > 10 else "")
         raise CheckpointError(
-            f"{folder / files[missing[0]]}: expected {len(files)} rank files, but rank {listed} is missing."
+            f"{folder / files[missing[0]]}: expected {len(files)} rank files, but rank {listed} is missing. "
+            "Each rank holds a part of the weights, and may have saved it on its own node. "
+            "Gather all rank files in this folder, or use another step."
         )
     shards, stacked = _open_ranks(folder, files, metadata)
 
@@ -90,7 +94,7 @@ def read_shards(
                 candidates.append(_Candidate(reading, layout, weights))
             (same or candidates)[-1].revisions.append(revision)
     if not candidates:
-        raise CheckpointError(misfits[-1])
+        raise CheckpointError(f"{misfits[-1]} {ONE_SAVE}")
 
     chosen = _choose(candidates, metadata.name, code_date)
     moments = {shard: assemble(chosen.layout, shard, ranks) for shard, ranks in shards.items() if shard != WEIGHTS}
@@ -114,7 +118,7 @@ def _open_ranks(folder: Path, files: list[str], metadata: Metadata) -> tuple[Sha
             described = ", ".join(f"{key} {list(each.shape)} of {each.dtype}" for key, each in header.tensors.items())
             raise CheckpointError(
                 f"{folder / name}: expected a flat tensor of one floating-point type for each of "
-                f"{', '.join(shards)}, found {described or 'none':.300}."
+                f"{', '.join(shards)}, found {described or 'none':.300}. {ONE_SAVE}"
             )
         for shard, ranks in shards.items():
             ranks.append(tensors[f"{shard}_shard"])
@@ -132,7 +136,7 @@ def _require_sibling(header: Header, path: Path, rank: int, metadata: Metadata) 
     for key in expected:
         if None not in (expected[key], found[key]) and expected[key] != found[key]:
             raise CheckpointError(
-                f"{path}: expected the shard of {key} {expected[key]}, found that of {key} {found[key]}."
+                f"{path}: expected the shard of {key} {expected[key]}, found that of {key} {found[key]}. {ONE_SAVE}"
             )
 
 
@@ -169,7 +173,8 @@ def _layouts(
     peft = reading.extras.copy().section("peft")
     if peft.get("type") == "lora" and not reading.clues.legacy:
         raise CheckpointError(
-            f"{metadata.name}: from 0.3 on, Fast-LLM's LoRA layers cannot run, so this is not a trained model."
+            f"{metadata.name}: from 0.3 on, Fast-LLM's LoRA layers cannot run, so this is not a trained model. "
+            "Convert the model that the run started from."
         )
     parallelism = Parallelism.of(metadata, reading.extras.typed("embeddings.vocab_parallel", bool, True))
     misfits.append(f"{metadata.name}: expected keys and shards of one era of Fast-LLM, found a mixture.")
@@ -195,7 +200,8 @@ def _stated_mixer_order(metadata: Metadata, clues: Clues) -> list[tuple[str, ...
         return []
     if not isinstance(stated, list) or sorted(map(str, stated)) != names:
         raise CheckpointError(
-            f"{metadata.name}: expected {_MIXER_ORDER} to list {', '.join(names)}, found {stated!r:.80}."
+            f"{metadata.name}: expected {_MIXER_ORDER} to list {', '.join(names)}, found {stated!r:.80}. "
+            "List each of them once, in the order of the training config."
         )
     return [tuple(map(str, stated))]
 
@@ -237,13 +243,13 @@ def _choose(candidates: list[_Candidate], name: str, code_date: date | None) -> 
     dated = [each for each in candidates if code_date is None or each.covers(code_date)]
     if not dated:
         raise CheckpointError(
-            f"{name}: code of {code_date} cannot have written these files. The candidates are {listing}."
+            f"{name}: code of {code_date} cannot have written these files. The candidates are {listing}. {_OTHER_DATE}"
         )
     standing = [each for each in dated if not against[id(each)].outweigh(fewest)]
     if not standing:
         raise CheckpointError(
             f"{name}: the stored values contradict --code-date {code_date}, which would scramble the tensors. "
-            f"The candidates are {listing}."
+            f"The candidates are {listing}. {_OTHER_DATE}"
         )
     if len(standing) > 1:
         remedies = []
@@ -254,9 +260,12 @@ def _choose(candidates: list[_Candidate], name: str, code_date: date | None) -> 
                 f"Under `metadata` in that file, add `{_MIXER_ORDER}`: the names of the stochastic mixer's parts, "
                 "in the order of the training config. "
             )
+        advice = (
+            "".join(remedies).strip() or "Export the model with the Fast-LLM that wrote it, and convert the export."
+        )
         raise AmbiguousCheckpointError(
             f"{name}: Fast-LLM has ordered these shards in several ways under the same metadata, and the values do not "
-            f"single one out. {''.join(remedies)}The candidates are {listing}."
+            f"single one out. The candidates are {listing}. {advice}"
         )
     (chosen,) = standing
     ledger = chosen.reading.trace.ledger
