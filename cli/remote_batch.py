@@ -10,7 +10,7 @@ from pathlib import Path
 from blockport.cli.client import Client, RemoteError, TransferError
 from blockport.cli.transfer import pull, push
 from blockport.converters.batch.run import Runner
-from blockport.converters.batch.task import Task, own_files
+from blockport.converters.batch.task import Task, left_behind, own_files
 from blockport.converters.options import Progress
 from blockport.converters.publish import check_destination, staged
 from blockport.converters.report import REPORT_FILE, BatchItem, ConversionReport
@@ -40,7 +40,7 @@ class _RemoteRunner:
     def run(self, task: Task, advance: Callable[[float], None]) -> BatchItem:
         def progress(stage: str, done: int, total: int) -> None:
             if self._closed:
-                raise BlockportError("The batch was stopped.")
+                raise BlockportError("The batch was stopped. Run it again to go on.")
             if stage in _STAGES and total:
                 advance(_STAGES[stage][0] + _STAGES[stage][1] * done / total)
 
@@ -55,7 +55,7 @@ class _RemoteRunner:
             format=report.source.format,
             era=report.source.era,
             verified=report.verified,
-            warnings=report.warnings,
+            warnings=report.warnings + left_behind(item.name for item in report.dropped),
         )
 
     def close(self) -> None:
@@ -75,7 +75,8 @@ class _RemoteRunner:
         request = ConversionRequest(**dict(task.options), source=pushed.reference, destination=str(output))
         job = client.wait(client.convert(request), progress)
         if not isinstance(result := job.result, ConversionResult):
-            raise RemoteError(job.error) if job.error else TransferError(f"Job {job.id} was cancelled on the server.")
+            cancelled = f"Job {job.id} was cancelled on the server. Run the batch again to go on."
+            raise RemoteError(job.error) if job.error else TransferError(cancelled)
 
         # As a local batch writes it, since a rerun of either kind goes by this file.
         local = {"destination": task.destination, "fingerprint": task.fingerprint}

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         Inspection,
         MigrationReport,
         Origin,
+        TargetFit,
         TensorMove,
     )
 
@@ -34,6 +35,7 @@ _COLOURS = {
     "converted": 32,
     "ready": 32,
     "unfinished": 33,
+    "unreadable": 33,
     "failed": 31,
     "no": 31,
     "skipped": 33,
@@ -90,6 +92,12 @@ def _runs(layout: Sequence[str]) -> str:
     return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in runs)
 
 
+def _fit(fit: "TargetFit") -> str:
+    if fit.model_type == "blockport":
+        return "as blockport, since no stock type fits: its users will need blockport installed to load it"
+    return f"as {fit.model_type}" if fit.model_type else "; ".join(fit.obstacles)
+
+
 def inspection(report: "Inspection") -> str:
     facts = [
         ("format", _origin(report)),
@@ -109,7 +117,7 @@ def inspection(report: "Inspection") -> str:
         for name, block in report.blocks.items()
     ]
     targets = [
-        (name, "fits" if fit.fits else "no", f"as {fit.model_type}" if fit.model_type else "; ".join(fit.obstacles))
+        (name, "fits" if fit.fits else "no", _fit(fit))
         for name, fit in report.targets.items()
         if fit.fits or not name.startswith("hf:")  # Those that do not fit would fill the screen; the JSON has them.
     ]
@@ -236,7 +244,8 @@ def migration(report: "MigrationReport") -> str:
 def batch(report: "BatchReport") -> str:
     def outcome(item: "BatchItem") -> str:
         warned = f"{len(item.warnings)} warning{'s' * (len(item.warnings) > 1)}" if item.warnings else ""
-        return item.error or ", ".join(filter(None, ["verified" * item.verified, warned]))
+        replaced = item.replaced and f"{'would replace' if report.dry_run else 'replaced'} {item.replaced}"
+        return item.error or ", ".join(filter(None, ["verified" * item.verified, warned, replaced]))
 
     rows = [
         (item.path, item.status, item.format or "", item.era or "", size(item.size or 0), outcome(item))
@@ -248,5 +257,7 @@ def batch(report: "BatchReport") -> str:
     where = (
         "Dry run: nothing was written." if report.dry_run else f"The report is blockport_batch.json in {report.out}."
     )
+    if "unreadable" in report.counts:
+        where += " Unreadable folders get no output, so keep them."
     listing = table([("CHECKPOINT", "STATUS", "FORMAT", "ERA", "SIZE", ""), *rows], "")
     return f"{listing}\n\n{counts} for {report.target}, in {report.seconds:.1f} s. {where}"

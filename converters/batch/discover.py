@@ -11,8 +11,10 @@ from pathlib import Path, PurePosixPath
 
 from blockport.converters.formats.fast_llm import reader as fast_llm
 from blockport.converters.formats.folder import is_weight_file
+from blockport.converters.formats.foreign import why_unreadable
 from blockport.converters.formats.registry import list_folder
 from blockport.converters.publish import STAGING_SUFFIX
+from blockport.converters.tensors.source import unreadable
 
 OWN_FOLDER = "_checkpoint"
 """Where the output goes of a checkpoint that has other checkpoints inside it, so that each is replaced by itself."""
@@ -30,6 +32,8 @@ class Found:
     unfinished: bool = False
     error: str | None = None
     """Why this folder could not even be listed."""
+    unreadable: str | None = None
+    """Why the weights in this folder are no checkpoint that blockport reads."""
 
 
 def matches(path: PurePosixPath, pattern: str) -> bool:
@@ -70,12 +74,17 @@ def discover(root: Path, skip: Collection[Path] = (), *, follow_links: bool = Tr
             seen.add((status.st_dev, status.st_ino))
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError as error:
-            found.append(Found(path, folder, path, error=f"{folder} cannot be read: {error.strerror}."))
+            found.append(Found(path, folder, path, error=str(unreadable(folder, error))))
             continue
         unfinished = fast_llm.is_unfinished(folder)
         names = [entry.name for entry in entries]
-        if _is_checkpoint(folder, names) or (unfinished and not any(_is_folder(entry) for entry in entries)):
+        files = [entry.name for entry in entries if not _is_folder(entry)]
+        if _is_checkpoint(folder, names):
             found.append(Found(path, folder, path, unfinished))
+        else:
+            bare_step, reason = unfinished and files == names, why_unreadable(files)
+            if bare_step or reason:
+                found.append(Found(path, folder, path, bare_step, unreadable=reason))
         for entry in entries:
             if not _is_folder(entry) or entry.name == ".git" or entry.name.endswith(STAGING_SUFFIX):
                 continue
@@ -88,7 +97,7 @@ def discover(root: Path, skip: Collection[Path] = (), *, follow_links: bool = Tr
                     target.is_relative_to(each.resolve()) for each in skip
                 ):
                     links.append(path / entry.name)
-    return _with_outputs(sorted(found, key=lambda each: _natural(each.path)), root)
+    return _with_outputs(sorted(found, key=lambda each: natural_order(each.path)), root)
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -98,12 +107,13 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _natural(path: PurePosixPath) -> list[tuple[int, str]]:
+def natural_order(path: PurePosixPath) -> list[tuple[int, str]]:
     return [(int(step[1]) if (step := _STEP.fullmatch(part)) else -1, part) for part in path.parts]
 
 
 def _with_outputs(found: list[Found], root: Path) -> list[Found]:
-    ancestors = {parent for each in found for parent in each.path.parents}
+    # Unreadable weights never get an output, so they do not move that of the checkpoint around them.
+    ancestors = {parent for each in found if each.unfinished or not each.unreadable for parent in each.path.parents}
 
     def output(path: PurePosixPath) -> PurePosixPath:
         return path / OWN_FOLDER if path in ancestors else path if path.parts else PurePosixPath(root.resolve().name)
@@ -122,7 +132,7 @@ def select(found: Iterable[Found], include: Collection[str], exclude: Collection
         return chosen
     last: dict[PurePosixPath, int] = {}
     for each in chosen:
-        if (place := _run_and_step(each.path)) and not each.unfinished:
+        if (place := _run_and_step(each.path)) and not (each.unfinished or each.unreadable):
             last[place[0]] = max(last.get(place[0], 0), place[1])
     return [each for each in chosen if not (place := _run_and_step(each.path)) or place[1] >= last.get(place[0], 0)]
 

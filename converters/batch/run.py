@@ -14,15 +14,14 @@ from pathlib import Path
 from typing import Protocol
 
 from blockport.converters.batch.discover import Found, discover, matches, select
-from blockport.converters.batch.task import Task, already_done, earlier_report, survey
+from blockport.converters.batch.record import record
+from blockport.converters.batch.task import Task, already_done, describe_output, earlier_report, survey
 from blockport.converters.batch.worker import Worker
 from blockport.converters.options import ConvertOptions, Progress, ReadOptions, StrPath
-from blockport.converters.publish import publish_file
 from blockport.converters.report import BatchItem, BatchReport
 from blockport.errors import OutputError, UsageError, require_torch
 
-BATCH_REPORT_FILE = "blockport_batch.json"
-UNFINISHED = "The trainer never finished it: it has no `ok` file."
+UNFINISHED = "The trainer never finished it: it has no `ok` file. To try it all the same, run `convert` on it."
 
 CodeDates = date | str | Mapping[str, date | str] | None
 
@@ -47,6 +46,7 @@ def batch(
 ) -> BatchReport:
     """Convert every checkpoint under `root`. One that fails is an item of the report, and does not stop the rest.
 
+    The report has this run's rows. blockport_batch.json in `out` keeps those of earlier runs too.
     `code_date` is one date, or a mapping from path patterns to dates in which the longest matching pattern wins.
     """
     options = ConvertOptions.parse(
@@ -88,7 +88,10 @@ class Selection:
     def choose(self, found: list[Found], where: str) -> list[Found]:
         for pattern in self.dates.keys() - {"*"}:
             if not any(matches(each.path, pattern) for each in found):
-                raise UsageError(f"The code date for {pattern!r} matches no checkpoint {where}.")
+                raise UsageError(
+                    f"The code date for {pattern!r} matches no checkpoint {where}. "
+                    "Correct the pattern, or leave it out."
+                )
         return select(found, self.include, self.exclude, latest=self.latest)
 
     def options_for(self, found: Found, options: ConvertOptions) -> ConvertOptions:
@@ -121,11 +124,13 @@ def run_batch(
     started, cores = time.monotonic(), os.cpu_count() or 1
     jobs = min(cores, 4) if jobs is None else jobs
     if type(jobs) is not int or not 1 <= jobs <= 256:
-        raise UsageError(f"jobs must be a number from 1 to 256, found {jobs!r}.")
+        raise UsageError(f"jobs cannot be {jobs!r}. Give a number from 1 to 256.")
     if root.resolve() == out.resolve():
-        raise OutputError(f"{out} is the folder that is being converted, and sources are never changed.")
+        raise OutputError(
+            f"{out} is the folder that is being converted, and sources are never changed. Name another for the output."
+        )
     if os.path.lexists(out) and not out.is_dir():
-        raise OutputError(f"{out} exists, and is not a folder.")
+        raise OutputError(f"{out} exists, and is not a folder. Name another place for the output.")
 
     found = selection.find(root, [] if root.resolve().is_relative_to(out.resolve()) else [out])
     prepared = [_prepare(each, root, out, selection.options_for(each, options), dry_run, overwrite) for each in found]
@@ -140,7 +145,7 @@ def run_batch(
         seconds=round(time.monotonic() - started, 3),
     )
     if not dry_run:
-        publish_file(out / BATCH_REPORT_FILE, report.model_dump_json(indent=2).encode() + b"\n", overwrite=True)
+        record(report, out)
     return report
 
 
@@ -151,13 +156,15 @@ def _prepare(
     if found.error:
         return BatchItem(path=path, status="failed", error=found.error)
     size, fingerprint = survey(found.folder, options)
+    if found.unreadable:
+        return BatchItem(path=path, status="unreadable", size=size, error=found.unreadable)
     if found.unfinished:
         return BatchItem(path=path, status="unfinished", size=size, error=UNFINISHED)
     if root.resolve().is_relative_to(out.resolve()) and destination.resolve().is_relative_to(root.resolve()):
-        return BatchItem(
-            path=path, status="failed", size=size, error=f"Its output, {destination}, would lie among the sources."
-        )
+        error = f"Its output, {destination}, would lie among the sources. Name an output folder that is not above them."
+        return BatchItem(path=path, status="failed", size=size, error=error)
     report = earlier_report(destination)
+    overwrite = overwrite or report is not None
     task = Task(
         path=path,
         source=str(found.folder),
@@ -165,8 +172,9 @@ def _prepare(
         options=options,
         size=size,
         fingerprint=fingerprint,
-        overwrite=overwrite or report is not None,
+        overwrite=overwrite,
         dry_run=dry_run,
+        replaces=describe_output(destination, report) if overwrite else None,
     )
     return already_done(task, report) or task
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ import blockport
 from blockport.converters.convert import write_checkpoint
 from blockport.converters.destination import Folder
 from blockport.converters.formats import registry
-from blockport.converters.formats.folder import is_weight_file
+from blockport.converters.formats.folder import is_weight_file, some
+from blockport.converters.formats.foreign import possible_weights
 from blockport.converters.options import ConvertOptions, Progress
 from blockport.converters.plan import make_plan
 from blockport.converters.report import REPORT_FILE, BatchItem
@@ -30,9 +31,12 @@ class Task(BaseModel):
     fingerprint: str
     overwrite: bool
     dry_run: bool
+    replaces: str | None = None
+    """What the destination holds now."""
 
     def item(self, **values: Any) -> BatchItem:
-        return BatchItem(path=self.path, size=self.size, **values)
+        replaced = self.replaces if values["status"] in ("converted", "ready") else None
+        return BatchItem(path=self.path, size=self.size, replaced=replaced, **values)
 
 
 def own_files(folder: Path) -> Iterator[Path]:
@@ -66,6 +70,29 @@ def earlier_report(destination: Path) -> dict[str, Any] | None:
     return None
 
 
+def describe_output(destination: Path, report: dict[str, Any] | None) -> str | None:
+    """Say what would be lost if this folder were replaced. `report` is its `earlier_report`."""
+    if destination.is_file():
+        return "a file that no batch wrote"
+    names = sorted(
+        str(Path(folder, name).relative_to(destination)) for folder, _, files in os.walk(destination) for name in files
+    )
+    if report is not None:
+        with suppress(LookupError, TypeError):
+            output = (
+                f"the {'verified ' * bool(report['verified'])}{report['target']} output of {report['source']['path']}"
+            )
+            added = [name for name in names if name not in report["files"] and name != REPORT_FILE]
+            return f"{output}, and what was added to it: {some(added)}" if added else output
+    return f"files that no batch wrote: {some(names)}" if names else None
+
+
+def left_behind(dropped: Iterable[str]) -> list[str]:
+    """Warn of weight files beside a checkpoint that its output lacks, since the source may be deleted next."""
+    names = possible_weights([name for name in dropped if "/" not in name])
+    return [f"The output lacks {some(names)}, which the checkpoint does not refer to."] if names else []
+
+
 def already_done(task: Task, report: dict[str, Any] | None) -> BatchItem | None:
     if report is None or report["fingerprint"] != task.fingerprint:
         return None
@@ -78,7 +105,7 @@ def already_done(task: Task, report: dict[str, Any] | None) -> BatchItem | None:
                 format=report["source"]["format"],
                 era=report["source"]["era"],
                 verified=report["verified"],
-                warnings=report["warnings"],
+                warnings=report["warnings"] + left_behind(item["name"] for item in report["dropped"]),
             )
     return None
 
@@ -88,13 +115,18 @@ def perform(task: Task, progress: Progress) -> BatchItem:
     try:
         checkpoint = registry.read(Path(task.source), task.options.code_date)
         origin = {"format": checkpoint.origin.format, "era": checkpoint.origin.era}
+        left = left_behind(item.name for item in checkpoint.dropped)
         if task.dry_run:
             warnings = make_plan(checkpoint, task.options).output.checkpoint.ledger.warnings
-            return task.item(status="ready", destination=task.destination, warnings=warnings, **origin)
+            return task.item(status="ready", destination=task.destination, warnings=warnings + left, **origin)
         destination = Folder(Path(task.destination), task.overwrite, task.fingerprint)
         report = write_checkpoint(checkpoint, destination, task.options, progress=progress)
     except BlockportError as error:
         return task.item(status="failed", error=str(error), **origin)
     return task.item(
-        status="converted", destination=task.destination, verified=report.verified, warnings=report.warnings, **origin
+        status="converted",
+        destination=task.destination,
+        verified=report.verified,
+        warnings=report.warnings + left,
+        **origin,
     )

@@ -29,7 +29,7 @@ class Worker:
         """`advance` gets the share of the task that is done."""
         with self._lock:
             if self._closed:
-                return task.item(status="failed", error="The batch was stopped.")
+                return task.item(status="failed", error="The batch was stopped. Run it again to go on.")
             self._process = process = self._process or subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
                 stdin=subprocess.PIPE,
@@ -47,7 +47,9 @@ class Worker:
                 advance(message)
         status = self._stop()
         cause = f"was killed by {signal.Signals(-status).name}, perhaps for lack of memory" if status < 0 else "crashed"
-        return task.item(status="failed", error=f"The process that converted it {cause}.")
+        return task.item(
+            status="failed", error=f"The process that converted it {cause}. Run the batch again with --jobs 1."
+        )
 
     def close(self) -> None:
         self._closed = True

@@ -6,6 +6,7 @@ from functools import partial
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from blockport.converters.batch.task import left_behind
 from blockport.errors import UnavailableError, UsageError
 from blockport.service.jobs import rows
 from blockport.service.jobs.batch_plan import Planned, plan_children
@@ -14,6 +15,9 @@ from blockport.service.jobs.requests import BatchRequest
 from blockport.service.jobs.run import Publish, Run
 from blockport.service.jobs.schemas import BatchEntry, BatchResult, ConversionResult, Job
 from blockport.service.jobs.tables import JobRow
+from blockport.service.zoo.catalogue import find_newest
+from blockport.service.zoo.names import ModelName
+from blockport.service.zoo.tables import RevisionRow
 
 _POLL_SECONDS = 0.25
 
@@ -48,7 +52,7 @@ def _plan(roots: Roots, run: Run) -> list[Planned]:
         else:
             planned.append((entry, child))
     if not planned:
-        raise UsageError(f"No checkpoint under {request.folder} matches.")
+        raise UsageError(f"No checkpoint under {request.folder} matches. Check `folder`, `include` and `exclude`.")
     return planned
 
 
@@ -60,8 +64,12 @@ def _create_children(run: Run, planned: list[Planned]) -> list[BatchEntry]:
             update = {}
             if submission is not None:
                 row = rows.new_row(submission)
+                output = ModelName.parse(submission.request.model_dump()["destination"])
+                before = find_newest(session, output)
                 if rows.take_shortcut(session, row, submission):
                     update["status"] = "unchanged"
+                    if before and before is not find_newest(session, output):  # It was copied from another model.
+                        update["replaced"] = before.reference
                 else:
                     rows.queue(session, row)
                 row.parent_serial, update["job"] = parent.serial, row.id
@@ -82,16 +90,27 @@ def _outcome(session: Session, entry: BatchEntry) -> BatchEntry:
         return entry
     child = Job.model_validate(session.scalars(select(JobRow).filter_by(id=entry.job)).one())
     if not isinstance(child.result, ConversionResult):
-        error = child.error.detail if child.error else "Its job was cancelled."
+        error = child.error.detail if child.error else "Its job was cancelled. Submit the batch again to convert it."
         return entry.model_copy(update={"status": "failed", "error": error})
-    report = child.result.report
+    report, unchanged = child.result.report, entry.status == "unchanged"
+    left = left_behind(item.name for item in report.dropped)
     return entry.model_copy(
         update={
-            "status": "unchanged" if entry.status == "unchanged" else "converted",
+            "status": "unchanged" if unchanged else "converted",
+            "replaced": entry.replaced if unchanged else _predecessor(session, child.result.revision),
             "destination": child.result.reference,
             "format": report.source.format,
             "era": report.source.era,
             "verified": report.verified,
-            "warnings": list(dict.fromkeys(report.warnings + child.warnings)),
+            "warnings": list(dict.fromkeys(report.warnings + child.warnings + left)),
         }
     )
+
+
+def _predecessor(session: Session, revision: str) -> str | None:
+    """Return the revision that was the model's newest until this one came. It stays in the model's history."""
+    if (row := session.scalar(select(RevisionRow).filter_by(id=revision))) is None:
+        return None
+    older = select(RevisionRow).filter_by(model_serial=row.model_serial).where(RevisionRow.serial < row.serial)
+    found = session.scalar(older.order_by(RevisionRow.serial.desc()).limit(1))
+    return found.reference if found else None

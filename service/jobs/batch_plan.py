@@ -31,7 +31,10 @@ def plan_batch(zoo: Zoo, roots: Roots, caller: Caller, request: BatchRequest) ->
     check_name(f"model{request.suffix}", "a name that `suffix` may give")
     if request.folder is not None:
         if not caller.may("admin", EVERY_OWNER):
-            raise ForbiddenError("Reading the server's folders needs a token with `admin` rights to all owners.")
+            raise ForbiddenError(
+                "Reading the server's folders needs a token with `admin` rights to all owners. "
+                "Use such a token, or upload the checkpoints with `blockport batch --server`."
+            )
         request = request.model_copy(update={"folder": str(roots.folder(request.folder))})
     else:
         request = _fix_models(zoo, caller, request)
@@ -73,7 +76,7 @@ def _fix_models(zoo: Zoo, caller: Caller, request: BatchRequest) -> BatchRequest
         if (rival := sources.setdefault(output.key, reference)) != reference:
             raise UsageError(f"{rival} and {reference} would both become {output}. Put them in separate batches.")
     if not sources:
-        raise UsageError("`include` and `exclude` leave none of the models. They are matched against `owner/name`.")
+        raise UsageError("`include` and `exclude` leave none of the models. Write patterns that match `owner/name`.")
     return request.model_copy(update={"models": list(sources.values())})
 
 
@@ -94,7 +97,7 @@ def _expand(zoo: Zoo, caller: Caller, request: BatchRequest) -> Iterator[str]:
             )
             found = {key: f"{name}@{id_}" for key, name, id_ in session.execute(newest.order_by(ModelRow.key))}
             if not found:
-                raise NotFoundError(f"The owner {owner!r} has no models.")
+                raise NotFoundError(f"The owner {owner!r} has no models. Check its name, or upload a model first.")
             # What an earlier run of this batch wrote is not to be converted in its turn.
             same_owner = request.suffix and owner.lower() == request.destination.lower()
             outputs = {key + request.suffix.lower() for key in found} if same_owner else set()
@@ -125,6 +128,9 @@ def _plan_folder(zoo: Zoo, roots: Roots, batch: BatchRequest, found: Found, warn
         return entry(status="failed", error=found.error), None
     if not str(found.folder).isprintable():
         return entry(status="failed", error="Its path is not UTF-8, or has control characters. Rename it."), None
+    if found.unreadable:
+        size, _ = survey(found.folder, batch.options)
+        return entry(status="unreadable", size=size, error=found.unreadable), None
     try:
         roots.files(found.folder)
     except BlockportError as error:

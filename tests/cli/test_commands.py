@@ -80,7 +80,10 @@ def test_a_refusal_exits_with_2_and_one_message(tmp_path):
     done = run("convert", tmp_path / "[red]source", tmp_path / "out", "--to", "fast-llm", "--json", status=2)
     assert done.stdout == ""
     file = tmp_path / "[red]source" / "model_0.safetensors"
-    assert done.stderr == f"error: {file}: expected 141,744 bytes, found 99,999; it is truncated.\n"
+    assert done.stderr == (
+        f"error: {file}: expected 141,744 bytes, found 99,999; it is truncated. "
+        "Copy or download it again from where the checkpoint was saved.\n"
+    )
     assert "--to" in run("convert", EXAMPLE, tmp_path / "out", status=2).stderr
 
 
@@ -127,6 +130,21 @@ def test_a_batch_ends_with_a_table_and_exits_with_1_if_anything_failed(tmp_path)
     shown = run(*command, status=1).stdout
     assert [line.split()[:2] for line in shown.splitlines()[1:3]] == [["bad", "failed"], ["good", "converted"]]
     assert "1 unchanged" in run(*command, "--exclude", "bad").stdout
+
+
+def test_a_batch_shows_what_it_replaces_and_what_it_cannot_read_and_exits_with_0(tmp_path):
+    copy(EXAMPLE, tmp_path / "root" / "good")
+    (tmp_path / "root" / "model.gguf").write_bytes(b"GGUF")
+    blockport.batch(tmp_path / "root", tmp_path / "out", to="fast-llm", jobs=1)
+    lines = run("batch", tmp_path / "root", tmp_path / "out", "--to", "blockport").stdout.splitlines()
+    assert lines[1].split()[:2] == [".", "unreadable"]
+    assert lines[2].endswith(f"replaced the fast-llm output of {tmp_path / 'root' / 'good'}")
+    assert lines[-1].endswith("Unreadable folders get no output, so keep them.")
+
+
+def test_inspect_says_that_an_hf_output_of_no_stock_type_needs_blockport():
+    (row,) = [line for line in run("inspect", EXAMPLE).stdout.splitlines() if line.split()[:2] == ["hf", "fits"]]
+    assert "its users will need blockport" in row
 
 
 @pytest.mark.parametrize("version", [5, 4])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -192,3 +193,93 @@ def test_only_fast_llms_own_trainer_owes_an_ok_file(tmp_path):
     assert [str(each.path) for each in discover(root) if each.unfinished] == ["run/export/starcoder2/6"]
     blockport.batch(root, tmp_path / "out", to="blockport", jobs=1)
     assert [each.unfinished for each in discover(tmp_path / "out")] == [False, False]
+
+
+def test_a_row_says_what_its_output_replaced(tmp_path):
+    root, out = tmp_path / "root", tmp_path / "out"
+    step(root / "a")
+    step(root / "mamba", fixture("legacy/hybrid_m").checkpoint)
+
+    def replaced(to, **options):
+        return [item.replaced for item in blockport.batch(root, out, to=to, jobs=1, **options).items]
+
+    assert replaced("blockport") == [None, None]
+    (out / "a" / "scores.csv").touch()
+    expected = [f"the blockport output of {root / 'a'}, and what was added to it: scores.csv", None]
+    assert replaced("fast-llm", dry_run=True) == replaced("fast-llm") == expected
+    assert replaced("fast-llm", include=["a"]) == [None]
+    (out / "mamba" / "blockport_report.json").unlink()
+    assert replaced("blockport", include=["mamba"], overwrite=True)[0].startswith("files that no batch wrote: config")
+
+
+def test_the_stored_report_keeps_the_rows_of_earlier_runs(tmp_path, monkeypatch):
+    root, out = tmp_path / "root", tmp_path / "out"
+    for name in ("a", "b", "c"):
+        step(root / name)
+    os.truncate(step(root / "bad") / "model_0.safetensors", 9999)
+
+    def stored():
+        return {row["path"]: row for row in json.loads((out / "blockport_batch.json").read_text())["items"]}
+
+    monkeypatch.chdir(tmp_path)
+    blockport.batch("root", "out", to="fast-llm", jobs=1)
+    report = blockport.batch(root, out, to="fast-llm", jobs=1, include=["b"])
+    assert (statuses(report), report.failed) == ({"b": "unchanged"}, False)
+    rows = stored()
+    assert [row["status"] for row in rows.values()] == ["converted", "unchanged", "failed", "converted"]
+    assert (rows["a"]["destination"], rows["a"]["warnings"]) == (str(out / "a"), report.items[0].warnings)
+
+    for gone in (root / "a", root / "bad", out / "c"):
+        shutil.rmtree(gone)
+    blockport.batch(root, out, to="blockport", jobs=1, include=["b"])
+    assert list(stored()) == ["a", "b"]
+    assert stored()["a"]["warnings"][-1] == f"This row is from an earlier batch, of {root} to fast-llm."
+
+    (out / "blockport_batch.json").write_text("{")
+    blockport.batch(root, out, to="blockport", jobs=1, include=["b"])
+    assert list(stored()) == ["b"]
+
+
+def touch(folder, *names):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        (folder / name).write_bytes(bytes(10))
+
+
+@pytest.mark.parametrize(
+    ("names", "reason"),
+    [
+        ([".metadata", "__0_0.distcp"], "torch.distributed.checkpoint"),
+        (["model.safetensors", "optimizer.bin", "random_states_0.pkl"], "accelerate"),
+        (["adapter_config.json", "adapter_model.safetensors"], "PEFT adapter"),
+        (["mp_rank_00_model_states.pt"], "DeepSpeed"),
+        (["model.gguf"], "exported for inference"),
+        (["last.ckpt"], "last.ckpt, but no config.json"),
+        (["best.pth.tar"], "best.pth.tar, but no config.json"),
+        (["run.tar.gz"], "Unpack"),
+    ],
+)
+@pytest.mark.parametrize("path", ["other", "run/checkpoints/5"])
+def test_weights_that_cannot_be_read_get_a_row_and_are_no_failure(names, reason, path, tmp_path):
+    touch(tmp_path / "root" / path, *names)
+    touch(tmp_path / "root" / "data", "shard_0.bin", "shard_0.idx", "training_args.bin", "._model.pt", "notes.txt")
+    report = blockport.batch(tmp_path / "root", tmp_path / "out", to="blockport")
+    assert (statuses(report), report.failed) == ({path: "unreadable"}, False)
+    assert reason in report.items[0].error
+    assert report.items[0].size == 10 * len(names)
+
+
+def test_unreadable_weights_neither_move_an_output_nor_count_as_the_latest_step(tmp_path):
+    touch(step(tmp_path / "root" / "checkpoint-5") / "global_step5", "mp_rank_00_model_states.pt")
+    touch(tmp_path / "root" / "checkpoint-6", "__0_0.distcp")
+    report = blockport.batch(tmp_path / "root", tmp_path / "out", to="blockport", latest=True, jobs=1)
+    assert [item.status for item in report.items] == ["converted", "unreadable", "unreadable"]
+    assert report.items[0].destination == str(tmp_path / "out" / "checkpoint-5")
+
+
+def test_a_row_warns_of_weights_that_lie_beside_its_checkpoint(tmp_path):
+    touch(step(tmp_path / "root" / "a"), "ema.pt", "training_args.bin")
+    for dry_run in (True, False, False):
+        (item,) = blockport.batch(tmp_path / "root", tmp_path / "out", to="blockport", dry_run=dry_run, jobs=1).items
+        assert item.warnings[-1] == "The output lacks ema.pt, which the checkpoint does not refer to."
+    assert item.status == "unchanged"

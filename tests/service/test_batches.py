@@ -91,6 +91,28 @@ def test_a_folder_with_good_bad_and_unfinished_checkpoints(lab, root, owner, tmp
     assert len(lab.history(model)) == 2
 
 
+def test_rows_name_the_revision_that_they_displace_and_weights_that_cannot_be_read(lab, root, owner):
+    plant(root / owner / "good")
+    (root / owner / "lora").mkdir()
+    (root / owner / "lora/adapter_model.safetensors").write_bytes(bytes(10))
+    body = {"folder": str(root / owner), "destination": owner}
+
+    first = run(lab, **body)
+    assert (first["status"], statuses(first["result"])) == ("succeeded", {"good": "converted", "lora": "unreadable"})
+    good, lora = first["result"]["items"]
+    assert (good["replaced"], lora["size"], lora["job"]) == (None, 10, None)
+    assert "PEFT adapter" in lora["error"]
+
+    second = run(lab, **body, to="blockport")["result"]["items"][0]
+    assert (second["status"], second["replaced"]) == ("converted", good["destination"])
+    assert run(lab, **body, to="blockport")["result"]["items"][0]["replaced"] is None
+
+    # An output that another model has already is copied, and displaces a revision all the same.
+    body["suffix"] = "-copy"
+    copies = [run(lab, **body, to=to)["result"]["items"][0] for to in ("fast-llm", "blockport")]
+    assert [each["replaced"] for each in copies] == [None, copies[0]["destination"]]
+
+
 def test_only_folders_under_the_roots_can_be_named(lab, server, root, owner, tmp_path, refusal):
     (root / f"{owner}-link").symlink_to(tmp_path)
     for name in (tmp_path, root / "..", root / f"{owner}-link", f"{root}-sibling", tmp_path / "missing"):
@@ -172,3 +194,5 @@ def test_a_remote_batch_is_a_local_one(server, owner, tmp_path):
     assert contents("there") == contents("here")
     assert len(server.http.get("/v1/models", params={"owner": owner}).json()["items"]) == 4
     assert batch("there", *remote)["counts"] == {"unchanged": 2, "unfinished": 1, "failed": 1}
+    replaced = [item["replaced"] for item in batch("there", *remote, "--to", "blockport", "--exclude", "7")["items"]]
+    assert replaced == [None, "the fast-llm output of in/my run", None]
