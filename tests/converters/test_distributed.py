@@ -67,7 +67,7 @@ def test_values_that_tell_nothing_need_a_date(tmp_path):
     size = len(load_file(source / "rank_0.safetensors")["weights_shard"])
     torch.manual_seed(0)
     save_file({"weights_shard": torch.rand(size)}, source / "rank_0.safetensors")
-    with pytest.raises(blockport.AmbiguousCheckpointError, match="--code-date.*up to 2026-06-18.*from 2026-06-19 on"):
+    with pytest.raises(blockport.AmbiguousCheckpointError, match="up to 2026-06-18.*from 2026-06-19 on.*--code-date"):
         blockport.convert(source, tmp_path / "out", to="fast-llm")
     with pytest.raises(blockport.CheckpointError, match="2024-05-01 cannot have written"):
         blockport.inspect(source, code_date="2024-05-01")

@@ -34,8 +34,8 @@ def cut_short(folder: Path, names: list[str]) -> str | None:
             lost = "the end of `shards`"
         elif found[0] == "fast_llm" and last != "shards" and _unlisted(folder, files, own.index):
             lost = "the end of the index of tensors"
-        elif copy.own_shards and not own.own_shards and last != "shards":
-            lost = "the end of `metadata`"
+        elif copy.own_shards and "metadata" not in document:
+            lost = "`metadata`"
         else:
             return None
     except (CheckpointError, ConfigError):
