@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from blockport.cli import options
-from blockport.errors import require_torch
+from blockport.errors import UsageError, require_torch
 
 
 def generate(
@@ -24,6 +24,10 @@ def generate(
 ) -> None:
     """Continue a text, using the checkpoint's tokenizer."""
     require_torch("Generating")
+    from blockport.converters.tensors.safetensors import is_text
+
+    if not is_text(prompt):
+        raise UsageError("The prompt has bytes that are not Unicode. Retype it, or set the terminal to UTF-8.")
     from blockport.converters.parity.text import TextModel
 
     model = TextModel.open(source, tokenizer=tokenizer, device=device, dtype=dtype, code_date=code_date)

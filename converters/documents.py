@@ -1,6 +1,5 @@
 """YAML and JSON files as people really save them: any Unicode encoding, anchors, and numbers such as `1e-5`."""
 
-import codecs
 import json
 import re
 from collections.abc import Hashable
@@ -23,13 +22,8 @@ MAX_JSON_VALUES = 4_000_000
 _BYTES_PER_VALUE = 64
 _MAX_DIGITS = 100
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+_CHECK_THE_FILE = "Check that this is the right file, and that it is whole."
+_CORRECT_IT = "Correct the file there, or restore it from a copy."
 _EXPONENT = re.compile(r"^[-+]?(\d[\d_]*(\.\d*)?|\.\d+)[eE][-+]?\d+$")
 _AMBIGUOUS = re.compile(r"^[-+]?(0\d+|\d+(:\d+)+(\.\d*)?|[\d.]+(,[\d.]+)+([eE][-+]?\d+)?)$")
 
@@ -84,22 +78,27 @@ _Dumper.add_representer(
 
 
 def decode_text(data: bytes, name: object) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2] and data[:2] != b"\0\0":
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    # Without a mark, text that is not UTF-8 comes from an old Windows editor, and only its comments are at stake.
-    for candidate in [encoding] if encoding else ["utf-8", "cp1252"]:
-        try:
-            return data.decode(candidate).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise ConfigError(f"{name}: expected text in UTF-8 or UTF-16, found other bytes.")
+    """Decode UTF-8, or the UTF-16 or UTF-32 that the first bytes announce, as YAML and JSON both prescribe."""
+    try:
+        return _with_plain_line_ends(data.decode(json.detect_encoding(data))).rstrip("\x1a")
+    except UnicodeDecodeError as error:
+        line = _with_plain_line_ends(error.object[: error.start].decode(error.encoding)).count("\n") + 1
+        raise ConfigError(
+            f"{name}: expected text in {error.encoding.upper()}, found the byte 0x{error.object[error.start]:02X} "
+            f"on line {line}. Retype that character, or save the file as UTF-8."
+        ) from None
+
+
+def _with_plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str:
     file = SourceFile.at(path)
     if file.size > MAX_DOCUMENT_BYTES:
-        raise ConfigError(f"{path}: expected a config of at most {MAX_DOCUMENT_BYTES:,} bytes, found {file.size:,}.")
+        raise ConfigError(
+            f"{path}: expected a config of at most {MAX_DOCUMENT_BYTES:,} bytes, found {file.size:,}. {_CHECK_THE_FILE}"
+        )
     try:
         with file.open() as stream:
             return decode_text(stream.read(file.size), path)
@@ -120,14 +119,14 @@ def parse_document(text: str, name: object, *, json_only: bool = False) -> dict[
     document = parse_value(text, name, json_only=json_only)
     if not isinstance(document, dict):
         found = "nothing" if document is None else f"{document!r:.80}"
-        raise ConfigError(f"{name}: expected keys and values, found {found}.")
+        raise ConfigError(f"{name}: expected keys and values, found {found}. {_CHECK_THE_FILE}")
     return document
 
 
 def parse_value(text: str, name: object, *, json_only: bool = False) -> Any:
     if json_only or text.lstrip().startswith("{"):
         if sum(map(text.count, ",[{")) > MAX_JSON_VALUES:
-            raise ConfigError(f"{name}: expected at most {MAX_JSON_VALUES:,} values, found more.")
+            raise ConfigError(f"{name}: expected at most {MAX_JSON_VALUES:,} values, found more. {_CHECK_THE_FILE}")
         try:
             unique = partial(_unique, text=text, name=name)
             document = json.loads(text, object_pairs_hook=unique, parse_int=lambda digits: int(_short(digits)))
@@ -136,20 +135,22 @@ def parse_value(text: str, name: object, *, json_only: bool = False) -> Any:
             raise _too_deep(name) from None
         except ValueError as error:
             if json_only:
-                raise ConfigError(f"{name}: expected JSON, found a fault: {error}.") from None
+                raise ConfigError(f"{name}: expected JSON, found a fault: {error}. {_CORRECT_IT}") from None
     try:
         _require_sane_yaml(text, name)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{name}: expected YAML, found a fault{where}: {error.problem}.") from None
+        raise ConfigError(f"{name}: expected YAML, found a fault{where}: {error.problem}. {_CORRECT_IT}") from None
     except (
         yaml.YAMLError,
         ValueError,
         KeyError,
         AttributeError,
     ) as error:  # The last three: explicit tags on nonsense.
-        raise ConfigError(f"{name}: expected YAML, found a fault: {' '.join(str(error).split())}.") from None
+        raise ConfigError(
+            f"{name}: expected YAML, found a fault: {' '.join(str(error).split())}. {_CORRECT_IT}"
+        ) from None
 
 
 def dump_yaml(data: object, **options: Any) -> str:
@@ -163,14 +164,17 @@ def dump_json(data: object) -> str:
 
 
 def _too_deep(name: object) -> ConfigError:
-    return ConfigError(f"{name}: expected at most {MAX_DEPTH} levels of nesting, found more.")
+    return ConfigError(f"{name}: expected at most {MAX_DEPTH} levels of nesting, found more. {_CHECK_THE_FILE}")
 
 
 def _require_sane_json(document: Any, name: object) -> Any:
     level = [document]
     for _ in range(MAX_DEPTH):
         if not all(is_text(item) for item in level if isinstance(item, str)):
-            raise ConfigError(f"{name}: expected Unicode text, found an escape for half of a surrogate pair.")
+            raise ConfigError(
+                f"{name}: expected Unicode text, found an escape for half of a surrogate pair. "
+                "Write the whole character, or remove the escape."
+            )
         containers = (item for item in level if isinstance(item, dict | list))
         level = [
             child for item in containers for child in ([*item, *item.values()] if isinstance(item, dict) else item)
@@ -190,7 +194,7 @@ def _unique(pairs: list[tuple[str, Any]], text: str, name: object) -> dict[str, 
                 break
         mapping[key] = value
     if len(mapping) < len(pairs):
-        raise ConfigError(f"{name}: expected each key once, found `{key}` twice.")
+        raise ConfigError(f"{name}: expected each key once, found `{key}` twice. Remove one of the two.")
     return mapping
 
 
@@ -224,12 +228,16 @@ def _require_sane_yaml(text: str, name: object) -> None:
                 if event.value in stack[-1].keys:
                     first = stack[-1].keys[event.value]
                     raise ConfigError(
-                        f"{name}: the key `{event.value}` on line {line} repeats the one on line {first}."
+                        f"{name}: the key `{event.value}` on line {line} repeats the one on line {first}. "
+                        "Remove one of the two."
                     )
                 stack[-1].keys[event.value] = line
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
-                raise ConfigError(f"{name}: the alias *{event.anchor} on line {line} has no finished anchor before it.")
+                raise ConfigError(
+                    f"{name}: the alias *{event.anchor} on line {line} has no finished anchor before it. "
+                    "Define the anchor above it, or write out the value."
+                )
             size, depth = anchors[event.anchor]
             if len(stack) + depth > MAX_DEPTH:
                 raise _too_deep(name)
@@ -238,7 +246,7 @@ def _require_sane_yaml(text: str, name: object) -> None:
         values += 1 if isinstance(event, yaml.CollectionEndEvent) else size
         if values > MAX_YAML_VALUES:
             cause = "its aliases expand to" if isinstance(event, yaml.AliasEvent) else "it has"
-            raise ConfigError(f"{name}: {cause} more than {MAX_YAML_VALUES:,} values.")
+            raise ConfigError(f"{name}: {cause} more than {MAX_YAML_VALUES:,} values. {_CHECK_THE_FILE}")
         parent = stack[-1]
         parent.children, parent.size, parent.depth = (
             parent.children + 1,

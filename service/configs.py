@@ -60,7 +60,7 @@ def migrate_body(limits: Limits, body: bytes, to: str | None, code_date: str | N
         options = request = _unwrap(body, code_date)
         text = request.config if isinstance(request.config, str) else dump_json(request.config)
         # Text from a file keeps its byte-order mark and its line ends inside JSON.
-        text = decode_text(text.encode(errors="replace"), _NAME)
+        text = decode_text(text.encode(), _NAME)
     try:
         return migrate_text(text, _NAME, options)
     except BlockportError as error:
@@ -76,9 +76,10 @@ def _unwrap(body: bytes, code_date: str | None) -> MigrationRequest:
     if not {"config", "to"} <= document.keys():
         raise UsageError(_SHAPES)
     if not isinstance(document["config"], str | dict):
-        raise UsageError("config: Expected the text of a file, or an object.")
+        raise UsageError(f"config: Expected the text of a file, or an object. {_SHAPES}")
     try:
         return MigrationRequest.model_validate({"code_date": code_date} | document)
     except ValidationError as error:
         first = error.errors()[0]
-        raise UsageError(f"{ascii(first['loc'][0] if first['loc'] else 'body')[1:-1]}: {first['msg']}.") from None
+        field = ascii(first["loc"][0] if first["loc"] else "body")[1:-1]
+        raise UsageError(f"{field}: {first['msg']}. Correct that field, and send the request again.") from None

@@ -27,6 +27,10 @@ def submit_config_form(request: Request, zoo: TheZoo, fields: Fields) -> Respons
     try:
         if "config" not in fields:
             raise UsageError("Paste a config first, or load the example.")
+        before, lost, _ = fields["config"].partition("\N{REPLACEMENT CHARACTER}")
+        if lost:
+            line = before.count("\n") + 1
+            raise UsageError(f"Line {line} has {lost} in place of a byte that was not UTF-8. Retype that character.")
         report = migrate_body(zoo.limits, fields["config"].encode(), fields.get("to", ""), fields.get("code_date"))
     except BlockportError as error:
         return refused(request, "migrate.html", error, targets=_TARGETS, fields=fields, report=None)

@@ -317,7 +317,9 @@ SAVED = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "Windows-1252": lambda text: f"# café\n{text}".encode("cp1252"),
+    "big-endian UTF-16": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "big-endian UTF-32": lambda text: f"\ufeff{text}".encode("utf-32-be"),
     "exponent without a dot": lambda text: text.replace("1.0e-05", "1e-5"),
     "True and no": lambda text: text.replace("true", "True").replace("false", "no"),
     "document markers": lambda text: f"---\n{text}...\n",
@@ -331,6 +333,18 @@ SAVED = {
 def test_a_file_as_people_save_it_reads_like_a_clean_one(migrate, way):
     assert SAVED[way](TRAINING) != TRAINING
     assert migrate(SAVED[way](TRAINING)).config == migrate(TRAINING).config
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding", "stray"),
+    [("", "utf-8", b"\xe9"), ("\ufeff", "utf-8", b"\x92"), ("\ufeff", "utf-16-le", b"\0\xdc")],
+)
+def test_a_stray_byte_is_named_and_never_changes_how_the_rest_reads(migrate, mark, encoding, stray, line_end):
+    text = f"{mark}data: {{path: /data/données}}\nmodel: {{base_model: {{vocab_size: 9}}}}\n# ".replace("\n", line_end)
+    assert migrate(text.encode(encoding)).config["data"]["path"] == "/data/données"
+    with pytest.raises(blockport.ConfigError, match=r"config\.yaml.* on line 3\..*save the file as UTF-8\.$"):
+        migrate(text.encode(encoding) + stray + line_end.encode(encoding))
 
 
 def test_anchors_across_the_border_of_the_model_section(migrate):

@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import os
 import subprocess
+import sys
 import unicodedata
 
 import pytest
@@ -78,3 +79,10 @@ def test_converting_without_the_calls_that_only_linux_has(monkeypatch, tmp_path)
     assert set(flushed) == {-51}
     assert_recorded(tmp_path / "out", EXAMPLE_LOGITS)
     assert os.listdir(tmp_path) == ["out"]
+
+
+def test_a_prompt_from_a_terminal_in_another_encoding_is_refused():
+    command = [sys.executable, "-X", "utf8", "-m", "blockport", "generate", EXAMPLE, b"caf\xe9"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "set the terminal to UTF-8" in done.stderr

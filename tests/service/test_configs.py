@@ -1,4 +1,5 @@
 import json
+from urllib.parse import urlencode
 
 import pytest
 import yaml
@@ -46,3 +47,11 @@ def test_every_shape_of_request_gives_what_python_does(server, request_):
 )
 def test_refusals(server, refusal, query, body, code, words):
     assert words in refusal(server.http.post(URL + query, content=body), 422, code)
+
+
+def test_a_byte_that_is_not_unicode_is_refused_with_its_line(server, refusal):
+    body = b"#\n# caf\xe9\n" + TEXT.encode()
+    assert "0xE9 on line 2" in refusal(server.http.post(f"{URL}?to=fast-llm", content=body), 422, "invalid-config")
+    page = server.http.post("/migrate", content=urlencode({"to": "fast-llm", "config": body}))
+    assert page.status_code == 422
+    assert "Line 2 has" in page.text

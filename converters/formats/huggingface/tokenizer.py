@@ -1,10 +1,11 @@
 """A tokenizer's files, and the vocabulary and token ids that they state."""
 
+import io
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from blockport.converters.documents import MAX_DOCUMENT_BYTES, read_document, read_optional
+from blockport.converters.documents import MAX_DOCUMENT_BYTES, read_document, read_optional, read_text
 from blockport.converters.formats.huggingface.carried import TOKEN_KEYS
 from blockport.converters.tensors.source import SourceFile, unreadable
 from blockport.errors import CheckpointError
@@ -47,11 +48,13 @@ def read_vocabulary(files: dict[str, Path]) -> dict[str, int]:
             tokens |= {entry["content"]: entry["id"] for entry in document.get("added_tokens") or ()}
         elif path.name == "vocab.json":
             tokens = read_document(path)
+        elif path.name == "vocab.txt":
+            lines = [line.removesuffix("\n") for line in io.StringIO(read_text(path))]
+            tokens = {word: index for index, word in enumerate(lines)}
         else:
             with SourceFile.at(path).open() as stream:
                 data = stream.read(MAX_DOCUMENT_BYTES)
-            words = data.splitlines() if path.name == "vocab.txt" else _sentence_pieces(data)
-            tokens = {word.decode(errors="backslashreplace"): index for index, word in enumerate(words)}
+            tokens = {piece.decode(): index for index, piece in enumerate(_sentence_pieces(data))}
         tokens |= read_optional(path.with_name("added_tokens.json"))
         added = read_optional(path.with_name("tokenizer_config.json")).get("added_tokens_decoder") or {}
         tokens |= {entry["content"]: int(index) for index, entry in added.items()}
@@ -61,7 +64,10 @@ def read_vocabulary(files: dict[str, Path]) -> dict[str, int]:
         raise unreadable(path, error) from None
     except (LookupError, TypeError, ValueError, AttributeError):
         pass
-    raise CheckpointError(f"{path}: expected a vocabulary of tokens and their ids, found something else.")
+    raise CheckpointError(
+        f"{path}: expected a vocabulary of tokens and their ids, found something else. "
+        "Copy or download the tokenizer again."
+    )
 
 
 def _sentence_pieces(data: bytes) -> Iterator[bytes]:
