@@ -20,7 +20,10 @@ DType = Annotated[
     str | None, typer.Option("--dtype", metavar="D", help="Cast the weights to float32, bfloat16 or float16.")
 ]
 MaxShardSize = Annotated[
-    str | None, typer.Option("--max-shard-size", metavar="S", help="The largest weight file.  [default: 5GB]")
+    str | None,
+    typer.Option(
+        "--max-shard-size", metavar="S", help="The largest weight file, with a unit or in bytes.  [default: 5GB]"
+    ),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing destination whole.")]
 KeepOptimizer = Annotated[bool, typer.Option("--keep-optimizer", help="Carry Adam moments and the step count.")]

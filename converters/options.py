@@ -2,10 +2,13 @@
 
 import datetime
 import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, WrapValidator
+from pydantic_core import PydanticCustomError
 
 from blockport.errors import UsageError
 
@@ -50,6 +53,27 @@ def dtype_name(value: object) -> str:
 
 StorageType = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(dtype_name)]
 
+_SIZE = re.compile(r"\s*(\d+(_\d+)*|\d+\.0|\d*\.?\d+\s*[a-z]+)\s*", re.IGNORECASE)
+
+
+def _read_size(value: object, parse: Callable[[object], ByteSize]) -> ByteSize:
+    """pydantic stops at the first character that it does not expect, and so takes `1,5GB` for one byte."""
+    if _SIZE.fullmatch(value) if isinstance(value, str) else not isinstance(value, bool):
+        with suppress(ValidationError):
+            return parse(value)
+    raise PydanticCustomError(
+        "byte_size", "Write a size above zero, such as 500MB or 1.5GB, with a dot for decimals and no other separator"
+    )
+
+
+PositiveSize = Annotated[ByteSize, Field(gt=0), WrapValidator(_read_size)]
+"""A whole number of bytes, or a number with a unit."""
+
+_ADVICE = {
+    "code_date": " Write the date as YYYY-MM-DD.",
+    "context_length": " Give a whole number of tokens, such as 4096.",
+}
+
 
 class ReadOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
@@ -64,7 +88,8 @@ class ReadOptions(BaseModel):
         try:
             return cls(**{name: value for name, value in values.items() if value is not None})
         except ValidationError as error:
-            problems = (f"Invalid {each['loc'][0]} {each['input']!r}: {each['msg']}." for each in error.errors())
+            faults = ((str(each["loc"][0]), each["input"], each["msg"]) for each in error.errors())
+            problems = (f"Invalid {name} {value!r}: {why}.{_ADVICE.get(name, '')}" for name, value, why in faults)
             raise UsageError(" ".join(problems)) from None
 
 
@@ -78,8 +103,8 @@ class ConvertOptions(ReadOptions):
     to: Target = Field(description="The format to write.")
     verify: bool = Field(default=False, description="Compare the logits of source and output before publishing.")
     dtype: StorageType | None = Field(default=None, description="Cast the weights. By default no bit changes.")
-    max_shard_size: ByteSize = Field(
-        default=ByteSize(5 * 10**9), gt=0, description="The largest weight file, in bytes or with a unit: `2GB`."
+    max_shard_size: PositiveSize = Field(
+        default=ByteSize(5 * 10**9), description="The largest weight file, in bytes or with a unit: `2GB`."
     )
     device: str = Field(default="cpu", description="Where to verify: `cpu`, `cuda` or `cuda:N`.")
     context_length: int | None = Field(

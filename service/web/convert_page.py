@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from blockport.converters.options import ReadOptions
 from blockport.converters.report import Inspection
-from blockport.errors import BlockportError
+from blockport.errors import BlockportError, UsageError
 from blockport.service.access.guard import Access, TheCaller
 from blockport.service.jobs.conversion import plan_conversion
 from blockport.service.jobs.requests import ConversionRequest
@@ -40,6 +40,12 @@ def submit_convert_form(
 
 
 def _conversion(source: Revision, fields: dict[str, str]) -> ConversionRequest:
+    # A request may count in bytes, but nobody means that by a 5 in a form.
+    if (size := fields.get("max_shard_size", "").strip()) and not any(map(str.isalpha, size)):
+        raise UsageError(f"The largest weight file, {size}, has no unit. Write a size such as 500MB or 5GB.")
+    # pydantic would read 4.000 as 4.
+    if (length := fields.get("context_length", "").strip()) and not length.isdecimal():
+        raise UsageError(f"The context length, {length}, is not a plain number. Write only digits, such as 4096.")
     return ConversionRequest.parse(
         source=source.reference,
         to=fields.get("to", ""),
