@@ -38,6 +38,7 @@ def init(
             "\n".join(
                 [
                     f"Wrote {report.destination} ({report.target}): {written}.",
+                    *render.section("Removed by --overwrite", [(name,) for name in report.replaced]),
                     *render.remarks(report.notes, report.warnings),
                 ]
             )

@@ -41,7 +41,7 @@ class Checkpoint:
     folder: Path | None = None
     """Where its files are on this machine. For an `hf://` source, that is the Hub client's cache."""
     documents: tuple[SourceFile, ...] = ()
-    """Its configs and indexes, as they were before any was read."""
+    """Its configs and indexes, and those of an added tokenizer, as they were before any was read."""
     stock: bool = False
     """Whether transformers, given that folder and no remote code, builds this very model."""
 

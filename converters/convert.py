@@ -11,9 +11,13 @@ from blockport.converters.environment import describe_environment
 from blockport.converters.formats import registry
 from blockport.converters.hub import is_hub_source
 from blockport.converters.options import ConvertOptions, Progress, StrPath
+from blockport.converters.overlap import list_contents
 from blockport.converters.plan import Plan, check_plan, check_written, make_plan
+from blockport.converters.publish import check_inputs
 from blockport.converters.report import Check, CheckName, ConversionReport, DroppedItem
 from blockport.errors import VerificationError, require_torch
+
+_AFTER_A_FAILURE = "Keep the source, and see the report for what each check found."
 
 
 def convert(
@@ -101,6 +105,9 @@ def write_checkpoint(
     progress = progress or (lambda *_: None)
     plan = make_plan(checkpoint, options)
     destination.check(checkpoint.folder, sum(plan.sizes.values()))
+    check_inputs(destination.path, [file.path for file in plan.source_files()])
+    replaced = list_contents(destination.path)
+    _warn_of_tiny_shards(plan, options.max_shard_size)
     why = "This was a dry run." if dry_run else "Not asked for; --verify runs it."
     checks: dict[CheckName, Check] = {
         "tensors": check_plan(plan),
@@ -112,8 +119,10 @@ def write_checkpoint(
         report = _report(plan, destination.path, options, checks, dry_run, ran_model, time.monotonic() - started)
         if report.failed:
             name, check = next((name, check) for name, check in checks.items() if check.status == "failed")
-            raise VerificationError(f"The {name} check failed, so nothing was written. {check.detail}", report)
-        return report
+            raise VerificationError(
+                f"The {name} check failed, so nothing was written. {check.detail} {_AFTER_A_FAILURE}", report
+            )
+        return ConversionReport.model_validate(dict(report, replaced=replaced)) if replaced else report
 
     if dry_run or checks["tensors"].status == "failed":
         return conclude(ran_model=False)
@@ -129,6 +138,15 @@ def write_checkpoint(
         report = conclude(ran_model)
         destination.keep_report(report, folder)
     return report
+
+
+def _warn_of_tiny_shards(plan: Plan, limit: int) -> None:
+    """A bare `5` is five bytes, though whoever types it has gigabytes in mind."""
+    if sum(tensor.nbytes > limit for tensor in plan.tensors.values()) > len(plan.tensors) / 2:
+        plan.output.checkpoint.ledger.warn(
+            f"Most tensors are larger than the largest shard size, {limit:,} bytes, so the output has "
+            f"{len(plan.files.shards):,} weight files. For fewer, give a size with its unit, such as 5GB."
+        )
 
 
 def _counter(plan: Plan, progress: Progress) -> Callable[[int], None]:

@@ -7,38 +7,67 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from blockport.converters.disk import sync
+from blockport.converters.overlap import UNCHANGED, files_under, lies_in, require_no_inputs
 from blockport.errors import OutputError
 
 STAGING_SUFFIX = ".blockport-partial"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_MAKE_ROOM = "Free some space, or name a destination on another disk."
+_GET_ACCESS = "Get the right to write there, or name another destination."
 
 
 def check_destination(destination: Path, source: Path | None, *, overwrite: bool, size: int) -> None:
     """Refuse up front what would fail, or do harm, at the end."""
-    target = destination.resolve()
+    target = _resolve(destination)
     if source is not None:
-        if target.is_relative_to(source.resolve()):
-            raise OutputError(f"{destination} is the source or lies in it, and sources are never changed.")
-        if source.resolve().is_relative_to(target):
-            raise OutputError(f"{destination} holds the source, and sources are never changed.")
+        if lies_in(target, source):
+            raise OutputError(f"{destination} is the source or lies in it, {UNCHANGED}. Name a folder outside it.")
+        if lies_in(source, target):
+            raise OutputError(f"{destination} holds the source, {UNCHANGED}. Name another destination.")
     if os.path.lexists(destination):
         if not overwrite:
             raise OutputError(f"{destination} already exists. Pass --overwrite to replace it whole.")
-        if Path.cwd().is_relative_to(target):
-            raise OutputError(f"{destination} holds the working directory, so it cannot be replaced.")
+        if lies_in(Path.cwd(), target):
+            raise OutputError(
+                f"{destination} holds the working directory, so it cannot be replaced. Run this from another folder."
+            )
+    if source is not None and any(map(os.path.lexists, (target, _staging_path(target)))):
+        check_inputs(destination, list(files_under(source)))
     parent = next(parent for parent in target.parents if os.path.exists(parent))  # noqa: PTH110 - never raises
     if not parent.is_dir():
-        raise OutputError(f"{destination} cannot be made, because {parent} is not a folder.")
+        raise OutputError(f"{destination} cannot be made, because {parent} is not a folder. Name another destination.")
     if not os.access(parent, os.W_OK | os.X_OK):
-        raise OutputError(f"{destination} cannot be made, because {parent} is not writable.")
+        raise OutputError(f"{destination} cannot be made, because {parent} is not writable. {_GET_ACCESS}")
     free = shutil.disk_usage(parent).free + _size_of(_staging_path(target))
     if free < size:
-        raise OutputError(f"{destination} needs {size:,} bytes, but only {free:,} are free there.")
+        raise OutputError(f"{destination} needs {size:,} bytes, but only {free:,} are free there. {_MAKE_ROOM}")
+
+
+def check_inputs(destination: Path, inputs: Collection[Path]) -> None:
+    """Refuse if one of these files would go with the destination, or with what a killed run left beside it."""
+    for doomed in (destination, _staging_path(_resolve(destination))):
+        require_no_inputs(doomed, inputs)
+
+
+def _resolve(path: Path) -> Path:
+    try:
+        return path.resolve()
+    except RuntimeError:
+        raise OutputError(f"{path} leads into a loop of links. Remove the link, or name another destination.") from None
+
+
+def _advice(error: OSError) -> str:
+    if error.errno in _FULL:
+        return _MAKE_ROOM
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return _GET_ACCESS
+    return "Check the path and its disk, or name another destination."
 
 
 def _size_of(folder: Path) -> int:
@@ -65,13 +94,15 @@ def staged(destination: Path, *, overwrite: bool) -> Iterator[Path]:
             _rename(staging, target, overwrite)
             sync(target.parent)
     except OSError as error:
-        cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror or error
-        raise OutputError(f"{destination} cannot be written: {cause}. Nothing was left behind.") from None
+        cause = "the disk is full" if error.errno in _FULL else error.strerror or error
+        raise OutputError(
+            f"{destination} cannot be written: {cause}. Nothing was left behind. {_advice(error)}"
+        ) from None
 
 
 def publish_file(path: Path, data: bytes, *, overwrite: bool) -> None:
     try:
-        target = path.resolve()
+        target = _resolve(path)
         if path.exists() and not path.is_file():  # Such as /dev/stdout.
             path.write_bytes(data)
             return
@@ -83,7 +114,7 @@ def publish_file(path: Path, data: bytes, *, overwrite: bool) -> None:
             sync(new)
             new.replace(target)
     except OSError as error:
-        raise OutputError(f"{path} cannot be written: {error.strerror or error}.") from None
+        raise OutputError(f"{path} cannot be written: {error.strerror or error}. {_advice(error)}") from None
 
 
 @contextmanager
@@ -104,7 +135,7 @@ def _parents_made(target: Path) -> Iterator[None]:
 @contextmanager
 def _locked(staging: Path, target: Path) -> Iterator[Path]:
     """The staging folder has a fixed name and is locked: a second run is refused, and a killed one is cleaned up."""
-    busy = OutputError(f"Another conversion is writing {target}.")
+    busy = OutputError(f"Another conversion is writing {target}. Wait for it to end, or name another destination.")
     staging.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:

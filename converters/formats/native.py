@@ -50,13 +50,16 @@ def parse_config(document: Mapping[str, Any], name: object) -> ModelConfig:
     try:
         return ModelConfig.parse(draft.plain()).resolve()
     except InvalidConfigError as error:
-        raise ConfigError(f"{name}: {error}.") from None
+        raise ConfigError(f"{name}: {error}. Correct the config, and try again.") from None
 
 
 def parse_carried(document: Mapping[str, Any], name: object) -> dict[str, Any]:
     carried = document.get("carried") or {}
     if not isinstance(carried, dict) or not all(isinstance(section, dict) for section in carried.values()):
-        raise CheckpointError(f"{name}: expected `carried` to hold a section for each format, found {carried!r:.80}.")
+        raise CheckpointError(
+            f"{name}: expected `carried` to hold a section for each format, found {carried!r:.80}. "
+            "Restore that key from a copy of the file, or remove it."
+        )
     if stated := {name: document[key] for key, name in _AT_THE_TOP.items() if document.get(key) is not None}:
         return {**carried, CARRIED_KEY: {**carried.get(CARRIED_KEY, {}), **stated}}
     return carried

@@ -17,6 +17,7 @@ from blockport.converters.formats.fast_llm.write_config import DIALECTS, Spelled
 from blockport.converters.formats.fast_llm.writer import VERSIONS, model_type
 from blockport.converters.formats.settings import omit_defaults, trace_native
 from blockport.converters.migration import splice, training_keys
+from blockport.converters.migration.output import check_output
 from blockport.converters.migration.partial import keep_stated
 from blockport.converters.migration.shapes import Source, identify
 from blockport.converters.options import MigrateOptions, StrPath
@@ -51,6 +52,7 @@ def migrate_config(
     suffix = "" if output is None else Path(output).suffix
     report = migrate_text(text, name, options, as_json={".json": True, ".yaml": False, ".yml": False}.get(suffix))
     if output is not None:
+        check_output(Path(output), None if isinstance(source, Mapping) else Path(source))
         publish_file(Path(output), report.text.encode(), overwrite=overwrite)
     return report
 
@@ -81,7 +83,7 @@ def migrate_text(text: str, name: str, options: MigrateOptions, *, as_json: bool
         fitting = ["blockport", *(target for target in DIALECTS if _fits(checkpoint, DIALECTS[target]))]
         raise UnsupportedTargetError(
             f"{options.to} cannot hold this model: {'; '.join(error.obstacles[:5])}. "
-            f"Formats that fit: {', '.join(fitting)}."
+            f"Formats that fit: {', '.join(fitting)}. Choose one of those."
         ) from None
 
     ledger, changes, document = result.settings.ledger, result.settings.changes(), result.document

@@ -55,7 +55,7 @@ def identify(document: dict[str, Any], name: str) -> Source:
         if unknown := [key for key in model if key not in {*_MODEL_SECTIONS, "type"}]:
             raise ConfigError(
                 f"{name}: expected only {', '.join(sorted(_MODEL_SECTIONS))} and type in the model section, "
-                f"found `{unknown[0]}`."
+                f"found `{unknown[0]}`. Correct that key, or move it into the section that it belongs to."
             )
         return parse_metadata({"config": {"base_model": None, **model}}, name)
 
@@ -63,7 +63,8 @@ def identify(document: dict[str, Any], name: str) -> Source:
         return Source("native", document, model_section({}), "", leans_on_pretrained(document))
     if "model_type" in document:
         raise ConfigError(
-            f"{name}: expected a Fast-LLM or native config, found a Hugging Face one. `convert` takes its folder."
+            f"{name}: expected a Fast-LLM or native config, found a Hugging Face one. "
+            "Run `blockport convert` on its folder."
         )
     if "weight_map" in document:
         return Source(
@@ -76,7 +77,10 @@ def identify(document: dict[str, Any], name: str) -> Source:
         return Source("metadata", document, parse_metadata(document, name), "config.")
     if _TRAINING_SECTIONS & document.keys():
         if "model" not in document and not leans_on_pretrained(document):
-            raise ConfigError(f"{name}: expected a training config with a `model` section, found none.")
+            raise ConfigError(
+                f"{name}: expected a training config with a `model` section, found none. "
+                "Add that section, or migrate the file that has it."
+            )
         return Source(
             "training",
             document,
@@ -87,5 +91,5 @@ def identify(document: dict[str, Any], name: str) -> Source:
     if _MODEL_SECTIONS & document.keys():
         return Source("model", document, model_section(document), "")
     if not document:
-        raise ConfigError(f"{name}: expected a config, found no keys.")
+        raise ConfigError(f"{name}: expected a config, found no keys. Give a file that describes a model.")
     return Source("base_model", document, model_section({"base_model": document}), "")

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import blockport
 from blockport.converters import publish
 from blockport.converters.formats.fast_llm import writer
+from blockport.converters.options import ConvertOptions
 from editing import assert_recorded, assert_same_bits, copy, edit_tensors, metadata, stored
 from support import EXAMPLE, EXAMPLE_LOGITS
 
@@ -241,3 +242,42 @@ def test_a_source_that_changes_during_the_run_is_noticed(change, name, tmp_path)
 def test_bad_options_name_themselves(options, message, tmp_path):
     with pytest.raises(blockport.UsageError, match=message):
         blockport.convert(EXAMPLE, tmp_path / "out", **{"to": "fast-llm", **options})
+
+
+@pytest.mark.parametrize("size", ["1,5GB", "1,500", "1 500 MB", "1.5", "1.2.3GB", "2GB 500MB", "5GB,", "5 gigs", True])
+def test_a_size_is_read_whole_or_not_at_all(size, tmp_path):
+    with pytest.raises(blockport.UsageError, match=r"max_shard_size.*such as 500MB or 1\.5GB"):
+        blockport.convert(EXAMPLE, tmp_path / "out", to="fast-llm", max_shard_size=size)
+
+
+@pytest.mark.parametrize("size", [32_000, 32e3, "32000", "32_000", "32kB", " 32 kb ", "32K", ".032MB", "31.25KiB"])
+def test_ways_to_write_a_size(size):
+    assert ConvertOptions.parse(to="hf", max_shard_size=size).max_shard_size == 32_000
+
+
+def test_a_bare_number_is_bytes_and_one_that_scatters_the_model_is_pointed_out(tmp_path):
+    tiny, fair = (
+        blockport.convert(EXAMPLE, tmp_path / "out", to="fast-llm", max_shard_size=size, dry_run=True)
+        for size in ("5", "50000")
+    )
+    assert sum(name.endswith(".safetensors") for name in tiny.files) == len(tiny.tensor_moves)
+    (warning,) = set(tiny.warnings) - set(fair.warnings)
+    assert f"5 bytes, so the output has {len(tiny.tensor_moves)} weight files" in warning
+    assert not any("shard size" in warning for warning in fair.warnings)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_vocabulary_with_a_byte_order_mark_keeps_its_first_token(encoding, tmp_path):
+    (tokenizer := tmp_path / "tokenizer").mkdir()
+    (tokenizer / "vocab.txt").write_bytes("[PAD]\r\n\u2028\r\né\r\n".encode(encoding))
+    (tokenizer / "tokenizer_config.json").write_text(json.dumps({"pad_token": "[PAD]", "eos_token": "é"}))
+    blockport.convert(EXAMPLE, tmp_path / "out", to="blockport", tokenizer=tokenizer)
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert (config.get("pad_token_id"), config.get("eos_token_id")) == (0, 2)
+
+
+def test_a_stray_byte_in_a_checkpoints_metadata_is_named(tmp_path):
+    file = copy(EXAMPLE, tmp_path / "source") / "metadata.yaml"
+    file.write_bytes(b"#\n# caf\xe9\n" + file.read_bytes())
+    with pytest.raises(blockport.ConfigError, match=r"metadata\.yaml.*0xE9 on line 2"):
+        blockport.convert(file.parent, tmp_path / "out", to="fast-llm")

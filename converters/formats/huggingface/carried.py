@@ -31,7 +31,10 @@ class Carried(BaseModel):
         except ValidationError as error:
             fault = error.errors()[0]
             name = fault["loc"][0] if fault["loc"] else CARRIED_KEY
-            raise CheckpointError(f"{where}: {name}: {fault['msg'].lower()}, found {fault['input']!r:.80}.") from None
+            raise CheckpointError(
+                f"{where}: {name}: {fault['msg'].lower()}, found {fault['input']!r:.80}. "
+                "Correct that setting, or remove it."
+            ) from None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:

@@ -14,6 +14,7 @@ from blockport.converters.formats.huggingface.tokenizer import (
 )
 from blockport.converters.hub import locate
 from blockport.converters.options import StrPath
+from blockport.converters.tensors.source import SourceFile
 from blockport.errors import UsageError
 
 
@@ -33,7 +34,7 @@ def _with_context_length(checkpoint: Checkpoint, length: int) -> Checkpoint:
     if embeddings.position_embeddings.enabled and length != embeddings.num_position_embeddings:
         raise UsageError(
             f"The context length of this model is that of its learned position table, "
-            f"{embeddings.num_position_embeddings:,}, so it cannot be {length:,}."
+            f"{embeddings.num_position_embeddings:,}, so it cannot be {length:,}. Leave out --context-length."
         )
     carried = Carried.of(checkpoint)
     if carried.context_length not in (None, length):
@@ -45,7 +46,10 @@ def _with_modeling_files(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     """They are copied as plain files, and never run."""
     files = {name: path for name, path in side_files(folder, ())[0].items() if name.endswith(".py") and "/" not in name}
     if not any(name.startswith("modeling_") for name in files):
-        raise UsageError(f"{folder}: expected a folder with a modeling_*.py file, found none.")
+        raise UsageError(
+            f"{folder}: expected a folder with a modeling_*.py file, found none. "
+            "Give --modeling-files the folder that holds the model's code."
+        )
     files.pop("__init__.py", None)
     return checkpoint.replace(side_files={**checkpoint.side_files, **files})
 
@@ -54,13 +58,17 @@ def _with_tokenizer(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     """It replaces the checkpoint's own, with its chat template, generation config and token ids."""
     files = {name: path for name, path in side_files(folder, ())[0].items() if is_tokenizer_file(name)}
     if not has_tokenizer(files):
-        raise UsageError(f"{folder}: expected a tokenizer ({', '.join(VOCABULARIES)}), found none.")
+        raise UsageError(
+            f"{folder}: expected a tokenizer ({', '.join(VOCABULARIES)}), found none. "
+            "Give --tokenizer a folder that holds one of these files."
+        )
+    documents = [SourceFile.at(path) for path in [folder / "config.json"] if path.is_file()]
     vocabulary = read_vocabulary(files)
     size, rows = max(vocabulary.values(), default=-1) + 1, checkpoint.config.embeddings.vocab_size
     if size > rows:
         raise UsageError(
             f"{folder}: expected a tokenizer with a vocabulary of at most {rows:,} tokens, as the model has, "
-            f"found {size:,}."
+            f"found {size:,}. Name the tokenizer that the model was trained with."
         )
     if size < rows:
         # Padding for parallelism adds a few hundred rows at most.
@@ -72,5 +80,7 @@ def _with_tokenizer(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     ]
     carried = Carried.parse({**Carried.of(checkpoint).model_dump(), **read_token_ids(folder, vocabulary)}, folder)
     return carried.put_into(checkpoint).replace(
-        side_files={**kept, **files}, dropped=(*checkpoint.dropped, *sorted(dropped, key=lambda item: item.name))
+        documents=(*checkpoint.documents, *documents),
+        side_files={**kept, **files},
+        dropped=(*checkpoint.dropped, *sorted(dropped, key=lambda item: item.name)),
     )
