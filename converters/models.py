@@ -6,6 +6,7 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from blockport.converters.attachments import attached, read_attachments
 from blockport.converters.checkpoint import Checkpoint, Weights
 from blockport.converters.convert import write_checkpoint
 from blockport.converters.destination import Folder
@@ -38,7 +39,9 @@ def load(
     checkpoint = registry.read(source, ReadOptions.parse(code_date=code_date).code_date)
     from blockport.converters.parity.weights import load_model
 
-    return load_model(checkpoint, device, dtype, backend)
+    model = load_model(checkpoint, device, dtype, backend)
+    model.attachments = read_attachments(checkpoint.carried, checkpoint.side_files)
+    return model
 
 
 def save(
@@ -49,14 +52,19 @@ def save(
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
 ) -> ConversionReport:
-    """Write a model's weights, in the types that they have, to any target."""
+    """Write a model's weights, in the types that they have, to any target.
+
+    A loaded model brings its tokenizer, token ids, context length and other side files. It holds them in memory, as it
+    does its weights, so with `overwrite` it can replace the folder that it came from.
+    """
     options = ConvertOptions.parse(to=to, max_shard_size=max_shard_size)
     from blockport.converters.parity.weights import from_torch
 
     tensors = {name: from_torch(name, tensor) for name, tensor in model.state_dict().items()}
     checkpoint = _unstored(model.config, tensors, "a torch model")
     require_tensors(tensors, {name: spec.shape for name, spec in model.config.tensors().items()}, Path("the model"))
-    return write_checkpoint(checkpoint, Folder(Path(destination), overwrite), options)
+    with attached(checkpoint, model.attachments) as whole:
+        return write_checkpoint(whole, Folder(Path(destination), overwrite), options)
 
 
 def init(
@@ -73,7 +81,7 @@ def init(
     """Write a freshly initialised checkpoint, a strip at a time. Each tensor depends only on its name and the seed."""
     options = ConvertOptions.parse(to=to, dtype=dtype, max_shard_size=max_shard_size)
     if type(seed) is not int or seed < 0:
-        raise UsageError(f"The seed must be a whole number from 0, found {seed!r}.")
+        raise UsageError(f"The seed must be a whole number from 0, found {seed!r}. Pass one such as 0 or 42.")
     name, source = "the config", None
     if isinstance(config, ModelConfig):
         config = config.model_dump()

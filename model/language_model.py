@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from blockport.errors import UsageError
 from blockport.model import generation
+from blockport.model.attachments import Attachments
 from blockport.model.cache import Cache
 from blockport.model.config.model import ModelConfig
 from blockport.model.context import Context, check_token_tensor
@@ -22,6 +23,9 @@ IGNORED_LABEL = -100
 
 class LanguageModel(nn.Module):
     """Its parameters and its state dict are exactly `config.tensors()`: what is shared or tied appears once."""
+
+    attachments = Attachments()
+    """`blockport.load` sets these, and `blockport.save` writes them."""
 
     def __init__(self, config: ModelConfig, backend: str | None = None) -> None:
         super().__init__()
@@ -140,7 +144,8 @@ class LanguageModel(nn.Module):
         check_token_tensor(labels, "labels")
         if labels.shape != input_ids.shape:
             raise UsageError(
-                f"labels must have the shape of input_ids, {list(input_ids.shape)}, found {list(labels.shape)}."
+                f"labels must have the shape of input_ids, {list(input_ids.shape)}, found {list(labels.shape)}. "
+                f"Give a label for each token, and {IGNORED_LABEL} for one to ignore."
             )
         name = "Token id" if labels is input_ids else "Label"
         if mask is not None:

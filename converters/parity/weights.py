@@ -29,7 +29,10 @@ def find_device(name: object) -> torch.device:
         raise UsageError(f"Device {device} is not supported. Use cpu, cuda or cuda:N.")
     with warnings.catch_warnings(action="ignore"):
         if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-            raise UsageError(f"Device {device} was asked for, but torch {torch.__version__} sees {count} CUDA devices.")
+            raise UsageError(
+                f"Device {device} was asked for, but torch {torch.__version__} sees {count} CUDA devices. "
+                "Use cpu, or a device that it sees."
+            )
     return device
 
 
@@ -70,7 +73,8 @@ def from_torch(name: str, tensor: Tensor) -> LazyTensor:
     dtype = WEIGHT_TYPES.get(dtype_name(tensor.dtype))
     if dtype is None or tensor.is_meta:
         raise UsageError(
-            f"{name} must hold values in one of {', '.join(WEIGHT_TYPES)}, found {tensor.dtype} on {tensor.device}."
+            f"{name} must hold values in one of {', '.join(WEIGHT_TYPES)}, found {tensor.dtype} on {tensor.device}. "
+            "Load the model's weights, and cast them to one of those types."
         )
     rows, columns = matrix_shape(tuple(tensor.shape))
     matrix = tensor.detach().reshape(rows, columns)
@@ -91,7 +95,9 @@ def assign(module: nn.Module, tensors: Mapping[str, LazyTensor], device: torch.d
 def load_model(checkpoint: Checkpoint, device: object, dtype: object, backend: str | None) -> LanguageModel:
     dtype = torch.float32 if dtype is None else dtype
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
-        raise UsageError(f"dtype must be a floating-point torch.dtype, such as torch.bfloat16, found {dtype!r}.")
+        raise UsageError(
+            f"dtype must be a floating-point torch.dtype, found {dtype!r}. Pass one such as torch.bfloat16."
+        )
     place = find_device(device)
     with torch.device("meta"):
         model = checkpoint.config.get_layer(backend)

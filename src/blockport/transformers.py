@@ -10,11 +10,14 @@ from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from blockport.converters.attachments import read_attachments
 from blockport.converters.documents import dump_json
 from blockport.converters.formats import native
+from blockport.converters.formats.folder import side_files
 from blockport.converters.formats.huggingface.carried import CONTEXT_KEY, TOKEN_KEYS
 from blockport.converters.options import dtype_name
 from blockport.errors import CheckpointError, UsageError
+from blockport.model.attachments import Attachments
 from blockport.model.cache import Cache, KeyValueCache
 from blockport.model.config import ModelConfig
 from blockport.model.language_model import LanguageModel
@@ -54,11 +57,15 @@ class BlockportConfig(PretrainedConfig):  # type: ignore[no-untyped-call]
     def resolved(self) -> ModelConfig:
         return ModelConfig.parse(self.settings)
 
+    def _all_carried(self) -> dict[str, Any]:
+        """The carried settings, with the token ids and the context length as they are now."""
+        stated = {name: getattr(self, name, None) for name in (*TOKEN_KEYS, CONTEXT_KEY)}
+        return native.parse_carried({"carried": self.carried, **stated}, native.CONFIG_FILE)
+
     def to_json_string(self, *_: Any, **__: Any) -> str:
         """What `save_pretrained` writes stays a native checkpoint."""
-        stated = {name: getattr(self, name, None) for name in (*TOKEN_KEYS, CONTEXT_KEY)}
-        carried = native.parse_carried({"carried": self.carried, **stated}, native.CONFIG_FILE)
-        return dump_json(native.stored_document(self.resolved, carried, dtype_name(self.dtype or "float32")))
+        dtype = dtype_name(self.dtype or "float32")
+        return dump_json(native.stored_document(self.resolved, self._all_carried(), dtype))
 
 
 class BlockportCache(Cache):
@@ -104,8 +111,10 @@ class BlockportForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no
 
     @property
     def language_model(self) -> LanguageModel:
-        """The same weights as `blockport.load` gives them, with `all_heads` and `parameter_groups`."""
-        return self._model[0]
+        """The same weights as `blockport.load` gives them, for `all_heads`, `parameter_groups` and `blockport.save`."""
+        (model,) = self._model
+        model.attachments = dataclasses.replace(model.attachments, carried=self.config._all_carried())
+        return model
 
     @classmethod
     def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
@@ -115,7 +124,11 @@ class BlockportForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no
         loaded: Any = super().from_pretrained(*arguments, output_loading_info=True, **options)
         model, loading = loaded
         if missing := sorted(loading["missing_keys"]):
-            raise CheckpointError(f"{model.name_or_path}: expected {missing[0]}, but found no such tensor.")
+            raise CheckpointError(
+                f"{model.name_or_path}: expected {missing[0]}, but found no such tensor. "
+                "Copy or download the checkpoint again."
+            )
+        model.language_model.attachments = _side_files_of(model.name_or_path, options.get("subfolder") or "")
         return loaded if wanted else model
 
     def save_pretrained(self, save_directory: Any, *arguments: Any, **options: Any) -> None:
@@ -135,7 +148,7 @@ class BlockportForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no
         """The config has initialised them."""
 
     def train(self, mode: bool = True) -> Self:
-        self.language_model.train(mode)
+        self._model[0].train(mode)
         super().train(mode)
         return self
 
@@ -167,21 +180,36 @@ class BlockportForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no
         """As elsewhere in transformers, the mask covers the cached tokens too. Positions follow from it."""
         for name in _UNSUPPORTED:
             if others.get(name) is not None and others[name] is not False:
-                raise UsageError(f"A blockport model does not take {name}.")
+                raise UsageError(f"A blockport model does not take {name}. Call it without that argument.")
         cache = past_key_values if cache is None else cache
         if cache is not None and not isinstance(cache, BlockportCache):
-            raise UsageError(f"A blockport model keeps its own kind of cache, found a {type(cache).__name__}.")
+            raise UsageError(
+                f"A blockport model keeps its own kind of cache, found a {type(cache).__name__}. "
+                "Pass the cache that it returned, or none."
+            )
         cache = BlockportCache() if cache is None and use_cache else cache
         time = input_ids.size(-1)
         mask = None if attention_mask is None else attention_mask[:, -time:]
         _require_plain_positions(others.get("position_ids"), mask)
-        logits = self.language_model(input_ids, mask, cache, last_only=logits_to_keep == 1 and labels is None)
+        logits = self._model[0](input_ids, mask, cache, last_only=logits_to_keep == 1 and labels is None)
         if cache is not None:
             cache.seen += time
         loss = None if labels is None else _loss(logits, labels, others.get("num_items_in_batch"))
         fields: dict[str, Any] = {"loss": loss, "logits": logits[:, -logits_to_keep:], _CACHE: cache}
         output = CausalLMOutputWithPast(**fields)
         return output.to_tuple() if others.get("return_dict") is False else output
+
+
+def _side_files_of(name: str, subfolder: str) -> Attachments:
+    """transformers fetches and reads only a model's config and weights, so the rest must not stop it."""
+    folder = Path(name, subfolder)
+    if not name or not folder.is_dir():
+        reason = "from_pretrained does not fetch them. Copy them, or open the model with blockport.load."
+        return Attachments(missing={f"the tokenizer and other side files of {name}": reason})
+    try:
+        return read_attachments({}, side_files(folder, {native.CONFIG_FILE, native.SHIM_FILE})[0])
+    except CheckpointError as error:
+        return Attachments(missing={f"the tokenizer and other side files of {name}": str(error)})
 
 
 def _loss(logits: Tensor, labels: Tensor, count: Tensor | int | None) -> Tensor:
@@ -197,7 +225,10 @@ def _require_plain_positions(positions: Tensor | None, mask: Tensor | None) -> N
     if positions is not None:
         jumps = torch.diff(positions) != 1
         if (jumps if mask is None else jumps & mask[:, 1:].bool() & mask[:, :-1].bool()).any():
-            raise UsageError("position_ids must count up by one: a blockport model takes one sequence in each row.")
+            raise UsageError(
+                "position_ids must count up by one: a blockport model takes one sequence in each row. "
+                "Pad the sequences, and do not pack them."
+            )
 
 
 AutoConfig.register(native.MODEL_TYPE, BlockportConfig, exist_ok=True)
