@@ -22,8 +22,7 @@ R = TypeVar("R", bound=BaseModel)
 
 _PAUSES = (0.2, 0.5, 1, 2, 4, 8, 15, 30)
 _POLL_SECONDS = 0.25
-# No limit on reading, since the answer to a large file's last request waits for the file to be hashed.
-_PATIENT = httpx.Timeout(120, connect=10, read=None)
+_SILENT_SECONDS = 60
 
 
 class RemoteError(BlockportError):
@@ -47,15 +46,15 @@ class Client:
         except httpx.InvalidURL:
             address = httpx.URL()
         if address.scheme not in ("http", "https") or not address.host or address.userinfo:
-            raise UsageError("The server's address must look like http://HOST:PORT or https://HOST.")
+            raise UsageError("The server's address cannot be used. Write it as http://HOST:PORT or https://HOST.")
         token = (token or "").strip()
         if not (token.isascii() and token.isprintable()):
-            raise UsageError("The token has characters that no token has.")
+            raise UsageError("The token has characters that no token has. Copy it again.")
         self.url = url.rstrip("/")
         self._pauses = pauses
         self._answered = False
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._http = httpx.Client(base_url=address, headers=headers, timeout=httpx.Timeout(120, connect=10))
+        self._http = httpx.Client(base_url=address, headers=headers)
 
     def __enter__(self) -> Self:
         return self
@@ -93,14 +92,14 @@ class Client:
 
     def send(self, method: str, url: str, **request: Any) -> httpx.Response:
         """One attempt."""
-        with self.stream(method, url, timeout=_PATIENT, **request) as response:
+        with self.stream(method, url, **request) as response:
             response.read()
             return response
 
     @contextmanager
     def stream(self, method: str, url: str, **request: Any) -> Iterator[httpx.Response]:
         try:
-            with self._http.stream(method, url, **request) as response:
+            with self._http.stream(method, url, timeout=_timeout(method, url), **request) as response:
                 self._answered = True
                 if not response.is_success:
                     response.read()
@@ -109,7 +108,11 @@ class Client:
         except httpx.RequestError as error:
             reason = str(error).rstrip(".") or type(error).__name__
             if not self._answered and isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-                raise UsageError(f"Cannot reach {self.url}: {reason}. Is `blockport serve` running there?") from None
+                raise UsageError(
+                    f"Cannot reach {self.url}: {reason}. Check that `blockport serve` runs there."
+                ) from None
+            if not self._answered and isinstance(error, httpx.TimeoutException):
+                raise UsageError(f"{self.url} does not answer. Check the address, and the server's log.") from None
             raise TransferError(f"Lost the connection to {self.url}: {reason}. Run again to resume.") from None
 
     def persist(self, attempt: Callable[[], T], advance: Callable[[], int] = lambda: 0) -> T:
@@ -132,12 +135,29 @@ class Client:
         try:
             return answer.model_validate_json(response.content)
         except ValidationError:
-            raise UsageError(f"{self.url} is not a blockport server of a release that this one understands.") from None
+            raise UsageError(
+                f"{self.url} is not a blockport server of a release that this one understands. "
+                "Check the address, and install the release that the server runs."
+            ) from None
 
     def _refusal(self, response: httpx.Response) -> BlockportError:
-        if response.status_code in (502, 503, 504):
-            return TransferError(f"{self.url} is not available: status {response.status_code}. Run again to resume.")
+        status = response.status_code
         try:
-            return RemoteError(Problem.model_validate_json(response.content))
+            problem = Problem.model_validate_json(response.content)
         except ValidationError:
-            return UsageError(f"{self.url} answered with status {response.status_code}, and not as blockport does.")
+            problem = None
+        if status in (502, 503, 504) or (status in (408, 429) and problem is None):
+            reason = problem.detail.removesuffix(".") if problem else f"status {status}"
+            return TransferError(f"{self.url} is not available: {reason}. Run again to resume.")
+        if problem is None:
+            return UsageError(
+                f"{self.url} answered with status {status}, and not as blockport does. Check the address."
+            )
+        return RemoteError(problem)
+
+
+def _timeout(method: str, url: str) -> httpx.Timeout:
+    """The answer to a part waits until it is stored, and that to the end of an upload until a whole file is hashed."""
+    ends_upload = "/v1/uploads/complete" in url or url.endswith("/commits")
+    patience = 60 if ends_upload else 5 if method == "PUT" else 1
+    return httpx.Timeout(_SILENT_SECONDS * patience, connect=10)

@@ -24,9 +24,9 @@ def ready(
         answer = response.json()
         problem = None if response.is_success and answer == {"status": "ok"} else answer["detail"]
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        problem = f"It does not answer: {error}."
+        problem = f"It does not answer: {error}. Check the address, and that it has been started."
     except (ValueError, LookupError, TypeError):
-        problem = "It does not answer as blockport does."
+        problem = "It does not answer as blockport does. Check the address."
     print(f"{url} is not ready. {problem}" if problem else f"{url} is ready.")
     if problem:
         raise typer.Exit(EXIT_FAILED)

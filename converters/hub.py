@@ -1,31 +1,22 @@
 """Models on a Hugging Face Hub, through `huggingface_hub`, which is imported only when one is named."""
 
-import errno
 import io
 import os
 import re
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Self
 
 from blockport.converters.documents import read_document
 from blockport.converters.formats.folder import INDEX_FILE, SINGLE_FILE, index_files, is_weight_file
+from blockport.converters.hub_requests import hub_requests
 from blockport.converters.report import REPORT_FILE
 from blockport.converters.tensors.remote import RemoteStream
 from blockport.converters.tensors.safetensors import MAX_HEADER_BYTES, encode_header
 from blockport.converters.tensors.source import SourceFile
-from blockport.errors import (
-    BlockportError,
-    CheckpointError,
-    DiskFullError,
-    OutputError,
-    UnavailableError,
-    UsageError,
-    require_torch,
-)
+from blockport.errors import CheckpointError, OutputError, UsageError, require_torch
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -37,6 +28,9 @@ Token = str | bool | None
 _NAME = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})/?(@(?P<revision>[\w./+-]{1,255}))?", re.ASCII)
 _LAYOUTS = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _FAST_LLM = ("metadata.yaml", "state_dict.safetensors.index.json")
+_FAST_LLM_SHARD = re.compile(r"(model|state_dict|rank)_\d+\.safetensors")
+_SAFETENSORS_SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors")
+_PICKLE_SHARD = re.compile(r"pytorch_model-\d+-of-\d+\.bin")
 _SIDE_SUFFIXES = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".md", ".yaml", ""}
 _BLOCK = 1 << 17
 
@@ -56,7 +50,10 @@ class HubModel:
         """From `owner/name[@revision]`, with or without the scheme."""
         match = _NAME.fullmatch(re.sub(r"^hf://?", "", str(source)))
         if not match or ".." in match[0]:
-            raise UsageError(f"Expected {SCHEME}owner/name or {SCHEME}owner/name@revision, found {str(source)!r:.200}.")
+            raise UsageError(
+                f"Expected {SCHEME}owner/name or {SCHEME}owner/name@revision, found {str(source)!r:.200}. "
+                "Write the name in one of these forms."
+            )
         return cls(match["repo"], match["revision"])
 
     def __str__(self) -> str:
@@ -85,7 +82,7 @@ def download(
     then holes. `arrived` takes the name of each file once it is there, and the number of all files.
     """
     model = HubModel.parse(source)
-    with _refusals(model, CheckpointError):
+    with hub_requests(model, CheckpointError):
         from huggingface_hub import HfApi, constants
 
         api = HfApi(endpoint=endpoint, token=token)
@@ -101,7 +98,9 @@ def download(
 
         wanted = [name for name in names if only(name)] if only else _needed(model, names, fetch)
         if not wanted:
-            raise CheckpointError(f"{model}: expected a tokenizer or modelling files there, found none.")
+            raise CheckpointError(
+                f"{model}: expected a tokenizer or modelling files there, found none. Name a model that has them."
+            )
         for name in wanted:
             # Flat training shards are told apart by their values, which a header does not have.
             if headers_only and folder and is_weight_file(name) and not name.startswith("rank_"):
@@ -122,7 +121,9 @@ def _cached(model: HubModel) -> Snapshot:
     for name in ("config.json", *_FAST_LLM, "tokenizer_config.json"):
         if isinstance(path := try_to_load_from_cache(model.repo, name, revision=model.revision), str):
             return Snapshot(Path(path).parent, Path(path).parent.name)
-    raise CheckpointError(f"{model}: HF_HUB_OFFLINE is set, and this model is not in the cache.")
+    raise CheckpointError(
+        f"{model}: HF_HUB_OFFLINE is set, and this model is not in the cache. Unset it to fetch the model."
+    )
 
 
 def locate(source: str | os.PathLike[str], wanted: Callable[[str], bool]) -> Path:
@@ -139,66 +140,58 @@ def upload(
     private: bool = True,
     message: str = "Upload with blockport",
     before_commit: Callable[[], object] = lambda: None,
+    removed: Callable[[list[str]], object] = lambda _: None,
 ) -> str:
     """Commit a folder to `owner/name[@branch]`, and return the commit's id.
 
-    The model is made if it does not exist. Weights that an earlier upload left are removed in the same commit, since a
-    stale `model.safetensors` would win over new shards.
+    The model is made if it does not exist, and a public one is refused if `private` is set. Old files that would shadow
+    the new weights are removed in the same commit, and `removed` then takes their names.
     """
     model = HubModel.parse(destination)
     found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     files = {name: SourceFile.at(path) for name, path in found.items() if not name.startswith((".cache/", ".git/"))}
-    with _refusals(model, OutputError):
+    with hub_requests(model, OutputError):
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
         api = HfApi(endpoint=endpoint, token=token)
         api.create_repo(model.repo, private=private, exist_ok=True, token=token)
+        # The Hub ignores `private` for a model that exists.
+        if private and api.model_info(model.repo, token=token).private is False:
+            raise UsageError(
+                f"{model} is public, and this export is private, so nothing was sent. Make the model private on the "
+                "Hub, choose another name, or set `private` to false to publish the files."
+            )
         if model.revision not in (None, "main"):
             api.create_branch(model.repo, branch=str(model.revision), exist_ok=True, token=token)
         before = [each.rfilename for each in api.model_info(model.repo, revision=model.revision).siblings or ()]
-        superseded = (name for name in before if name in (*_LAYOUTS, *_FAST_LLM, REPORT_FILE) or is_weight_file(name))
+        shadowing = _shadowing(before, files)
         operations: list[Any] = [
             CommitOperationAdd(name, file.open() if file.remote else str(file.path)) for name, file in files.items()
         ]
         api.preupload_lfs_files(model.repo, operations, revision=model.revision, token=token)
         before_commit()
-        operations += [CommitOperationDelete(name) for name in superseded if name not in files and "/" not in name]
+        operations += [CommitOperationDelete(name) for name in shadowing]
         commit = api.create_commit(model.repo, operations, commit_message=message, revision=model.revision, token=token)
+    removed(shadowing)
     return str(commit.oid)
 
 
-@contextmanager
-def _refusals(model: HubModel, refusal: type[BlockportError]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Its versions use different HTTP libraries, whose errors have no common base.
-        chain = list(_causes(error))
-        if ours := next((each for each in chain if isinstance(each, BlockportError)), None):
-            raise ours from None
-        if any(isinstance(each, OSError) and each.errno in (errno.ENOSPC, errno.EDQUOT) for each in chain):
-            raise DiskFullError(f"{model} cannot be fetched: the disk is full.") from None
-        status = next(
-            filter(None, (getattr(getattr(each, "response", None), "status_code", None) for each in chain)), None
-        )
-        cause = {
-            401: "the Hub refused access. Check the name, and the token if the model is private or gated",
-            403: "the Hub refused access. The token may lack the right, or the model's terms may need accepting",
-            404: "the Hub has no such model, revision or file",
-        }.get(status or 0, f"the transfer failed ({' '.join(str(error).split()) or type(error).__name__:.300})")
-        raise (UnavailableError if _may_pass(chain, status) else refusal)(f"{model}: {cause}.") from None
+def _shadowing(old: Collection[str], new: Collection[str]) -> list[str]:
+    """The old files that a loader would take in place of the new weights, or together with them.
 
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _may_pass(chain: list[BaseException], status: int | None) -> bool:
-    if status is not None:
-        return status == 429 or status >= 500
-    names = {kind.__name__ for each in chain for kind in type(each).__mro__}
-    return not names.isdisjoint({"TransportError", "ConnectionError", "Timeout", "TimeoutError"})
+    Some loaders go by an index and others take every shard, but all prefer safetensors to pickles. An old report goes
+    too, since it would vouch for weights that it never saw.
+    """
+    if not any(name in new for name in (*_LAYOUTS, *_FAST_LLM)):
+        return []
+    names, shards = {SINGLE_FILE, INDEX_FILE, REPORT_FILE}, [_SAFETENSORS_SHARD, _FAST_LLM_SHARD]
+    if any(map(_FAST_LLM_SHARD.fullmatch, old)):
+        names.update(_FAST_LLM)
+    if SINGLE_FILE not in new and INDEX_FILE not in new:
+        names.update(_LAYOUTS)
+        shards.append(_PICKLE_SHARD)
+    stale = (name for name in old if name not in new)
+    return sorted(name for name in stale if name in names or any(shard.fullmatch(name) for shard in shards))
 
 
 def _is_plain(name: str) -> bool:
@@ -214,7 +207,10 @@ def _needed(model: HubModel, names: list[str], fetch: Callable[[str], Path]) -> 
     layout = next((name for name in _LAYOUTS if name in top), None)
     if "config.json" not in top or layout is None:
         found = ", ".join(top[:5]) or "no files"
-        raise CheckpointError(f"{model}: expected a config.json with safetensors or .bin weights, found {found}.")
+        raise CheckpointError(
+            f"{model}: expected a config.json with safetensors or .bin weights, found {found}. "
+            "Name a model or a revision that has them at its top level."
+        )
     from blockport.converters.formats.huggingface.reader import check_config
 
     check_config(fetch("config.json") / "config.json", f"{model}/config.json")
@@ -238,10 +234,11 @@ class _RemoteFile:
 
     def _get(self, start: int, count: int) -> tuple[int, bytes, int]:
         from huggingface_hub import get_session
+        from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
         headers = {**self._headers, "Range": f"bytes={start}-{start + count - 1}"}
-        response = get_session().get(self._url, headers=headers, timeout=60)
-        response.raise_for_status()
+        response = get_session().get(self._url, headers=headers)
+        hf_raise_for_status(response)
         if response.status_code != 206:
             return 0, response.content, len(response.content)
         return start, response.content, int(response.headers["Content-Range"].rpartition("/")[2])

@@ -40,6 +40,8 @@ Document = dict[str, Any]
 
 _logger = logging.getLogger(__name__)
 _BATCH = 500
+_OLDEST_SQLITE = (3, 35)
+"""It is the first with RETURNING, which the queue and the freeing of files use."""
 _MIGRATION_LOCK = int.from_bytes(b"blockprt")
 # Without the last four, a server that vanishes without closing its connections is waited for for hours.
 _CONNECTING = {
@@ -77,6 +79,15 @@ class Table(DeclarativeBase):
         }
     )
     type_annotation_map = {datetime.datetime: _Timestamp, Document: JSON(none_as_null=True)}  # noqa: RUF012
+
+
+def require_recent_sqlite() -> None:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        found, needed = (".".join(map(str, each)) for each in (sqlite3.sqlite_version_info, _OLDEST_SQLITE))
+        raise UsageError(
+            f"This Python has SQLite {found}, and the server needs {needed} or later to run jobs. Install blockport in "
+            "a Python with a newer SQLite, such as one from uv or conda-forge, or use the Docker image."
+        )
 
 
 def insert(session: Session, table: type[Table]) -> postgresql.Insert | sqlite.Insert:
@@ -176,16 +187,20 @@ def _as_refusals() -> Iterator[None]:
     try:
         yield
     except DataError:
-        raise UsageError("The request has a null character or a vast number, which the database cannot hold.") from None
+        raise UsageError(
+            "The request has a null character or a vast number, which the database cannot hold. Remove it."
+        ) from None
     except PoolTimeoutError:
-        raise UnavailableError("The database is too busy.") from None
+        raise UnavailableError("The database is too busy. Try again in a moment.") from None
     except DBAPIError as error:
         if getattr(error.orig, "sqlite_errorname", None) == "SQLITE_FULL":
             raise DiskFullError from None
         # A deadlock is among these. Postgres has undone one side of it, which can simply be tried again.
         if error.connection_invalidated or isinstance(error, OperationalError | InterfaceError):
             _logger.warning("The database failed: %s", str(error.orig).partition("\n")[0])
-            raise UnavailableError("The database does not answer.") from None
+            raise UnavailableError(
+                "The database does not answer. Try again, and check on it if this goes on."
+            ) from None
         raise
 
 

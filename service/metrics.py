@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, product
 from typing import get_args
@@ -14,6 +14,7 @@ from prometheus_client.utils import floatToGoString
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from blockport.service.access.guard import TheCaller
 from blockport.service.database import Database, now
 from blockport.service.jobs.schemas import UNFINISHED, Queue
 from blockport.service.jobs.tables import JobRow
@@ -25,6 +26,7 @@ from blockport.service.zoo.tables import BlobRow
 
 router = APIRouter(tags=["health"])
 
+_WITHHELD = b"# The other figures span all owners. To read them, use a token made with --all-owners.\n"
 _COUNTERS = {
     "jobs_ended": ("Jobs that have ended.", ["kind", "status"]),
     "job_setbacks": ("Runs that met a passing fault, or whose process died.", ["cause"]),
@@ -36,19 +38,24 @@ _COUNTERS = {
 @router.get(
     "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
 )
-def get_metrics(zoo: TheZoo) -> Response:
-    """For Prometheus. Any token may read them."""
-    text = generate_latest(_Catalogue(zoo.data.database)) + generate_latest(REGISTRY)
+def get_metrics(zoo: TheZoo, caller: TheCaller) -> Response:
+    """For Prometheus. A token for some owners gets only the count of processes, since the rest would tell of others."""
+    if caller.owners is None:
+        text = generate_latest(_Catalogue(zoo.data.database, (_queues, _processes, _blobs, _tallies)))
+        text += generate_latest(REGISTRY)
+    else:
+        text = _WITHHELD + generate_latest(_Catalogue(zoo.data.database, (_processes,)))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @dataclass(frozen=True)
 class _Catalogue:
     database: Database
+    readers: Sequence[Callable[[Session], Iterator[Metric]]]
 
     def collect(self) -> list[Metric]:
         with self.database.read() as session:
-            return [*_queues(session), *_processes_and_blobs(session), *_tallies(session)]
+            return [metric for read in self.readers for metric in read(session)]
 
 
 def _queues(session: Session) -> Iterator[Metric]:
@@ -67,7 +74,7 @@ def _queues(session: Session) -> Iterator[Metric]:
     yield from (depth, age)
 
 
-def _processes_and_blobs(session: Session) -> Iterator[Metric]:
+def _processes(session: Session) -> Iterator[Metric]:
     query = alive(session).with_only_columns(ProcessRow.role, func.count()).group_by(ProcessRow.role)
     counts = {role: count for role, count in session.execute(query)}  # noqa: C416 - a result looks like a mapping
     processes = GaugeMetricFamily(
@@ -76,6 +83,9 @@ def _processes_and_blobs(session: Session) -> Iterator[Metric]:
     for role in ("api", *get_args(Queue)):
         processes.add_metric([role], counts.get(role, 0))
     yield processes
+
+
+def _blobs(session: Session) -> Iterator[Metric]:
     size = session.scalar(select(func.sum(BlobRow.size)))
     yield GaugeMetricFamily("blockport_stored_bytes", "The size of all blobs.", float(size or 0))
 

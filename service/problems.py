@@ -80,7 +80,9 @@ class Problem(BaseModel):
                 problem = cls.named(status, code, str(error))
                 problem.report = error.report if isinstance(error, errors.VerificationError) else None
                 return problem
-        return cls.named(500, "internal-error", "Something failed unexpectedly. The server's log has the details.")
+        return cls.named(
+            500, "internal-error", "Something failed unexpectedly. Look in the server's log for the details."
+        )
 
     def response(self) -> Response:
         body = self.model_dump_json(exclude={"report"} if self.report is None else None)
@@ -122,7 +124,7 @@ async def _respond(request: Request, error: Exception) -> Response:
 
 def _describe_invalid(error: RequestValidationError) -> str:
     if isinstance(error.body, bytes):
-        return "The body must be JSON, sent with `Content-Type: application/json`."
+        return "The body must be JSON. Send it with `Content-Type: application/json`."
     sentences = []
     for each in error.errors():
         place = ".".join(str(step) for step in each["loc"][1:]) or each["loc"][0]
@@ -130,4 +132,4 @@ def _describe_invalid(error: RequestValidationError) -> str:
             sentences.append(f"The body is not valid JSON: {each['ctx']['error']} at character {place}.")
         else:
             sentences.append(f"{place}: {each['msg'].removeprefix('Value error, ').rstrip('.')}.")
-    return " ".join(sentences)
+    return " ".join([*sentences, "Correct the request, as /docs describes it."])

@@ -120,14 +120,14 @@ def _slots(settings: Settings, queues: Collection[Queue], nursery: Nursery, *, i
         slots["gpu"] = settings.concurrent_gpu_jobs
     elif "gpu" in queues and insist:
         cause = "torch finds no CUDA device" if settings.concurrent_gpu_jobs else "BLOCKPORT_CONCURRENT_GPU_JOBS is 0"
-        raise UsageError(f"This worker cannot serve the gpu queue: {cause}.")
+        raise UsageError(f"This worker cannot serve the gpu queue: {cause}. Change that, or leave out `--queue gpu`.")
     return slots
 
 
 def _fleet_only(what: str) -> UsageError:
     return UsageError(
-        f"{what} is for a fleet: set BLOCKPORT_DATABASE_URL and BLOCKPORT_BUCKET. With a data directory, "
-        "`blockport serve` runs the jobs itself."
+        f"{what} is for a fleet. Set BLOCKPORT_DATABASE_URL and BLOCKPORT_BUCKET, or else run plain "
+        "`blockport serve`, which runs the jobs itself."
     )
 
 

@@ -76,7 +76,9 @@ class Settings(BaseSettings, Limits):
         except (ArgumentError, ValueError):
             url = None
         if url is None or url.drivername not in ("postgres", "postgresql", "postgresql+psycopg") or not url.database:
-            raise UsageError("BLOCKPORT_DATABASE_URL must look like postgresql://USER@HOST:5432/DATABASE.")
+            raise UsageError(
+                "BLOCKPORT_DATABASE_URL must look like postgresql://USER@HOST:5432/DATABASE. Write it in that form."
+            )
         password = self.database_password.get_secret_value() if self.database_password else url.password
         return url.set(drivername="postgresql+psycopg", password=password)
 
@@ -95,7 +97,9 @@ class Settings(BaseSettings, Limits):
         for pair in (("database_url", "bucket"), ("s3_access_key_id", "s3_secret_access_key")):
             given, absent = sorted(pair, key=lambda name: getattr(self, name) is None)
             if getattr(self, given) is not None and getattr(self, absent) is None:
-                raise UsageError(f"{_PREFIX}{given.upper()} is set, so {_PREFIX}{absent.upper()} must be too.")
+                raise UsageError(
+                    f"{_PREFIX}{given.upper()} is set, so {_PREFIX}{absent.upper()} must be too. Set both, or neither."
+                )
         if self.is_fleet:
             _ = self.postgres_url
         return self
@@ -137,7 +141,9 @@ class Settings(BaseSettings, Limits):
     def _fit_for_a_header(cls, value: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
         secret = value.get_secret_value().strip() if value else ""
         if not (secret.isascii() and secret.isprintable()):
-            raise UsageError(f"{_PREFIX}{known(info.field_name).upper()} has characters that no token has.")
+            raise UsageError(
+                f"{_PREFIX}{known(info.field_name).upper()} has characters that no token has. Copy it again."
+            )
         return SecretStr(secret) if secret else None
 
     @classmethod
@@ -151,5 +157,6 @@ class Settings(BaseSettings, Limits):
             name = str(first["loc"][0])
             spelling = f"--{name.replace('_', '-')}" if name in given else _PREFIX + name.upper()
             raise UsageError(
-                f"{spelling} cannot be {first['input']!r}. {first['msg'].removeprefix('Value error, ')}."
+                f"{spelling} cannot be {first['input']!r}. {first['msg'].removeprefix('Value error, ')}. "
+                "Correct it, or leave it unset."
             ) from None

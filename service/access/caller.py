@@ -35,7 +35,10 @@ class Caller:
         if not self.may(right, owner):
             kind = ForbiddenError if self.may("read", owner) else UnreadableError
             reach = "every owner" if self.owners is None else ", ".join(sorted(self.owners))
-            raise kind(f"This needs `{right}` rights to the owner {owner!r}. The token has `{self.right}` for {reach}.")
+            raise kind(
+                f"This needs `{right}` rights to the owner {owner!r}. The token has `{self.right}` for {reach}. "
+                "Use a token that has them."
+            )
 
     def reads(self, owner: SQLColumnExpression[str]) -> ColumnElement[bool]:
         """The condition on a column of owners in lower case."""

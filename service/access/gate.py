@@ -54,7 +54,7 @@ class Gate:
             raise UnauthorizedError("The signature is missing or wrong. Use the URL exactly as the server gave it.")
         token_id, expires, claims = json.loads(base64.urlsafe_b64decode(payload + "=="))
         if time.time() > expires:
-            raise UnauthorizedError("The signature has expired. Start again; the parts already sent are kept.")
+            raise UnauthorizedError("The signature has expired. The parts already sent are kept, so start again.")
         return self.readmit(token_id), claims
 
     def _signature(self, purpose: str, payload: str) -> str:

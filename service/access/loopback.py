@@ -27,7 +27,10 @@ def refuse_foreign(headers: Headers) -> None:
     if authority is None or not is_loopback(authority["ipv6"] or authority["name"]):
         raise ForbiddenError(
             f"The Host header {host!r} is refused: without tokens this server answers only as localhost or a "
-            "loopback address."
+            "loopback address. Use such an address, or make a token with `blockport token create`."
         )
     if origin is not None and origin.lower() != f"http://{host.lower()}":
-        raise ForbiddenError(f"The Origin header {origin!r} is refused: this server answers only its own pages.")
+        raise ForbiddenError(
+            f"The Origin header {origin!r} is refused: this server answers only its own pages. "
+            "Send the request from those, or from a program."
+        )

@@ -38,7 +38,9 @@ class Tokens:
     def create(self, name: str, rights: Right, owners: Collection[str] | None) -> tuple[Token, str]:
         """Returns the secret too, which cannot be had again. `owners` is None for every owner."""
         if not (name.isprintable() and 0 < len(name) <= 96) or SECRET.search(name):
-            raise UsageError("A token's name has 1 to 96 printable characters, and says who or what uses it.")
+            raise UsageError(
+                "A token's name has 1 to 96 printable characters. Choose one that says who or what uses it."
+            )
         if owners is not None:
             owners = sorted({check_name(owner, "an owner").lower() for owner in owners})
         secret = f"bp_{secrets.token_hex(32)}"
@@ -76,7 +78,9 @@ class Tokens:
         with self.database.read() as session:
             row = session.scalar(select(TokenRow).filter_by(revoked_at=None, **where))
             if row is None:
-                raise UnauthorizedError("The token is not one of this server's, or has been revoked.")
+                raise UnauthorizedError(
+                    "The token is not one of this server's, or has been revoked. Ask its operator for a new one."
+                )
             token = Token.model_validate(row)
         return Caller(token.id, token.name, token.rights, None if token.owners is None else frozenset(token.owners))
 

@@ -70,7 +70,9 @@ def call_in_child(nursery: Nursery, function: Callable[[Parent], T], supervisor:
             try:
                 pid = nursery.fork(theirs)
             except ConnectionError:
-                raise WorkerLostError("The job's process died as it started. The worker's log may say why.") from None
+                raise WorkerLostError(
+                    "The job's process died as it started. Look in the worker's log for the cause."
+                ) from None
         try:
             ours.send(partial(_call, function))
             kind, value = _supervise(ours, pid, supervisor)
@@ -114,9 +116,9 @@ def _memory_of(pid: int) -> int:
 
 def _describe_death(status: int) -> str:
     if status == -signal.SIGKILL:
-        return "The job's process was killed. The usual cause is that the machine ran out of memory."
+        return "The job's process was killed. Check whether the machine ran out of memory, which is the usual cause."
     how = f"signal {-status}" if status < 0 else f"exit status {status}"
-    return f"The job's process ended with {how}. The worker's log may say why."
+    return f"The job's process ended with {how}. Look in the worker's log for the cause."
 
 
 def _call(function: Callable[[Parent], object], connection: Connection) -> None:

@@ -78,7 +78,11 @@ class Engine:
             dead = presence.dead_among(session, holders | {worker for _, _, worker in running})
         for job_id, run, worker in running:
             if worker in dead:
-                self._take_back(job_id, run, f"Its worker, {worker or 'the server'}, died or stopped answering.")
+                self._take_back(
+                    job_id,
+                    run,
+                    f"Its worker, {worker or 'the server'}, died or stopped answering. Look in its log for the cause.",
+                )
         self._queue.take_back_from([holder for holder in holders if holder in dead])
         for ticket, used in self._queue.astray(self.store.queued(limit=_CHECKED_AT_ONCE)):
             if fresh := self.store.renew(ticket) if used else ticket:

@@ -78,7 +78,7 @@ def run_export_job(hub: Hub | None, run: Run) -> Publish:
     work = partial(send, _require(hub), request.destination, request.private, message, run.workspace, folder)
     # The commit is made elsewhere, so the database must confirm just before it that the job is still ours.
     confirm = partial(run.workshop.persist, run.claim.check)
-    result = ExportResult(
-        destination=str(HubModel(HubModel.parse(request.destination).repo, run.in_child(work, confirm)))
-    )
+    sent = run.in_child(work, confirm)
+    destination = HubModel(HubModel.parse(request.destination).repo, sent.commit)
+    result = ExportResult(destination=str(destination), removed=sent.removed)
     return lambda _: result

@@ -16,6 +16,8 @@ from blockport.service.limits import Limits
 from blockport.service.storage.blobs import StagedBlob
 from blockport.service.workspace import Workspace
 
+_TIMEOUTS = ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")
+
 
 @dataclass(frozen=True)
 class Hub:
@@ -30,6 +32,12 @@ class Fetched:
     commit: str
     files: dict[str, StagedBlob]
     architecture: Inspection | str
+
+
+@dataclass(frozen=True)
+class Sent:
+    commit: str
+    removed: list[str]
 
 
 def fetch(
@@ -67,10 +75,11 @@ def send(
     workspace: Workspace,
     folder: Path,
     parent: Parent,
-) -> str:
+) -> Sent:
+    removed: list[str] = []
     parent.report("uploading", 0, 1)
     with _client(remote, workspace) as token:
-        return hub.upload(
+        commit = hub.upload(
             folder,
             destination,
             endpoint=remote.endpoint,
@@ -78,14 +87,17 @@ def send(
             private=private,
             message=message,
             before_commit=parent.ask,
+            removed=removed.extend,
         )
+    return Sent(commit, removed)
 
 
 @contextmanager
 def _client(remote: Hub, workspace: Workspace) -> Iterator[hub.Token]:
     """Keeps the Hub's client from the login and caches of the server's user, and the token out of what it says."""
     for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_", "HUGGING_FACE_"))]:
-        del os.environ[name]
+        if name not in _TIMEOUTS:
+            del os.environ[name]
     os.environ.update(
         HF_ENDPOINT=remote.endpoint,
         HF_HOME=str(workspace.root / "hub-client"),

@@ -24,14 +24,17 @@ class Roots:
         if not self.allowed:
             raise ForbiddenError(f"This server reads no folders. Its operator can allow some with {_SETTING}.")
         if not name.startswith("/"):
-            raise UsageError(f"folder: Expected an absolute path on the server, found {name!r}.")
+            raise UsageError(f"folder: Expected an absolute path on the server, found {name!r}. Begin it with `/`.")
         path = Path(os.path.realpath(name))
         # Before looking at it, so that the answer says nothing of what lies outside.
         if self._root_of(path) is None:
             roots = ", ".join(map(str, self.allowed))
-            raise ForbiddenError(f"{name} is not among the folders that this server reads ({_SETTING}): {roots}.")
+            raise ForbiddenError(
+                f"{name} is not among the folders that this server reads ({_SETTING}): {roots}. "
+                "Name a folder under one of these."
+            )
         if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for a name that is too long
-            raise NotFoundError(f"There is no folder {name} on the server.")
+            raise NotFoundError(f"There is no folder {name} on the server. Check the path.")
         return path
 
     def files(self, folder: Path) -> dict[str, Path]:
@@ -40,7 +43,10 @@ class Roots:
         for path in own_files(folder):
             name, target = path.relative_to(folder).as_posix(), Path(os.path.realpath(path))
             if self._root_of(target) is None:
-                raise CheckpointError(f"{name} is a link that leads out of the folders that this server reads.")
+                raise CheckpointError(
+                    f"{name} is a link that leads out of the folders that this server reads. "
+                    "Put a copy of the file in its place."
+                )
             if os.path.isfile(target):  # noqa: PTH113 - never raises
                 files[name] = target
         return files

@@ -103,5 +103,7 @@ class ExportRequest(BaseModel):
 
     source: Source
     destination: str = Field(description="A model of the Hub: `owner/name[@branch]`, with or without `hf://`.")
-    private: bool = Field(default=True, description="If the model has to be created there.")
+    private: bool = Field(
+        default=True, description="Create the model as private, and refuse one that is public already."
+    )
     message: Text | None = Field(default=None, max_length=MAX_MESSAGE, description="Of the commit.")

@@ -107,9 +107,14 @@ class Run:
         self.check()
         seconds, most = self.workshop.max_seconds, self.workshop.max_memory
         if time.monotonic() - self._started > seconds:
-            raise LimitError(f"The job was stopped after {seconds:g} seconds (BLOCKPORT_MAX_JOB_SECONDS).")
+            raise LimitError(
+                f"The job was stopped after {seconds:g} seconds. Raise BLOCKPORT_MAX_JOB_SECONDS, and retry it."
+            )
         if memory > most:
-            raise LimitError(f"The job was stopped for using over {most:,} bytes of memory (BLOCKPORT_MAX_JOB_MEMORY).")
+            raise LimitError(
+                f"The job was stopped for using over {most:,} bytes of memory. "
+                "Raise BLOCKPORT_MAX_JOB_MEMORY, and retry it."
+            )
 
 
 Publish = Callable[[Session], Result]

@@ -52,7 +52,7 @@ class BatchResult(Result):
     def problem(self) -> Problem | None:
         if not (failed := self.counts.get("failed")):
             return None
-        detail = f"{failed} of {len(self.items)} checkpoints failed. Each item of the job's `result` has its reason."
+        detail = f"{failed} of {len(self.items)} checkpoints failed. Read each one's reason in the job's `result`."
         return Problem.named(422, "batch-incomplete", detail)
 
 
@@ -62,6 +62,11 @@ class ImportResult(RevisionLink, Result):
 
 class ExportResult(Result):
     destination: str = Field(description="The commit that holds the files, as `hf://owner/name@commit`.")
+    removed: list[str] | None = Field(
+        default=None,
+        description="The old files that the commit removed, since they would shadow the new weights. "
+        "Null if the release that ran the job did not record them.",
+    )
 
 
 _SHAPES: dict[str, dict[str | None, type[BaseModel]]] = {

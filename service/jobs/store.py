@@ -79,7 +79,9 @@ class JobStore:
             if row.status in UNFINISHED:
                 rows.finish(session, row, "cancelled")
             elif row.status != "cancelled":
-                raise ConflictError(f"Job {job_id} cannot be cancelled: it has already {row.status}.")
+                raise ConflictError(
+                    f"Job {job_id} cannot be cancelled: it has already {row.status}. Look at its outcome."
+                )
             return describe(session, row)
 
     def retry(self, caller: Caller, job_id: str) -> Job:
@@ -87,7 +89,10 @@ class JobStore:
             row = _find(session, job_id, caller, lock=True)
             _require_control(caller, row)
             if row.status not in ("failed", "cancelled"):
-                raise ConflictError(f"Only a failed or cancelled job can be retried; {job_id} is `{row.status}`.")
+                raise ConflictError(
+                    f"Only a failed or cancelled job can be retried; {job_id} is `{row.status}`. "
+                    "Follow it, or submit a new one."
+                )
             if live := _find_live(session, row.key):
                 raise ConflictError(f"Job {live.id} is already doing the same. Follow that one.")
             self._queue(session, row)
@@ -95,7 +100,7 @@ class JobStore:
             try:
                 session.flush()
             except IntegrityError:
-                raise ConflictError("Another job has just begun to do the same.") from None
+                raise ConflictError("Another job has just begun to do the same. Find it in the list of jobs.") from None
             return describe(session, row)
 
     def claim(self, job_id: str, attempt: int, turn: int, worker: str) -> Claim | None:
@@ -146,5 +151,5 @@ def _find(session: Session, job_id: str, caller: Caller | None = None, *, lock: 
     query = (select(JobRow) if caller is None else _visible(caller)).filter_by(id=job_id)
     row = session.scalar(query.with_for_update(key_share=True) if lock else query) if job_id.isalnum() else None
     if row is None:
-        raise NotFoundError(f"There is no job {job_id!r}.")
+        raise NotFoundError(f"There is no job {job_id!r}. Look for its id in the list of jobs.")
     return row

@@ -8,7 +8,9 @@ abandoned multipart upload do not.
 import datetime
 import functools
 import logging
+import os
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -28,8 +30,17 @@ _THREADS = 3
 _STREAM_SIZE = 4 * 2**20
 _CACHED_SIZE = 2**18
 _DELETED_AT_ONCE = 1000
+_REGION_VARIABLES = {"AWS_REGION", "AWS_DEFAULT_REGION"}
+_ADDRESS_VARIABLES = {
+    "AWS_ENDPOINT",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_S3_EXPRESS",
+    "AWS_VIRTUAL_HOSTED_STYLE_REQUEST",
+}
 
 _logger = logging.getLogger(__name__)
+_environment_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -102,28 +113,53 @@ class Bucket:
             code = re.search(r"<Code>(\w+)</Code>", text)
             refused = isinstance(error, PermissionDeniedError | UnauthenticatedError)
             cause = "refuses the credentials" if refused else "cannot be used" if code else "does not answer"
-            raise UnavailableError(f"The bucket {cause}{f' ({code[1]})' if code else ''}.") from None
+            advice = "Check the keys and their rights" if refused else "Try again, or check the store and its settings"
+            raise UnavailableError(f"The bucket {cause}{f' ({code[1]})' if code else ''}. {advice}.") from None
+
+
+def ignored_variables(*, own_endpoint: bool, own_keys: bool) -> list[str]:
+    """The AWS_* variables that are set, and that must neither override nor join blockport's own settings.
+
+    If blockport has keys of its own, the variables describe some other account, and only their region is a default.
+    """
+    names = sorted(name for name in os.environ if name.startswith("AWS_"))
+    if own_keys:
+        return [name for name in names if name not in _REGION_VARIABLES]
+    return [name for name in names if own_endpoint and name in _ADDRESS_VARIABLES]
+
+
+@contextmanager
+def _without_variables(names: list[str]) -> Iterator[None]:
+    """obstore reads the environment as it makes a client, and has no argument that unsets what it found there."""
+    with _environment_lock:
+        for name in names:
+            os.unsetenv(name)
+        try:
+            yield
+        finally:
+            for name in names:
+                os.putenv(name, os.environ[name])
 
 
 @functools.cache
 def _connect(bucket: Bucket) -> S3Store:
-    """What is not given here comes from the AWS_* variables, or from the machine's role."""
     names = ("endpoint", "region", "access_key_id", "secret_access_key")
     given: dict[str, Any] = {name: value for name in names if (value := getattr(bucket, name))}
     second = datetime.timedelta(seconds=1)
-    return S3Store.from_url(
-        bucket.url,
-        client_options={
-            "allow_http": (bucket.endpoint or "").startswith("http://"),
-            "timeout": (120 if bucket.patient else 5) * second,
-        },
-        retry_config={
-            "max_retries": 6 if bucket.patient else 0,
-            "backoff": {"init_backoff": 0.2 * second, "max_backoff": 4 * second, "base": 3},
-            "retry_timeout": 150 * second,
-        },
-        **given,
-    )
+    with _without_variables(ignored_variables(own_endpoint=bool(bucket.endpoint), own_keys=bool(bucket.access_key_id))):
+        return S3Store.from_url(
+            bucket.url,
+            client_options={
+                "allow_http": (bucket.endpoint or "").startswith("http://"),
+                "timeout": (120 if bucket.patient else 5) * second,
+            },
+            retry_config={
+                "max_retries": 6 if bucket.patient else 0,
+                "backoff": {"init_backoff": 0.2 * second, "max_backoff": 4 * second, "base": 3},
+                "retry_timeout": 150 * second,
+            },
+            **given,
+        )
 
 
 def _segment(key: str, number: int) -> str:

@@ -4,20 +4,30 @@ The database's Alembic revision is the version of all of it: of the tables, of t
 layout. A release that changes any of these adds a migration, which also makes older releases refuse it.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from blockport.service.database import Database
+from blockport.service.database import Database, require_recent_sqlite
 from blockport.service.settings import Settings
 from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import BlobStore
+from blockport.service.storage.bucket import ignored_variables
 from blockport.service.storage.embedded import BLOBS_FOLDER, open_data_dir, open_data_dir_database
 from blockport.service.storage.file_blobs import FileBlobs
 from blockport.service.storage.fleet import open_fleet, open_fleet_database
 
 
 def open_storage(settings: Settings) -> AbstractContextManager[Storage]:
-    return open_fleet(settings) if settings.is_fleet else open_data_dir(settings.data_dir)
+    if not settings.is_fleet:
+        require_recent_sqlite()
+        return open_data_dir(settings.data_dir)
+    if ignored := ignored_variables(own_endpoint=bool(settings.s3_endpoint), own_keys=bool(settings.s3_access_key_id)):
+        logging.getLogger(__name__).warning(
+            "The BLOCKPORT_S3_* settings take the place of %s. To use these variables, unset those settings.",
+            ", ".join(ignored),
+        )
+    return open_fleet(settings)
 
 
 def open_database(settings: Settings, *, create: bool) -> AbstractContextManager[Database]:

@@ -38,7 +38,7 @@ class OutputError(BlockportError):
 class DiskFullError(OutputError):
     """Another worker, or this one later, may have room."""
 
-    def __init__(self, message: str = "The server's disk is full.") -> None:
+    def __init__(self, message: str = "The server's disk is full. Free some space there, and try again.") -> None:
         super().__init__(message)
 
 

@@ -214,3 +214,12 @@ def test_the_first_token_closes_a_running_server_for_good(start_server):
 
     assert (status(None), status(secret)) == (401, 401)
     assert not server.has_stored(secret[3:])
+
+
+def test_only_a_token_for_all_owners_gets_metrics_that_span_owners(guarded):
+    def names(*owners):
+        with guarded.acting_as(guarded.token("admin" if owners else "read", *owners)[1]) as http:
+            return set(re.findall(r"^\w+", http.get("/metrics").text, re.MULTILINE))
+
+    assert names("stranger") == {"blockport_processes"}
+    assert names() > {"blockport_stored_bytes", "blockport_queue_depth", "blockport_http_bytes_total"}

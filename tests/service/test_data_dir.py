@@ -9,7 +9,9 @@ from blockport.errors import UsageError
 from blockport.service.access.tables import TokenRow
 from blockport.service.database import Table
 from blockport.service.jobs.tables import JobRow
+from blockport.service.settings import Settings
 from blockport.service.storage.embedded import open_data_dir
+from blockport.service.storage.opening import open_storage
 from blockport.service.zoo.tables import ModelRow
 
 
@@ -49,3 +51,11 @@ def test_unusable_places(tmp_path):
     assert "not a database" in refusal_of(tmp_path)
     assert "not a folder" in refusal_of(tmp_path / "blockport.db")
     assert "Not a directory" in refusal_of(tmp_path / "blockport.db" / "data")
+
+
+def test_a_sqlite_that_cannot_run_jobs_is_refused_before_anything_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    settings = Settings(data_dir=tmp_path / "data")
+    with pytest.raises(UsageError, match=r"SQLite 3\.34\.1.* needs 3\.35 or later"), open_storage(settings):
+        pass
+    assert not settings.data_dir.exists()

@@ -40,7 +40,7 @@ def test_a_model_goes_to_the_hub_and_comes_back(local, guarded, owner):
     sent = run(local, "exports", source=f"{owner}/old", destination=f"hf://upstream/{owner}", message="First")
     there = guarded.http.get(f"/v1/models/upstream/{owner}/revisions/main").json()
     assert (there["files"], there["message"]) == (files, "First")
-    assert sent["result"] == {"destination": f"hf://upstream/{owner}@{there['revision']}"}
+    assert sent["result"] == {"destination": f"hf://upstream/{owner}@{there['revision']}", "removed": []}
 
     for _ in range(2):
         fetched = run(local, "imports", source=f"upstream/{owner}", destination=f"{owner}/back")
@@ -49,6 +49,18 @@ def test_a_model_goes_to_the_hub_and_comes_back(local, guarded, owner):
     assert (back["files"], back["format"]) == (files, "fast_llm")
     assert local.history(f"{owner}/back") == [fetched["result"]["revision"]]
     assert local.scratch == []
+
+
+def test_an_export_lists_what_it_removed_and_keeps_the_rest(local, guarded, owner, example_files):
+    kept = [("model.gguf", b"quantised"), ("training_args.bin", b"arguments")]
+    guarded.upload(f"upstream/{owner}", [*example_files, *kept, ("model.safetensors", b"old")]).raise_for_status()
+    files = local.upload_folder(f"{owner}/model")["files"]
+
+    job = run(local, "exports", source=f"{owner}/model", destination=f"upstream/{owner}")
+    there = guarded.http.get(f"/v1/models/upstream/{owner}/revisions/main").json()["files"]
+    assert {file["path"] for file in there} == {file["path"] for file in files} | set(dict(kept))
+    assert job["result"]["removed"] == ["model.safetensors"]
+    assert "new weights: model.safetensors" in local.http.get(f"/jobs/{job['id']}").text
 
 
 def test_the_hubs_refusal_fails_the_job_and_shows_no_token(local, guarded, secret, owner):

@@ -1,0 +1,36 @@
+"""blockport's own client, against a server that is silent or away."""
+
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from blockport.cli import client
+from blockport.errors import UsageError
+from blockport.service.problems import Problem
+
+
+@pytest.mark.parametrize(
+    ("method", "url"), [("GET", "/v1/jobs/1"), ("PUT", "/v1/uploads/parts/1"), ("POST", "/v1/uploads/complete")]
+)
+def test_no_request_waits_for_ever(monkeypatch, method, url):
+    monkeypatch.setattr(client, "_SILENT_SECONDS", 0.005, raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        remote = client.Client(f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with remote, pytest.raises(UsageError, match=r"does not answer\. Check"):
+            remote.send(method, url)
+
+
+def test_a_server_that_is_unavailable_gives_its_reason():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(503)
+            self.end_headers()
+            self.wfile.write(Problem.named(503, "unavailable", "The bucket refuses the credentials.").response().body)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        remote = client.Client(f"http://127.0.0.1:{server.server_port}", pauses=())
+        with remote, pytest.raises(client.TransferError, match=r"refuses the credentials\. Run again"):
+            remote.job("1")
