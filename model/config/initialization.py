@@ -51,8 +51,10 @@ class NormalInitialization(InitializationConfig):
         values = generator.standard_normal(shape, "float32")
         values *= self.std
         values += self.mean
-        if self.min is not None or self.max is not None:
-            values.clip(self.min, self.max, out=values)
+        if self.min is not None:
+            values.clip(min=self.min, out=values)
+        if self.max is not None:
+            values.clip(max=self.max, out=values)
         return values
 
 
