@@ -141,7 +141,8 @@ def parse_value(text: str, name: object, *, json_only: bool = False) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{name}: expected YAML, found a fault{where}: {error.problem}. {_CORRECT_IT}") from None
+        advice = _advise_on_yaml(text, error.problem_mark.line if error.problem_mark else 0)
+        raise ConfigError(f"{name}: expected YAML, found a fault{where}: {error.problem}. {advice}") from None
     except (
         yaml.YAMLError,
         ValueError,
@@ -151,6 +152,18 @@ def parse_value(text: str, name: object, *, json_only: bool = False) -> Any:
         raise ConfigError(
             f"{name}: expected YAML, found a fault: {' '.join(str(error).split())}. {_CORRECT_IT}"
         ) from None
+
+
+def _advise_on_yaml(text: str, fault: int) -> str:
+    """The parser does not name these slips, which are hard to see, and may stumble only on the line after."""
+    for number, line in list(enumerate(text.split("\n", fault + 1), 1))[max(fault - 1, 0) : fault + 1]:
+        if line.lstrip(" ").startswith("\t"):
+            return f"Indent line {number} with spaces, not tabs."
+        if "\N{NO-BREAK SPACE}" in line:
+            return f"Replace the no-break space on line {number} with a plain one."
+        if line.startswith("```"):
+            return f"Remove the Markdown fence on line {number}."
+    return _CORRECT_IT
 
 
 def dump_yaml(data: object, **options: Any) -> str:
