@@ -15,6 +15,12 @@ from blockport.model.config.base import InvalidConfigError, KeyPath, dotted
 
 T = TypeVar("T")
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a name", list: "a list"}
+CORRECT_IT = "Correct this in the config, and try again"
+UNSUPPORTED = "If the model was really trained this way, keep it in its present format"
+DEFAULT = "It is the default."
+
+# A report names these in place of a key, for a setting that lives on without one.
+TENSORS, CARRIED, IMPLIED = "(tensors)", "(carried)", "(implied)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +44,24 @@ class Ledger:
     dropped: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    keyless: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """For settings that reach the output even if no key descends from them, this says where they go and why."""
+
+    def drop(self, sources: Iterable[str], reason: str) -> None:
+        """Say why these settings end here. The report shows it only for those of which no copy reaches the target."""
+        self.dropped.update(dict.fromkeys(sources, reason))
+
+    def keep(self, sources: Iterable[str], place: str, reason: str) -> None:
+        """Say that these settings live on in `TENSORS`, `CARRIED` or `IMPLIED`."""
+        self.keyless.update(dict.fromkeys(sources, (place, reason)))
+
+    def carry(self, sources: Iterable[str], owner: str) -> None:
+        """Say that every other format stores these settings for the one that they belong to."""
+        self.keep(sources, CARRIED, _carried_for(owner))
+
+    def unpack(self, owner: str) -> None:
+        """Undo `carry`, since the owner's writer turns each such setting into a key or drops it."""
+        self.keyless = {source: fate for source, fate in self.keyless.items() if fate[1] != _carried_for(owner)}
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -48,7 +72,17 @@ class Ledger:
             self.warnings.append(text)
 
     def fork(self) -> "Ledger":
-        return Ledger(self.name, self.source, dict(self.dropped), list(self.notes), list(self.warnings))
+        notes, warnings = list(self.notes), list(self.warnings)
+        return Ledger(self.name, self.source, dict(self.dropped), notes, warnings, dict(self.keyless))
+
+
+def _carried_for(owner: str) -> str:
+    return f"The output does not use it, but it is carried along for a later {owner} target."
+
+
+def cause_of(refusal: ConfigError) -> str:
+    """Return a refusal without its last sentence, which says what to do."""
+    return str(refusal).rsplit(". ", 1)[0].rstrip(".")
 
 
 def leaves(node: Tree | Leaf, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Leaf]]:
@@ -162,7 +196,7 @@ class Draft:
         if isinstance(node, Leaf):
             if node.value is not None:
                 raise self.refuse(key, f"expected a section of keys, found {node.value!r:.80}")
-            self.ledger.dropped.update(dict.fromkeys(node.sources, "An empty section."))
+            self.ledger.drop(node.sources, "An empty section.")
             node = self.tree[key] = {}
         return Draft(self.ledger, node)
 
@@ -211,8 +245,15 @@ class Draft:
         into = into or self
         if old in self and (old != new or into.tree is not self.tree):
             if isinstance(into.node(new), Leaf) and (other := into.sources(new)) and into.get(new) != self.get(old):
-                raise self.refuse(old, f"contradicts {other[0]}, which is the same setting in another spelling")
-            into.put(new, self.pop(old) or {}, reason)
+                raise self.refuse(
+                    old,
+                    f"contradicts {other[0]}, which is the same setting in another spelling",
+                    "Remove one of the two",
+                )
+            node = self.pop(old) or {}
+            if isinstance(node, Leaf) and isinstance(twin := into.node(new), Leaf):
+                node = replace(node, sources=(*node.sources, *twin.sources))
+            into.put(new, node, reason)
 
     def rename(self, names: Mapping[str, str], into: "Draft | None" = None) -> None:
         for old, new in names.items():
@@ -220,11 +261,16 @@ class Draft:
 
     def drop(self, paths: str | Iterable[str], reason: str) -> None:
         for path in [paths] if isinstance(paths, str) else list(paths):
-            self.ledger.dropped.update(dict.fromkeys(self.sources(path), reason))
+            self.ledger.drop(self.sources(path), reason)
             self.pop(path)
 
-    def refuse(self, path: str, problem: str) -> ConfigError:
-        return ConfigError(f"{self.ledger.name}: {self.source_name(tuple(path.split('.')))}: {problem}.")
+    def credit(self, path: str, sources: Iterable[str]) -> None:
+        """Add to the origins of a value, if there is one at this path."""
+        if isinstance(leaf := self.node(path), Leaf):
+            self.put(path, replace(leaf, sources=(*leaf.sources, *sources)))
+
+    def refuse(self, path: str, problem: str, remedy: str = CORRECT_IT) -> ConfigError:
+        return ConfigError(f"{self.ledger.name}: {self.source_name(tuple(path.split('.')))}: {problem}. {remedy}.")
 
     def source_name(self, path: KeyPath) -> str:
         """The key at this path, as the source spells it."""
@@ -239,13 +285,14 @@ class Draft:
     def restate(self, error: InvalidConfigError) -> ConfigError:
         """An error about the native config that this draft became, with the keys of the source."""
         problems = dict.fromkeys(f"{self.source_name(path)}: {text}" for path, text in error.problems)
-        return ConfigError(f"{self.ledger.name}: {'; '.join(problems)}.")
+        return ConfigError(f"{self.ledger.name}: {'; '.join(problems)}. {CORRECT_IT}.")
 
     def changes(self) -> list[ConfigChange]:
         """What became of each setting of the source, given that this draft is the finished target."""
         heirs: dict[str, list[tuple[str, Leaf]]] = {}
-        added = []
+        added, written = [], {}
         for path, leaf in leaves(self.tree):
+            written[dotted(path)] = leaf.value
             for source in dict.fromkeys(leaf.sources):
                 heirs.setdefault(source, []).append((dotted(path), leaf))
             if leaf.reason and not leaf.sources:
@@ -253,7 +300,12 @@ class Draft:
         changes = []
         for source, value in self.ledger.source.items():
             old = jsonable(value)
-            if source not in heirs:
+            if source not in heirs and (source, value) in written.items():
+                continue
+            if source not in heirs and source in self.ledger.keyless:
+                place, reason = self.ledger.keyless[source]
+                changes.append(ConfigChange(source=source, old=old, target=place, new=old, reason=reason))
+            elif source not in heirs:
                 reason = self.ledger.dropped.get(source, "The target needs no setting for this.")
                 changes.append(ConfigChange(source=source, old=old, reason=reason))
             for target, leaf in heirs.get(source, []):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from blockport.converters.checkpoint import Checkpoint, UnfitError, Weights
+from blockport.converters.draft import TENSORS, Draft, leaves
 from blockport.converters.formats.settings import transform
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.model.config import AffineLinearConfig, BlockConfig, CausalConv1dConfig, ModelConfig
@@ -40,7 +41,16 @@ def absorb(checkpoint: Checkpoint, setting: str, config: ModelConfig, changed: W
         f"The target lacks {setting}, so it was folded into {', '.join(list(changed)[:4])}"
         f"{' and others' if len(changed) > 4 else ''}, in float32 where the stored type would round."
     )
+    _trace_into_tensors(checkpoint, config, f"The target lacks {setting}, so it is folded into the weights.")
     return reconfigure(checkpoint.replace(tensors={**checkpoint.tensors, **changed}), config)
+
+
+def _trace_into_tensors(checkpoint: Checkpoint, config: ModelConfig, reason: str) -> None:
+    """Record that the tensors took over every setting which has another value in the new config."""
+    after = dict(leaves(Draft.of(config.model_dump(), checkpoint.ledger).tree))
+    for path, leaf in leaves(checkpoint.draft().tree):
+        if path in after and after[path].value != leaf.value and "initialization" not in path:
+            checkpoint.ledger.keep(leaf.sources, TENSORS, reason)
 
 
 def unshare(checkpoint: Checkpoint) -> Checkpoint:
@@ -57,6 +67,7 @@ def unshare(checkpoint: Checkpoint) -> Checkpoint:
     names = [(use, name) for use in copies for name in use.config.tensors(config.hidden_size)]
     tensors = {f"{use.path}.{name}": checkpoint.tensors[f"{use.owner}.{name}"] for use, name in names}
     blocks = {name: block.replace(share_weights=False) for name, block in config.blocks.items()}
+    _trace_into_tensors(checkpoint, config.replace(blocks=blocks), "Each use of the block has a copy of its weights.")
     return reconfigure(checkpoint.replace(tensors={**checkpoint.tensors, **tensors}), config.replace(blocks=blocks))
 
 
@@ -133,6 +144,9 @@ def drop_unused_blocks(checkpoint: Checkpoint) -> Checkpoint:
     unused = ", ".join(f"`{name}`" for name in config.blocks if name not in used)
     checkpoint.ledger.note(f"Left out the config of blocks that no layer uses: {unused}.")
     blocks = {name: block for name, block in config.blocks.items() if name in used}
+    traced = checkpoint.trace.copy().child("blocks")
+    for name in config.blocks.keys() - used:
+        traced.child(name).drop(traced.child(name), "No layer uses this block.")
     pattern = config.block_pattern[: config.num_blocks or 1]
     return checkpoint.replace(config=config.replace(blocks=blocks, block_pattern=pattern))
 

@@ -1,10 +1,10 @@
 """Telling what a resolved config states from what it only spells out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, TypeVar
 
-from blockport.converters.draft import Draft, Leaf, Ledger, leaves
+from blockport.converters.draft import DEFAULT, Draft, Leaf, Ledger, leaves
 from blockport.model.config import ModelConfig
 from blockport.model.config.base import Config
 
@@ -71,6 +71,31 @@ def architecture(config: C) -> C:
 def with_default_training(config: ModelConfig) -> ModelConfig:
     """The same architecture with the default for every training option. These are Fast-LLM 0.4's defaults too."""
     return _reset(config, TRAINING_FIELDS).resolve(partial=True)
+
+
+def hand_down_biases(section: Draft, switch: Leaf | None = None) -> None:
+    """Make each `add_linear_biases` the origin of the biases that follow it, for a format that has no such switch."""
+    if isinstance(own := section.node("add_linear_biases"), Leaf):
+        switch = own if own.sources or switch is None or own.value != switch.value else switch
+    if switch and not section.sources("bias.enabled") and section.get("bias.enabled") == switch.value:
+        section.credit("bias.enabled", switch.sources)
+    for _, child in section.sections():
+        hand_down_biases(child, switch)
+
+
+def keyless_architecture(native: Draft, written: Draft, target: str) -> Iterator[str]:
+    """Yield the source settings that shape the model but became no key. The others are recorded as dropped."""
+    kept = {source for _, leaf in leaves(written.tree) for source in leaf.sources}
+    for path, leaf in leaves(native.tree):
+        lost = [source for source in leaf.sources if source not in kept and source not in native.ledger.keyless]
+        if TRAINING_FIELDS.intersection(path):
+            native.ledger.drop(lost, f"It matters only to training, and {target} has no key for it here.")
+        elif path[-1] == "num_position_embeddings":
+            native.ledger.drop(lost, "The model has no learned positions.")
+        elif leaf.value is None:
+            native.ledger.drop(lost, DEFAULT)
+        else:
+            yield from lost
 
 
 def omit_defaults(settings: Draft, config: ModelConfig) -> Draft:

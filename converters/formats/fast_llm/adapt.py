@@ -7,6 +7,7 @@ from typing import Any
 from blockport.converters.checkpoint import Checkpoint
 from blockport.converters.formats import rewrite
 from blockport.converters.formats.fast_llm.from_0_4 import FUSED_LAYERS
+from blockport.converters.formats.fast_llm.sections import walk
 from blockport.converters.formats.settings import transform
 from blockport.model.config import (
     AttentionConfig,
@@ -27,6 +28,7 @@ def adapt(checkpoint: Checkpoint, *, split: bool) -> Checkpoint:
     checkpoint = _complete_blocks(rewrite.drop_unused_blocks(rewrite.unshare(checkpoint)))
     checkpoint = rewrite.fold_residual_scales(checkpoint)
     checkpoint = checkpoint.replace(config=transform(checkpoint.config, lambda section: _respell(section, checkpoint)))
+    checkpoint = _trace_respelling(checkpoint)
     why = "Fast-LLM has one bias for all parts of a fused layer"
     checkpoint = rewrite.add_zero_biases(checkpoint, _fused_biases, why)
     if split:
@@ -76,6 +78,22 @@ def _respell(section: Any, checkpoint: Checkpoint) -> Any:
             # 0.3.0 refuses an output bias that is switched on by name, but accepts an inherited one.
             return section.replace(add_linear_biases=section.output_layer.bias.enabled)
     return section
+
+
+def _trace_respelling(checkpoint: Checkpoint) -> Checkpoint:
+    """Hand the origins of a setting that `_respell` emptied to the one that now says the same."""
+    trace = checkpoint.trace.copy()
+    for path, section in list(walk(trace)):
+        for old, new in {"softmax_scale": "softmax_scale_power", "normalize_weights": "routing"}.items():
+            if not (sources := section.sources(old)):
+                continue
+            now = checkpoint.config.model_dump()
+            for step in path:
+                now = now.get(step) or {}
+            if new in now and not now[old]:
+                section.pop(old)
+                section.set(new, now[new], f"Fast-LLM says it with {new}.", sources)
+    return checkpoint.replace(trace=trace)
 
 
 def _fused_biases(section: Config) -> Sequence[str]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from blockport.converters.draft import Draft
+from blockport.converters.draft import DEFAULT, Draft
 from blockport.converters.formats.fast_llm import eras, from_0_2_ssm, layer_ranges, legacy_keys
 from blockport.converters.formats.fast_llm.eras import Clues
 from blockport.converters.formats.fast_llm.numbering import block_numbers, is_windowed, layer_scales
@@ -76,7 +76,8 @@ def to_0_3(model: Draft, clues: Clues) -> Draft:
             raise model.refuse(
                 key,
                 f"this mixes keys of 0.2 and 0.3, as Fast-LLM did for a few hours of {eras.SPLIT_CONFIG}, and that "
-                "spelling cannot be read. Rewrite the config in the spelling of one of the two",
+                "spelling cannot be read",
+                "Rewrite the config in the spelling of one of the two",
             )
     legacy_keys.refuse_unknown(model, _MODEL_KEYS)
     transformer = model.detach("transformer")
@@ -115,7 +116,10 @@ def to_0_3(model: Draft, clues: Clues) -> Draft:
         sources += transformer.sources("max_window_layers", "per_layer_lr_scale")
     pattern = shortest_period([names[layer] for layer in layers[:depth] or distinct])
     result.set("decoder.type", "pattern")
-    result.set("decoder.pattern", pattern, "Layers that differ are now named blocks in a pattern.", sources)
+    reason = "Layers that differ are now named blocks in a pattern." if len(set(names.values())) > 1 else None
+    result.set("decoder.pattern", pattern, reason, sources)
+    for _, block in () if clues.partial else result.section("decoder.blocks").sections():
+        block.credit("mixer.type", model.sources("hybrid_block_layout"))
     result.set("decoder.num_blocks", depth, None, transformer.sources("num_layers"))
     if extra:
         result.set(
@@ -123,6 +127,7 @@ def to_0_3(model: Draft, clues: Clues) -> Draft:
         )
     if set(mixers) <= {"attention"}:
         ssm.drop(ssm, "The model has no SSM block.")
+    model.drop("default_mtp_type", "The model has no extra prediction heads.")
     model.drop(model, "Without effect.")
     return result
 
@@ -179,7 +184,7 @@ def _normalization(transformer: Draft) -> Draft:
     if spread := norm.typed("initialization_range", float, 0.0):
         scheme = {"type": "uniform", "scale": spread, "mean": 0.0 if norm.get("zero_centered") else 1.0}
         norm.set("weight.initialization", scheme, "Now an initialisation scheme.", norm.sources("initialization_range"))
-    norm.drop("initialization_range", "It is the default.")
+    norm.drop("initialization_range", DEFAULT)
     return norm
 
 
@@ -237,9 +242,11 @@ def _block(layer: _Layer, ssm: Draft, clues: Clues) -> Draft:
         _initialize(block, "mlp.router.weight", section, "", clues)
     if (query := block.node("mixer.query_layer")) is not None:
         block.put("mixer.key_layer", query)
-    section.drop([key for key in section if key.startswith("init_method")], "It is the default.")
+    section.drop([key for key in section if key.startswith("init_method")], DEFAULT)
     section.drop(["max_window_layers", "per_layer_lr_scale"], "It makes no block differ from another.")
     section.drop([key for key in section if key in _WITHOUT_EFFECT], "Without effect on the model.")
+    for key in ("normalization", "peft", "hidden_size", "num_layers", "full_precision_residual", "add_linear_biases"):
+        section.pop(key)  # These live on elsewhere.
     section.drop(section, "No block of this model uses it.")
     return block
 
@@ -284,7 +291,8 @@ def _mlp(section: Draft, biases: tuple[bool, tuple[str, ...]], clues: Clues) -> 
         if any(each != scale[0] for each in scale):
             section.ledger.warn(f"Dropped mlp_lr_scale {scale}: later versions have one scale for all experts.")
         scale = scale[0] if scale and all(each == scale[0] for each in scale) else None
-    section.drop("mlp_lr_scale", "It does not give one scale for the whole MLP.")
+    unset = section.get("mlp_lr_scale") in (None, [], [None])
+    section.drop("mlp_lr_scale", DEFAULT if unset else "It does not give one scale for the whole MLP.")
 
     unknown_count = (
         clues.partial and "num_experts" not in section and any(key in section for key in legacy_keys.EXPERTS)
@@ -296,6 +304,7 @@ def _mlp(section: Draft, biases: tuple[bool, tuple[str, ...]], clues: Clues) -> 
             mlp.set("add_linear_biases", False)
         scaled = ["layer_1.lr_scale", "layer_2.lr_scale"]  # The router has a scale of its own.
     else:
+        section.drop("num_experts", DEFAULT)
         scaled = ["lr_scale"]
     for path in scaled if scale is not None else ():
         mlp.set(path, scale, None, sources)

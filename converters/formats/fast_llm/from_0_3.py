@@ -1,10 +1,11 @@
 """From early 0.3 to late 0.3, and from there to 0.4. One version string covers all three."""
 
-from blockport.converters.draft import Draft
+from blockport.converters.draft import Draft, leaves
 from blockport.converters.formats.fast_llm import eras
 from blockport.converters.formats.fast_llm.dialects import OLD_LOSS_KEYS
 from blockport.converters.formats.fast_llm.eras import Clues
 from blockport.converters.formats.fast_llm.sections import EARLY_NAMES, blocks, mixers, walk
+from blockport.model.config.base import dotted
 from blockport.model.config.model import MAX_BLOCKS
 
 
@@ -18,7 +19,11 @@ def rename_sections(model: Draft) -> None:
     )
     for old in ("embeddings_layer", "output_layer"):
         if model.get(EARLY_NAMES[old]):
-            raise model.refuse(old, f"this is the older name of `{EARLY_NAMES[old]}`, so only one may be given")
+            raise model.refuse(
+                old,
+                f"this is the older name of `{EARLY_NAMES[old]}`, so only one may be given",
+                "Remove one of the two",
+            )
     model.rename(EARLY_NAMES)
 
 
@@ -65,12 +70,15 @@ def flatten_head(model: Draft, clues: Clues) -> None:
         same = [name for name, tree in named.items() if Draft(model.ledger, tree).plain() == block.plain()]
         name = same[0] if same else "prediction" + "_" * len(named) * ("prediction" in named)
         decoder.pop("block")
+        for path, leaf in leaves(named[name]) if same else ():
+            block.credit(dotted(path), leaf.sources)
         decoder.put("blocks", {**named, name: block.tree})
         reason = "The first prediction head's block is now the decoder's last."
         decoder.set("type", "pattern")
         decoder.set("pattern", [*(pattern * depth)[:depth], name], reason)
         decoder.set("num_blocks", depth + 1, reason)
         model.set("prediction_blocks", [name] * (count - 1))
+        model.credit("head.prediction_heads", outer.sources("type"))
         outer.drop(outer, "Multi-token prediction is now part of the one head.")
         clues.heads_own_blocks = True
     if model.get("head.type", "language_model_head") != "language_model_head":

@@ -1,6 +1,6 @@
 """From the spelling of 0.4 to the native one: its defaults are written out, and its quirks made explicit."""
 
-from blockport.converters.draft import Draft, Leaf
+from blockport.converters.draft import DEFAULT, IMPLIED, TENSORS, UNSUPPORTED, Draft, Leaf
 from blockport.converters.formats.fast_llm.dialects import EXTRA_KEYS, V0_4
 from blockport.converters.formats.fast_llm.eras import Clues
 from blockport.converters.formats.fast_llm.sections import FIXED_BLOCK, blocks, is_attention, parts, walk
@@ -74,7 +74,11 @@ def _name_blocks(model: Draft, clues: Clues) -> None:
         for _, block in model.section("blocks").sections():
             reason = "The decoder's scale, multiplied into each block's."
             block.set("lr_scale", scale * block.typed("lr_scale", float, 1.0), reason, decoder.sources("lr_scale"))
-    decoder.drop(["type", "lr_scale", "block", "blocks"], "The decoder is always a pattern of named blocks.")
+    decoder.pop("blocks" if decoder.get("type") == "pattern" or "block" not in decoder else "block")
+    decoder.drop(["block", "blocks"], "A decoder of this type does not use it.")
+    decoder.drop("lr_scale", DEFAULT)
+    model.ledger.keep(decoder.sources("type"), IMPLIED, "The blocks and their order say it.")
+    decoder.pop("type")
     for key in decoder:
         raise decoder.refuse(key, "unknown key; a decoder has `block`, or `blocks` and `pattern`, and `num_blocks`")
 
@@ -128,23 +132,22 @@ def _mixer(mixer: Draft, place: tuple[str, str], clues: Clues) -> None:
         clues.mixer_names.append(list(mixer.section("mixers")))
     if is_attention(mixer):
         if not mixer.typed("causal", bool, True):
-            raise mixer.refuse("causal", "only causal language models can be converted")
+            raise mixer.refuse("causal", "only causal language models can be converted", UNSUPPORTED)
         mixer.drop("causal", "Attention is always causal.")
         _rotary(mixer.section("rotary"), place, clues)
 
 
 def _rotary(rotary: Draft, place: tuple[str, str], clues: Clues) -> None:
     interleaved = not rotary.typed("triton", bool, True) or rotary.typed("complex_format", bool, False)
-    rotary.drop(
-        ["triton", "complex_format"],
-        "The query and key rows are reordered to the one rotary layout that remains."
-        if interleaved
-        else "The default.",
-    )
+    layout = rotary.sources("triton", "complex_format")
+    rotary.drop(["triton", "complex_format"], DEFAULT)
     if _guess_type(rotary, RotaryConfig, "none", clues) == "none":
         known = {key for variant in RotaryConfig.variants.values() for key in variant.model_fields}
         rotary.drop(known - {"type"}, "There is no rotary.")
+        rotary.ledger.drop(layout, "There is no rotary.")
     elif interleaved:
+        reason = "The query and key rows are reordered to the one rotary layout that remains."
+        rotary.ledger.keep(layout, TENSORS, reason)
         clues.interleaved.add(place)
         rotary.ledger.note(
             "The source pairs neighbouring channels for rotary (`triton: false`). Its query and key rows are "
@@ -162,5 +165,7 @@ def _mlp(mlp: Draft, clues: Clues, usual: str = "mlp") -> None:
     if kind == "moe":
         for layer in ("layer_1", "layer_2"):
             if mlp.get(f"{layer}.bias.enabled"):
-                raise mlp.refuse(f"{layer}.bias.enabled", "Fast-LLM never applied a bias in a mixture of experts")
+                raise mlp.refuse(
+                    f"{layer}.bias.enabled", "Fast-LLM never applied a bias in a mixture of experts", "Remove this key"
+                )
             mlp.drop(f"{layer}.bias", "Experts have no biases.")

@@ -2,7 +2,7 @@
 
 import math
 
-from blockport.converters.draft import Draft
+from blockport.converters.draft import UNSUPPORTED, Draft
 
 _TOP_LEVEL = {
     "vocab_size",
@@ -51,7 +51,9 @@ def rename(model: Draft) -> None:
     for old, new in _NORM_KEYS.items():
         transformer.rename({old: f"normalization.{new}", f"normalization.{old}": f"normalization.{new}"})
     if not transformer.typed("transposed_mlp_weight", bool, True):
-        raise transformer.refuse("transposed_mlp_weight", "expected true; no released Fast-LLM reads the other layout")
+        raise transformer.refuse(
+            "transposed_mlp_weight", "expected true; no released Fast-LLM reads the other layout", UNSUPPORTED
+        )
     transformer.drop("transposed_mlp_weight", "It is always so.")
 
     if "use_rotary_embeddings" in transformer:

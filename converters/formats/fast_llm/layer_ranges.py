@@ -1,6 +1,6 @@
 """The layer-range dialect of a 0.2 prototype: a default `transformer` section, and overrides for some blocks."""
 
-from blockport.converters.draft import Draft
+from blockport.converters.draft import IMPLIED, Draft
 from blockport.model.config.model import MAX_BLOCKS
 
 _UNIFORM = {"num_layers": 12, "hidden_size": 1024, "full_precision_residual": False}
@@ -8,7 +8,11 @@ _UNIFORM = {"num_layers": 12, "hidden_size": 1024, "full_precision_residual": Fa
 
 def hoist_default(model: Draft) -> None:
     if "layers.default" in model and "transformer" in model:
-        raise model.refuse("transformer", "this is another name for layers.default, so only one of them may be given")
+        raise model.refuse(
+            "transformer",
+            "this is another name for layers.default, so only one of them may be given",
+            "Remove one of the two",
+        )
     model.move("layers.default", "transformer")
 
 
@@ -21,7 +25,8 @@ def sections(model: Draft, default: Draft, count: int) -> list[Draft]:
     entries = layers.typed("layers", list, [])
     if len(entries) > MAX_BLOCKS:
         raise layers.refuse("layers", f"expected at most {MAX_BLOCKS} entries, found {len(entries)}")
-    layers.drop("layers", "Lowered to named blocks and a pattern.")
+    model.ledger.keep(layers.sources("layers"), IMPLIED, "Its ranges and updates are now named blocks in a pattern.")
+    layers.pop("layers")
     for key in layers:
         raise layers.refuse(key, "unknown key; expected `default` or `layers`")
 

@@ -78,4 +78,6 @@ DEPTH_SCALED = ("_attn_proj", "_mlp_2")
 def refuse_unknown(section: Draft, known: set[str]) -> None:
     for key in section:
         if key not in known:
-            raise section.refuse(key, f"unknown key; the nearest valid one is `{nearest(key, known)}`")
+            raise section.refuse(
+                key, f"unknown key; the nearest valid one is `{nearest(key, known)}`", "Rename or remove it"
+            )

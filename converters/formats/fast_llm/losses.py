@@ -35,7 +35,8 @@ def to_named_losses(head: Draft) -> None:
         add("cross_entropy", "label", {"language_model_loss_factor": "weight"})
     if losses.tree:
         head.put("losses", losses)
-    head.drop(OLD_LOSS_KEYS, "0.4 has no such option, or it had no effect.")
+    head.drop("cross_entropy_implementation", "0.4 has no such option.")
+    head.drop(OLD_LOSS_KEYS, "It leaves the losses at their default.")
 
 
 def drop_reference_models(extras: Draft) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from blockport.converters.draft import Draft, Ledger
+from blockport.converters.draft import TENSORS, Draft, Ledger
 from blockport.converters.formats.fast_llm import eras, from_0_2, from_0_3, from_0_4, from_2024, layer_ranges
 from blockport.converters.formats.fast_llm.eras import Clues
 from blockport.converters.formats.fast_llm.shared_tables import share_among_blocks, share_within_stochastic_mixers
@@ -27,7 +27,10 @@ class Reading:
 def read_config(base_model: Mapping[str, Any], clues: Clues, ledger: Ledger, prefix: str = "") -> Reading:
     """`prefix` is the path of `base_model` in its file, where messages should show it."""
     if clues.model_type not in _MODEL_TYPES:
-        raise ConfigError(f"{clues.name}: expected a text model, gpt or hybrid_ssm, found {clues.model_type!r:.80}.")
+        raise ConfigError(
+            f"{clues.name}: expected a text model, gpt or hybrid_ssm, found {clues.model_type!r:.80}. "
+            "Name the checkpoint or config of a text model."
+        )
     model = Draft.read(base_model, ledger, prefix)
     old_version = clues.version is not None and not clues.version.startswith(("0.3", "0.4"))
 
@@ -63,8 +66,18 @@ def read_config(base_model: Mapping[str, Any], clues: Clues, ledger: Ledger, pre
     except InvalidConfigError as error:
         raise model.restate(error) from None
     _warn_of_shared_experts(config, clues, ledger)
+    _trace_extras(extras)
     model.merge(extras)
     return Reading(config, model, extras, clues)
+
+
+def _trace_extras(extras: Draft) -> None:
+    ledger = extras.ledger
+    ledger.carry(extras.sources(*(key for key in extras if key != "peft")), "Fast-LLM")
+    ledger.carry(["distributed.training_dtype", "distributed.compute_dtype"], "Fast-LLM")
+    if extras.get("peft.type") == "lora":
+        sources = extras.sources("peft.type", "peft.rank", "peft.alpha")
+        ledger.keep(sources, TENSORS, "The adapters are merged into the weights.")
 
 
 def _dated_early(model: Draft, clues: Clues) -> bool:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from blockport.converters.draft import Draft
+from blockport.converters.draft import Draft, leaves
 from blockport.converters.formats.fast_llm import eras
 from blockport.converters.formats.fast_llm.eras import Clues
 from blockport.converters.formats.fast_llm.sections import blocks, is_attention
+from blockport.model.config.base import dotted
 
 
 def share_among_blocks(model: Draft, clues: Clues) -> None:
@@ -72,7 +73,11 @@ def _adopt(mixer: Draft, donor: Draft, key: str, reason: str) -> bool:
     """Whether the setting had to change."""
     if mixer.get(key) == donor.get(key):
         return False
+    own = mixer.copy()
     mixer.drop(key, reason)
     if (node := donor.node(key)) is not None:
         mixer.put(key, node, reason)
+        for path, leaf in leaves(node, (key,)):
+            if own.get(dotted(path)) == leaf.value:
+                mixer.credit(dotted(path), own.sources(dotted(path)))
     return True

@@ -1,9 +1,11 @@
 """From the named blocks of 0.3 back to the one `transformer` and one `ssm` section of the last 0.2."""
 
-from blockport.converters.draft import Draft, leaves
+from blockport.converters.draft import DEFAULT, IMPLIED, Draft, leaves
 from blockport.converters.formats.fast_llm import legacy_keys
+from blockport.converters.formats.fast_llm.dialects import EXTRA_KEYS
 from blockport.converters.formats.fast_llm.limits import first_windowed_block
 from blockport.converters.formats.fast_llm.sections import blocks, is_attention, walk
+from blockport.converters.formats.settings import keyless_architecture
 from blockport.model.config import ModelConfig
 from blockport.model.config.ssm import SSMConfig
 
@@ -58,6 +60,9 @@ def to_0_2(model: Draft, config: ModelConfig) -> Draft:
     model.rename(_reverse(legacy_keys.MODEL), result)
     model.rename({f"embeddings_layer.{key}": key for key in ("hidden_size", "full_precision_residual")}, transformer)
     model.rename({"decoder.num_blocks": "num_layers", "peft": "peft"}, transformer)
+    for key in model.section("output_layer.normalization"):
+        if model.get(head := f"output_layer.normalization.{key}") == transformer.get(f"normalization.{key}"):
+            transformer.credit(f"normalization.{key}", model.sources(head))
     _drop_the_rest(model, result)
     return result
 
@@ -83,8 +88,8 @@ def _layout(model: Draft, result: Draft, named: dict[str, Draft], config: ModelC
             "with a 16-bit training_dtype: in float32 it would window every block."
         )
     for block in named.values():
-        block.pop("lr_scale")
-    model.drop(["decoder.pattern", "prediction_blocks"], "All layers share one config.")
+        block.drop("lr_scale", DEFAULT)
+        result.credit("hybrid_block_layout", block.sources("mixer.type"))
 
 
 def _unite(transformer: Draft, section: Draft) -> None:
@@ -147,7 +152,7 @@ def _ssm(mixer: Draft, ssm: Draft, config: SSMConfig) -> None:
         sources = scheme.sources("scale", "value")
         ssm.set("dt_init", "random" if scheme.get("type") == "uniform" else "constant", None, scheme.sources("type"))
         ssm.set("dt_scale", round(size * ssm.count("dt_rank", 1) ** 0.5, 12), None, sources)
-        mixer.pop("dt_layer.weight.initialization")
+        mixer.drop("dt_layer.weight.initialization", "Fast-LLM 0.2 cannot express it.")
 
 
 def _initialization(owner: Draft, parameter: str, section: Draft, suffix: str, config: ModelConfig) -> None:
@@ -163,7 +168,8 @@ def _initialization(owner: Draft, parameter: str, section: Draft, suffix: str, c
         sources = owner.sources(f"{parameter}.initialization.{bound}")
         if bound in scheme and (bound != "std" or sources or scheme["std"] != usual or suffix in pinned):
             section.set(f"init_method_{bound}{suffix}", scheme[bound], None, sources)
-    owner.pop(f"{parameter}.initialization")
+    owner.ledger.keep(owner.sources(f"{parameter}.initialization.type"), IMPLIED, "Fast-LLM 0.2 has only this scheme.")
+    owner.drop(f"{parameter}.initialization", DEFAULT)
 
 
 def _drop_the_rest(model: Draft, result: Draft) -> None:
@@ -175,4 +181,7 @@ def _drop_the_rest(model: Draft, result: Draft) -> None:
                 source for source in section.sources(key) if source not in kept and not source.endswith("type")
             ]:
                 model.ledger.warn(f"Dropped {lost[0]}, a training option that Fast-LLM 0.2 cannot express.")
-    model.drop(model, "Fast-LLM 0.2 has no separate setting for it.")
+    for _, section in walk(model):
+        section.drop([key for key in section if key in EXTRA_KEYS], "Fast-LLM 0.2 has no key for it here.")
+    implied = list(keyless_architecture(model, result, "Fast-LLM 0.2"))
+    model.ledger.keep(implied, IMPLIED, "Fast-LLM 0.2 has no separate key for it: the other settings decide it.")

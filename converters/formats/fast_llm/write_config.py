@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from blockport.converters.checkpoint import Checkpoint, UnfitError
-from blockport.converters.draft import Draft
+from blockport.converters.draft import IMPLIED, Draft
 from blockport.converters.formats import rewrite
 from blockport.converters.formats.fast_llm import limits, losses
 from blockport.converters.formats.fast_llm.adapt import adapt
@@ -35,6 +35,7 @@ def compute_dtype(checkpoint: Checkpoint) -> str | None:
 
 def write_config(checkpoint: Checkpoint, dialect: Dialect, *, weights: bool = True) -> Spelled:
     """Without `weights` this is a config alone: nothing can be folded, and code that crashes is only a warning."""
+    checkpoint.ledger.unpack("Fast-LLM")
     checkpoint = adapt(checkpoint, split=dialect is SPLIT)
     if weights:
         checkpoint = (
@@ -87,6 +88,7 @@ def _respell_extras(extras: Draft, config: ModelConfig, dialect: Dialect, weight
         losses.to_named_losses(extras.section("head"))
     elif extras.get("head.losses") or "head.loss_logits_scale" in extras:
         extras.ledger.warn(f"Dropped the loss options of the head, which {dialect.name} spells differently.")
+        extras.drop("head.loss_logits_scale", f"It scales the training loss alone, which {dialect.name} cannot do.")
     if extras.get("head.cross_entropy_splits") is None:
         extras.drop("head.cross_entropy_splits", "Unset.")
     if len(config.blocks) > 1 and dialect is not SPLIT:
@@ -122,7 +124,8 @@ def _to_decoder(model: Draft, config: ModelConfig) -> None:
 def _drop_prediction_blocks(model: Draft, config: ModelConfig) -> None:
     """The extra heads repeat the last block. One that only they use differs from it at most in training options."""
     reason = "The extra heads repeat the last block."
-    model.drop("prediction_blocks", reason)
+    model.ledger.keep(model.sources("prediction_blocks"), IMPLIED, reason)
+    model.pop("prediction_blocks")
     for name in [name for name in config.blocks if name not in config.block_pattern]:
         model.ledger.warn(f"The extra heads take the last block's training options, not those of block `{name}`.")
         named = model.section("decoder.blocks")
@@ -132,7 +135,7 @@ def _drop_prediction_blocks(model: Draft, config: ModelConfig) -> None:
 
 def _finish_0_4(model: Draft) -> None:
     if "head.loss_logits_scale" in model:
-        model.pop("head.logits_scale_factor")
+        model.drop("head.logits_scale_factor", "In 0.4 this key scales the training loss alone.")
         model.move("head.loss_logits_scale", "head.logits_scale_factor")
     for _, block in blocks(model):
         for mixer in mixers(block):
@@ -146,7 +149,10 @@ def _finish_0_3(model: Draft) -> None:
     for _, block in blocks(model):
         mixer = block.section("mixer")
         if mixer.get("type") == "mamba":
-            mixer.drop(["convolution_layer.activation", "output_layer.bias.enabled"], "Mamba 1 takes no such setting.")
+            mixer.credit("add_linear_biases", mixer.sources("output_layer.bias.enabled"))
+            mixer.ledger.keep(mixer.sources("convolution_layer.activation"), IMPLIED, "Mamba 1 always uses silu.")
+            mixer.pop("convolution_layer.activation")
+            mixer.pop("output_layer.bias.enabled")
         if mixer.get("type") == "discrete_mamba_2":
             fused = mixer.get("x_layer.bias.enabled", mixer.get("add_linear_biases"))
             mixer.set("z_layer.bias.enabled", fused, "Without a fused bias, the gate has one of its own: z_bias.")

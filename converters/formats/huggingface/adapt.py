@@ -106,6 +106,7 @@ def _drop_idle_parts(checkpoint: Checkpoint) -> Checkpoint:
         prefixes = tuple(f"{path}.{module}." for path in paths for module in (part, _NORMS[part]))
         reason = f"It belongs to a frozen {part} whose output is always zero."
         dropped += [Dropped(key, reason, each) for key, each in checkpoint.tensors.items() if key.startswith(prefixes)]
+        checkpoint.trace.copy().child("blocks").child(name).drop(part, reason)
         checkpoint.ledger.note(f"The frozen {part} of block `{name}` adds zero, so it was left out.")
     if len(dropped) == len(checkpoint.dropped):
         return checkpoint
@@ -145,6 +146,7 @@ def split_blocks(checkpoint: Checkpoint) -> Checkpoint:
     blocks: dict[str, BlockConfig] = {}
     pattern: list[str] = []
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith("decoder.")}
+    trace = checkpoint.trace.copy()
     for use in config.uses():
         halves = {use.name: use.config}
         if use.name in whole:
@@ -152,6 +154,8 @@ def split_blocks(checkpoint: Checkpoint) -> Checkpoint:
             while second in config.blocks:
                 second += "_"
             halves = {use.name: use.config.replace(mlp=None), second: use.config.replace(mixer=None)}
+            traced = trace.child("blocks")
+            traced.tree[second] = traced.child(use.name).tree
         for name, block in halves.items():
             for key in block.tensors(config.hidden_size):
                 tensors[f"decoder.{len(pattern)}.{key}"] = checkpoint.tensors[f"{use.path}.{key}"]
@@ -159,4 +163,4 @@ def split_blocks(checkpoint: Checkpoint) -> Checkpoint:
             pattern.append(name)
     checkpoint.ledger.note("Each layer of the target has one part, so blocks with a mixer and an MLP became two.")
     config = config.replace(blocks=blocks, block_pattern=pattern, num_blocks=len(pattern))
-    return checkpoint.replace(config=config, tensors=tensors)
+    return checkpoint.replace(config=config, tensors=tensors, trace=trace)

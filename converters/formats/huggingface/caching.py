@@ -12,7 +12,12 @@ def guard_cache(family: Family, config: ModelConfig, keys: Draft) -> None:
     if family.code:
         return
     if cause := _failure(family, config):
-        keys.set("use_cache", False, f"transformers cannot cache this type {cause}.")
+        keys.set(
+            "use_cache",
+            False,
+            f"transformers cannot cache this type {cause}.",
+            {"use_cache"} & keys.ledger.source.keys(),
+        )
         keys.ledger.warn(
             f"The cache of transformers 5 fails for a {family.name} {cause}, so the config turns it off, which makes "
             f"generation slow. If a generation config turns it on, pass use_cache=False. {_NATIVE}"

@@ -5,22 +5,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from blockport.converters.checkpoint import UnfitError, Weights
-from blockport.converters.draft import Draft, Leaf
+from blockport.converters.draft import DEFAULT, IMPLIED, UNSUPPORTED, Draft, Leaf
 from blockport.converters.formats.huggingface import rotary
 from blockport.converters.formats.huggingface.keys import Keys, Template, key, read_template, write_template
-from blockport.converters.formats.huggingface.layouts import Layout
+from blockport.converters.formats.huggingface.layouts import DEPTH, Layout
 from blockport.converters.formats.huggingface.tensors import Names
+from blockport.converters.formats.settings import hand_down_biases
 from blockport.model.config import BlockConfig, ModelConfig
 from blockport.model.config.base import InvalidConfigError
 
 _REFUSED = {
-    "quantization_config": (None, "quantised weights cannot be converted"),
-    "per_layer_config": (None, "transformers does not apply such overrides reliably"),
-    "is_causal": (True, "only causal models can be converted"),
-    "add_cross_attention": (False, "only decoders without an encoder can be converted"),
+    "quantization_config": (None, "quantised weights cannot be converted", "Convert the unquantised model instead"),
+    "per_layer_config": (None, "transformers does not apply such overrides reliably", UNSUPPORTED),
+    "is_causal": (True, "only causal models can be converted", UNSUPPORTED),
+    "add_cross_attention": (False, "only decoders without an encoder can be converted", UNSUPPORTED),
 }
 # The caches of transformers obey these in every type, even where the layers do not.
 _LAYER_KEYS = ("sliding_window", "layer_types", "layers_block_type", "attention_chunk_size")
+_DEPTH_KEYS = (DEPTH, "n_layer")
 
 
 def model(hidden_size: int, vocab_size: int, *, tied: bool = False) -> Template:
@@ -64,8 +66,8 @@ class Family:
 
     def read(self, keys: Keys) -> tuple[ModelConfig, Draft]:
         """The resolved config, and the settings that were stated."""
-        for name, (expected, why) in _REFUSED.items():
-            keys.require(name, expected, why)
+        for name, requirement in _REFUSED.items():
+            keys.require(name, *requirement)
         if "is_causal" in keys and keys.get("is_causal") is None:
             raise keys.refuse("is_causal", "expected true, found null, with which transformers lets tokens look ahead")
         for alias, name in self.aliases.items():
@@ -78,6 +80,8 @@ class Family:
             rotary.require_all_read(keys)
         if keys.unasked().get("sliding_window"):
             keys.ledger.note(f"`sliding_window` was left out: the layers of {self.name} ignore it.")
+        ignored = keys.sources(*(name for name in _LAYER_KEYS if name in keys.unasked()))
+        keys.ledger.drop(ignored, f"The layers of {self.name} ignore it.")
         keys.asked += _LAYER_KEYS
         try:
             return ModelConfig.parse(native.plain()).resolve(), native
@@ -85,18 +89,29 @@ class Family:
             raise native.restate(error) from None
 
     def read_blocks(self, keys: Keys, native: Draft) -> None:
-        start = len(keys.asked)
+        start = len(keys.used)
         layers = self.layout.read(keys)
-        sources = keys.sources(*keys.asked[start:])
+        used = list(dict.fromkeys(keys.used[start:]))
+        depth = keys.sources(*(name for name in used if name in _DEPTH_KEYS))
+        choices = [name for name in used if name not in _DEPTH_KEYS]
         for name in dict.fromkeys(layers):
             read_template({"normalization": self.norm, **self.blocks[name]}, keys, native.child("blocks").child(name))
         period = next((size for size in range(1, len(layers)) if layers[size:] == layers[:-size]), len(layers))
-        native.put("block_pattern", Leaf(layers[:period], sources if period > 1 else ()))
-        native.put("num_blocks", Leaf(len(layers), sources))
+        native.put("block_pattern", Leaf(layers[:period], keys.sources(*choices) if period > 1 else ()))
+        lists = [name for name in choices if isinstance(keys.get(name), list | str)]
+        native.put("num_blocks", Leaf(len(layers), depth or keys.sources(*lists)))
+        for _, block in native.child("blocks").sections():
+            block.credit("mixer.type", keys.sources(*(name for name in lists if keys.get(name))))
+        for name in choices if period == 1 else ():
+            if keys.get(name) is False or keys.get(name) in (None, []):
+                keys.ledger.drop(keys.sources(name), DEFAULT)
+            else:
+                keys.ledger.keep(keys.sources(name), IMPLIED, "It makes all layers alike, so one block describes them.")
 
     def write(self, config: ModelConfig, native: Draft) -> Draft:
         """The keys that come nearest to a config. `native` is that config with the origins of its values."""
         keys = native.new()
+        hand_down_biases(native)
         self.write_blocks(config, native, keys)
         write_template({**self.model, "head.normalization": self.norm}, native, keys, config.hidden_size)
         return keys
@@ -108,7 +123,7 @@ class Family:
     def write_blocks(self, config: ModelConfig, native: Draft, keys: Draft) -> None:
         kinds = self.kinds_of(config)
         for name, value in self.layout.write([kinds[name] for name in config.layout]).items():
-            keys.set(name, value, None, native.sources("block_pattern" if isinstance(value, list) else "num_blocks"))
+            keys.set(name, value, None, native.sources("num_blocks" if name in _DEPTH_KEYS else "block_pattern"))
         for name, kind in kinds.items():
             template = {"normalization": self.norm, **self.blocks[kind]}
             write_template(template, native.child("blocks").child(name), keys, config.hidden_size)

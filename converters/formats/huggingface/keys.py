@@ -3,11 +3,13 @@
 Reading fills such a template from the keys. Writing walks the same template over a native config, and collects keys.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from blockport.converters.draft import Draft, Leaf, Ledger, Tree, leaves
+from blockport.converters.draft import DEFAULT, IMPLIED, UNSUPPORTED, Draft, Leaf, Ledger, Tree, leaves
+from blockport.converters.formats.settings import TRAINING_FIELDS
 from blockport.model.config.base import dotted
 
 Template = Mapping[str, Any]
@@ -20,10 +22,20 @@ class Keys(Draft):
     def __init__(self, ledger: Ledger, tree: Tree | None = None) -> None:
         super().__init__(ledger, tree)
         self.asked: list[str] = []
+        self.used: list[str] = []
+        """These are the keys that were asked for to make a value, and not just to check one."""
 
     def node(self, path: str) -> Tree | Leaf | None:
         self.asked.append(path)
+        self.used.append(path)
         return super().node(path)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Keep the keys that are read in here from becoming the origins of a value."""
+        start = len(self.used)
+        yield
+        del self.used[start:]
 
     def within(self, key: str) -> "Keys":
         self.asked.append(key)
@@ -39,12 +51,18 @@ class Keys(Draft):
         known = {*self.asked, *(f"{section}.{name}".lstrip(".") for name in harmless)} - {section}
         for path, leaf in leaves(self.tree.get(section, {}), (section,)) if section else leaves(self.tree):
             if leaf.value is not None and not any(dotted(path[: end + 1]) in known for end in range(len(path))):
-                raise self.refuse(dotted(path), "this setting is unknown, and it may change what the model computes")
+                raise self.refuse(
+                    dotted(path),
+                    "this setting is unknown, and it may change what the model computes",
+                    "Remove it if you know that it does not",
+                )
 
-    def require(self, path: str, expected: Any, why: str) -> None:
+    def require(self, path: str, expected: Any, why: str, remedy: str = UNSUPPORTED) -> None:
         """A key that must be absent or have this value."""
-        if (found := self.get(path, expected)) != expected and (found or expected):
-            raise self.refuse(path, f"expected {expected!r}, found {found!r:.80}; {why}")
+        with self.checking():
+            if (found := self.get(path, expected)) != expected and (found or expected):
+                raise self.refuse(path, f"expected {expected!r}, found {found!r:.80}; {why}", remedy)
+            self.ledger.drop(self.sources(path), DEFAULT)
 
     def one_of(self, path: str, meanings: Mapping[str, Any], default: str) -> Any:
         if (name := self.typed(path, str, default)) not in meanings:
@@ -90,6 +108,9 @@ def key(name: str, default: Any, *, nullable: bool = False) -> Setting:
             return default
         if (value := keys.get(name)) is None and not (nullable or default is None or isinstance(default, bool)):
             raise keys.refuse(name, "expected a value, found null")
+        if value is None and default:
+            reason = f"A null leaves it unset, where this type would assume {default} without the key."
+            keys.ledger.keep(keys.sources(name), IMPLIED, reason)
         return False if value is None and isinstance(default, bool) else value
 
     return Setting(read, lambda place: {name: place.value})
@@ -112,11 +133,14 @@ def read_template(template: Template, keys: Keys, into: Draft) -> None:
         elif isinstance(entry, Mapping):
             read_template(entry, keys, into.section(path))
         elif isinstance(entry, Setting):
-            start = len(keys.asked)
-            if (value := entry.read(keys)) is not None:
-                into.put(path, Leaf(value, keys.sources(*keys.asked[start:])))
+            start = len(keys.used)
+            value, sources = entry.read(keys), keys.sources(*keys.used[start:])
+            if value is None:
+                keys.ledger.drop(sources, DEFAULT)
+            else:
+                into.put(path, Leaf(value, sources))
         else:
-            into.put(path, Leaf(entry))
+            into.set(path, entry)
 
 
 def write_template(template: Template, native: Draft, keys: Draft, hidden_size: int) -> None:
@@ -132,4 +156,6 @@ def write_template(template: Template, native: Draft, keys: Draft, hidden_size: 
             for name, value in entry.write(Place(node.value, section, hidden_size)).items():
                 # Where one key governs several layers, the first decides, but any one that needs a bias gets it.
                 kept = keys.get(name) if name in keys and value is not True else value
-                keys.set(name, kept, None, node.sources)
+                if kept != value and TRAINING_FIELDS.intersection(path.split(".")):
+                    continue
+                keys.set(name, kept, node.reason if node.sources and kept == node.value else None, node.sources)

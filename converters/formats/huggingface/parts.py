@@ -134,7 +134,9 @@ def ssd_head_size(name: str, default: int | None, heads: str, usual_heads: int, 
     """These configs state the heads' size, their number and the inner width, and the three must agree."""
 
     def read(keys: Keys) -> int:
-        width, count = inner.read(keys), keys.count(heads, usual_heads)
+        with keys.checking():
+            width = inner.read(keys)
+        count = keys.count(heads, usual_heads)
         size = width // count if keys.get(name, default or "auto") == "auto" else keys.count(name, default or 1)
         if size * count != width:
             raise keys.refuse(heads, f"expected {count} heads of size {size} to fill the inner width, which is {width}")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from blockport.converters.checkpoint import Checkpoint, Weights
 from blockport.converters.documents import parse_document, read_text
-from blockport.converters.draft import Draft, Ledger
+from blockport.converters.draft import IMPLIED, Draft, Ledger, cause_of, leaves
 from blockport.converters.formats.folder import INDEX_FILE, side_files
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, TOKEN_KEYS, Carried
 from blockport.converters.formats.huggingface.compare import differences
@@ -39,7 +39,8 @@ def family_of(document: Mapping[str, Any], path: object) -> Family:
     if not isinstance(name, str) or name not in READABLE:
         found = "none" if name is None else f"{name!r:.80}"
         raise CheckpointError(
-            f"{path}: expected a model_type among {MODEL_TYPE}, {', '.join(READABLE)}; found {found}."
+            f"{path}: expected a model_type among {MODEL_TYPE}, {', '.join(READABLE)}; found {found}. "
+            "Name a model of one of these types."
         )
     return READABLE[name]
 
@@ -122,7 +123,7 @@ def _settle(
     if isinstance(stated, ConfigError):
         if embedded is None or embedded.edited:
             raise stated
-        lost = [f"the config alone is refused ({stated})"]
+        lost = [f"the config alone is refused ({cause_of(stated)})"]
     else:
         found = differences(embedded.config, stated[0]) if embedded else []
         lost = [difference.against(CONFIG_FILE) for difference in found]
@@ -139,10 +140,13 @@ def _settle(
         ledger.warn(f"The embedded Fast-LLM metadata, in which {summary}, was not used: {error}")
         return restore(family, stated[0], stored, ledger, path), stated[1], True
     ledger.note(f"Settings that the export dropped were restored from its embedded Fast-LLM metadata: {summary}.")
-    ledger.dropped.update(dict.fromkeys(ledger.source, "The embedded Fast-LLM metadata was used instead."))
+    replaced = [source for source in ledger.source if source.partition(".")[0] not in _ABOUT_THE_FILES]
+    ledger.keep(replaced, IMPLIED, "The embedded Fast-LLM metadata was read in its place.")
     inner = embedded.trace.ledger
     ledger.source.update(inner.source)
     ledger.dropped.update(inner.dropped)
+    ledger.keyless = {source: fate for source, fate in ledger.keyless.items() if source not in inner.source}
+    ledger.keyless.update(inner.keyless)
     ledger.notes += inner.notes
     ledger.warnings += inner.warnings
     return restored, Draft(ledger, embedded.trace.tree), False
@@ -150,6 +154,7 @@ def _settle(
 
 def _carry(family: Family, keys: Keys, *, complete: bool) -> Carried:
     """Unless the whole config could be read, a key that was not asked for may still be one of the model's."""
+    keys.ledger.carry(keys.sources("model_type"), "Hugging Face")
     keys.drop(_ABOUT_THE_FILES, "It describes the source's files.")
     ids = {
         name: keys.get(name) if name in keys else usual
@@ -158,8 +163,8 @@ def _carry(family: Family, keys: Keys, *, complete: bool) -> Carried:
     stated = keys.get(family.context_key) is not None
     context = keys.count(family.context_key, 1) if stated else family.context_length
     settings = keys.unasked() if complete else {}
-    for source in keys.sources(*TOKEN_KEYS, family.context_key, *settings):
-        keys.ledger.dropped[source] = "The model does not use it. It is carried along for Hugging Face targets."
+    unused = [source for name in settings for _, leaf in leaves(keys.tree[name]) for source in leaf.sources]
+    keys.ledger.carry([*keys.sources(*TOKEN_KEYS, family.context_key), *unused], "Hugging Face")
     data = {"model_type": family.name, "context_length": context, **ids, "settings": _tagged(settings)}
     return Carried.parse(data, keys.ledger.name)
 

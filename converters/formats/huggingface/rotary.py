@@ -64,11 +64,15 @@ def _attention_factor(keys: Keys) -> float:
         return 0.1 * scale * math.log(max(_factor(keys), 1)) + 1
 
     keys.require("rope_scaling.truncate", True, "a ramp that does not end on whole channels is not supported")
+    start = len(keys.used)
     names = ("rope_scaling.mscale", "rope_scaling.mscale_all_dim")
     if all([keys.get(name) for name in names]):  # noqa: C419 - both keys must count as read
         usual = magnitude(keys.positive(names[0], 1)) / magnitude(keys.positive(names[1], 1))
     else:
         usual = magnitude(1)
+    if keys.get("rope_scaling.attention_factor") is not None:
+        keys.ledger.drop(keys.sources(*names), "attention_factor is given, and overrides it.")
+        del keys.used[start:]
     return keys.typed("rope_scaling.attention_factor", float, usual)
 
 

@@ -11,18 +11,19 @@ from typing import Any
 
 from blockport.converters.checkpoint import Checkpoint, Files, Output, Shard, UnfitError, Weights
 from blockport.converters.documents import dump_json
-from blockport.converters.draft import Draft
+from blockport.converters.draft import IMPLIED, Draft, Leaf, Ledger, Tree, cause_of
 from blockport.converters.formats import native
 from blockport.converters.formats.folder import INDEX_FILE, SINGLE_FILE, arrange_hub_layout, main_dtype
 from blockport.converters.formats.huggingface import adapt
 from blockport.converters.formats.huggingface.caching import guard_cache
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried
 from blockport.converters.formats.huggingface.compare import differences
-from blockport.converters.formats.huggingface.families import STOCK, WRITABLE
+from blockport.converters.formats.huggingface.families import READABLE, STOCK, WRITABLE
 from blockport.converters.formats.huggingface.family import Family, NoSuchBlockError
 from blockport.converters.formats.huggingface.reader import parse_keys
 from blockport.converters.formats.huggingface.tensors import HubTable
 from blockport.converters.formats.huggingface.tokenizer import has_tokenizer
+from blockport.converters.formats.settings import keyless_architecture
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Affine, LowRankSum
 from blockport.errors import ConfigError
@@ -35,6 +36,7 @@ _PRECISION = {"bfloat16": 2**-8, "float16": 2**-11}
 @dataclass(frozen=True)
 class _Fitted:
     checkpoint: Checkpoint
+    native: Draft
     keys: Draft
     governed: set[str]
     """The keys that mean something to the family, which a carried setting must not supply."""
@@ -102,12 +104,13 @@ def _fit(family: Family, checkpoint: Checkpoint) -> _Fitted:
         checkpoint = adapt.untie(checkpoint)
     family.kinds_of(checkpoint.config)  # Most families fail here, before the work of a draft.
     for _ in range(_ROUNDS):
-        keys = family.write(checkpoint.config, checkpoint.draft())
+        settings = checkpoint.draft()
+        keys = family.write(checkpoint.config, settings)
         again = parse_keys(keys.plain(), f"as {family.name}")
         try:
             nearest, _ = family.read(again)
         except ConfigError as error:
-            raise UnfitError([str(error).rstrip(".")]) from None
+            raise UnfitError([cause_of(error)]) from None
         found = differences(checkpoint.config, nearest)
         if not found or (closer := adapt.approach(checkpoint, found)) is checkpoint:
             break
@@ -119,7 +122,7 @@ def _fit(family: Family, checkpoint: Checkpoint) -> _Fitted:
         if Carried.of(checkpoint).model_type != family.name or family.code:
             raise UnfitError(limits)
         checkpoint.ledger.warn(f"As in the source, {'; '.join(limits)}.")
-    return _Fitted(checkpoint, keys, {path.partition(".")[0] for path in again.asked})
+    return _Fitted(checkpoint, settings, keys, {path.partition(".")[0] for path in again.asked})
 
 
 def _output(family: Family, fitted: _Fitted) -> Output:
@@ -129,6 +132,7 @@ def _output(family: Family, fitted: _Fitted) -> Output:
         raise UnfitError([f"{family.name} has no place for {unplaced[0]}"])
     guard_cache(family, checkpoint.config, keys)
     _complete(family, fitted)
+    _trace_the_rest(family, fitted)
     for caveat in family.caveats(checkpoint.config):
         checkpoint.ledger.warn(caveat)
     _warn_of_gaps(checkpoint)
@@ -164,14 +168,30 @@ def _complete(family: Family, fitted: _Fitted) -> None:
     }
     for name, value in others.items():
         if name not in keys.tree:
-            stated = [path for path in keys.ledger.source if name in (path, path.partition(".")[0])]
-            keys.tree.update(Draft.of({name: value}, keys.ledger).tree)
-            if stated == [name]:
-                keys.set(name, value, None, stated)
+            keys.tree[name] = _with_origins(value, name, keys.ledger)
     stretched = keys.get("rope_scaling.original_max_position_embeddings", 0) * keys.get("rope_scaling.factor", 0)
     context = carried.context_length or int(stretched) or family.context_length
     if context and family.context_key not in keys:
-        keys.set(family.context_key, context, None, {family.context_key} & keys.ledger.source.keys())
+        before = READABLE.get(carried.model_type or "", family)
+        stated = {before.context_key} & keys.ledger.source.keys() if context == carried.context_length else ()
+        keys.set(family.context_key, context, None, stated)
+
+
+def _with_origins(value: Any, path: str, ledger: Ledger) -> Tree | Leaf:
+    """Let each value descend from the source's key of the same name, if it has one."""
+    if isinstance(value, dict):
+        return {key: _with_origins(child, f"{path}.{key}", ledger) for key, child in value.items()}
+    return Leaf(value, (path,) if path in ledger.source else ())
+
+
+def _trace_the_rest(family: Family, fitted: _Fitted) -> None:
+    """Account for the settings that became no key. Reading the keys back proved that the type implies them."""
+    keys, ledger = fitted.keys, fitted.keys.ledger
+    before = set(ledger.keyless)
+    ledger.unpack("Hugging Face")
+    ledger.drop(before - ledger.keyless.keys(), f"In {family.name} this key follows from the model.")
+    implied = tuple(keyless_architecture(fitted.native, keys, family.name))
+    ledger.keep(implied, IMPLIED, f"{family.name} has no key for it: the type and its other keys decide it.")
 
 
 def _warn_of_gaps(checkpoint: Checkpoint) -> None:

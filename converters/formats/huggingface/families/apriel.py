@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from blockport.converters.draft import Draft
+from blockport.converters.draft import IMPLIED, Draft
 from blockport.converters.formats.huggingface import layouts, parts
 from blockport.converters.formats.huggingface.families.attention import LLAMA, LLAMA_NAMES, MISTRAL, MISTRAL_ATTENTION
 from blockport.converters.formats.huggingface.family import Family, NoSuchBlockError, model
@@ -84,7 +84,7 @@ def _discrete_caveat(config: ModelConfig) -> Iterator[str]:
 
 def _unlisted(keys: Keys, _: int) -> list[str]:
     if keys.get("hybrid_block_layout") is None:
-        raise keys.refuse("hybrid_block_layout", "expected the type of each layer, found no such key")
+        raise keys.refuse("hybrid_block_layout", "expected the type of each layer, found no such key", "Add it")
     return []
 
 
@@ -218,6 +218,7 @@ class _Apriel2(Family):
         decoder = keys.within("decoder")
         fixed = decoder.one_of("type", {"fixed": True, "pattern": False}, "fixed")
         blocks = decoder if fixed else decoder.within("blocks")
+        keys.ledger.keep(decoder.sources("type"), IMPLIED, "The blocks and their order say it.")
         for name in ["block"] if fixed else list(blocks):
             source, block = blocks.within(name), native.child("blocks").child(name)
             _read_mixer(source.within("mixer"), block.child("mixer"))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from blockport.converters.draft import Draft, Leaf
+from blockport.converters.draft import DEFAULT, Draft, Leaf
 from blockport.converters.formats.huggingface.family import Family, model
 from blockport.converters.formats.huggingface.keys import Keys, Setting, Template, key
 from blockport.converters.formats.huggingface.layouts import Layout, listed, uniform
@@ -77,12 +77,16 @@ MISTRAL = Family(
 
 
 def _qwen_window(keys: Keys) -> Any:
-    window = key("sliding_window", 4096, nullable=True).read(keys)
+    window = keys.get("sliding_window") if "sliding_window" in keys else 4096
     return window if keys.typed("use_sliding_window", bool, False) else None
 
 
 def _qwen_layers(keys: Keys, count: int) -> list[str]:
-    first = keys.count("max_window_layers", 28, least=0) if _qwen_window(keys) else count
+    with keys.checking():
+        window = _qwen_window(keys)
+        keys.ledger.drop(keys.sources("sliding_window"), "No layer has a window.")
+        keys.ledger.drop(keys.sources("use_sliding_window"), DEFAULT)
+    first = keys.count("max_window_layers", 28, least=0) if window else count
     return ["sliding" if index >= first else "attention" for index in range(count)]
 
 
@@ -176,6 +180,7 @@ class _GPT2(Family):
     def read_blocks(self, keys: Keys, native: Draft) -> None:
         super().read_blocks(keys, native)
         if not keys.typed(_BY_DEPTH, bool, False):
+            keys.ledger.drop(keys.sources(_BY_DEPTH), DEFAULT)
             return
         block = native.detach("blocks.attention")
         head_size = max(keys.count("n_embd", 768) // keys.count("n_head", 12), 1)
@@ -192,6 +197,10 @@ class _GPT2(Family):
         scales = [mixer.score_scale * number for number, mixer in enumerate(mixers, 1)]
         keys.set(_BY_DEPTH, len(scales) > 1 and all(math.isclose(scale, scales[0]) for scale in scales))
         keys.set("scale_attn_weights", not math.isclose(scales[0], 1) or known(mixers[0].head_size) == 1)
+        for _, block in native.child("blocks").sections():
+            keys.credit("scale_attn_weights", block.sources("mixer.softmax_scale_power"))
+            scaling = _BY_DEPTH if keys.get(_BY_DEPTH) else "scale_attn_weights"
+            keys.credit(scaling, block.sources("mixer.softmax_scale"))
 
 
 def _unusual_scale(config: ModelConfig) -> Iterator[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from blockport.converters.checkpoint import Weights
-from blockport.converters.draft import Draft
+from blockport.converters.draft import DEFAULT, IMPLIED, TENSORS, UNSUPPORTED, Draft
 from blockport.converters.formats.huggingface import layouts, parts
 from blockport.converters.formats.huggingface.families.ssm import BACKBONE
 from blockport.converters.formats.huggingface.family import Family
@@ -59,11 +59,16 @@ def detect(document: Mapping[str, Any]) -> bool:
 
 def _attention_options(keys: Keys) -> Template:
     if not keys.typed("attn_cfg.causal", bool, False):
-        raise keys.refuse("attn_cfg.causal", "expected true; without it these layers look ahead, as no decoder may")
+        raise keys.refuse(
+            "attn_cfg.causal", "expected true; without it these layers look ahead, as no decoder may", UNSUPPORTED
+        )
     if keys.get("attn_cfg.num_heads") is None:
-        raise keys.refuse("attn_cfg.num_heads", "this key is required")
+        raise keys.refuse("attn_cfg.num_heads", "this key is required", "Add it")
     keys.require("attn_cfg.mlp_dim", 0, "an MLP inside the attention layer is not supported")
-    keys.typed(_INTERLEAVED, bool, False)
+    keys.ledger.keep(keys.sources("attn_cfg.causal"), IMPLIED, "Attention is always causal.")
+    keys.ledger.drop(keys.sources(_INTERLEAVED, "attn_cfg.rotary_emb_dim", "attn_cfg.d_conv"), DEFAULT)
+    if keys.typed(_INTERLEAVED, bool, False):
+        keys.ledger.keep(keys.sources(_INTERLEAVED), TENSORS, "The query and key rows are reordered to halves.")
     options: dict[str, Any] = {}
     theta = keys.positive("attn_cfg.rotary_emb_base", 1e4)
     if rotated := keys.count("attn_cfg.rotary_emb_dim", 0, least=0):
@@ -84,11 +89,14 @@ class _MambaSSM(Family):
             keys.child(section)
         super().read_blocks(keys, native)
         has_mlp = keys.count("d_intermediate", 0, least=0)
+        keys.ledger.drop(keys.sources("d_intermediate"), DEFAULT)
         for name, block in native.child("blocks").sections():
             if has_mlp:
                 read_template({"intermediate_size": _MLP_SIZE, "gated": True}, keys, block.child("mlp"))
             if name == "attention":
                 read_template(_attention_options(keys), keys, block.child("mixer"))
+                block.credit("mixer.rotary.theta", keys.sources("attn_cfg.rotary_emb_base"))
+                block.credit("mixer.rotary.rotated_share", keys.sources("attn_cfg.rotary_emb_dim"))
                 keys.require_known("attn_cfg")
                 continue
             keys.require("ssm_cfg.D_has_hdim", False, "a skip weight for each channel is not supported")

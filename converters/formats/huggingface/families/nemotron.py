@@ -27,7 +27,9 @@ def _read_layout(keys: Keys) -> list[str]:
     pattern = layouts.spelled(keys, _PATTERN, list(keys.typed(_PATTERN, str, "ME*-")), _LETTERS)
     layers = pattern if keys.get(_LIST) is None else layouts.spelled(keys, _LIST, keys.typed(_LIST, list, []), _WORDS)
     if keys.get(_PATTERN) and pattern != layers:
-        raise keys.refuse(_PATTERN, f"contradicts {_LIST}, which is the same setting in another spelling")
+        raise keys.refuse(
+            _PATTERN, f"contradicts {_LIST}, which is the same setting in another spelling", "Remove one of the two"
+        )
     if not 0 < len(layers) <= MAX_BLOCKS:
         raise keys.refuse(_PATTERN, f"expected from 1 to {MAX_BLOCKS} layers, found {len(layers)}")
     return layers

@@ -1,6 +1,7 @@
 """The stock types that have state-space layers, alone or beside attention."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -58,10 +59,19 @@ def _half_rotated(config: ModelConfig) -> Iterator[str]:
 
 
 _EXPAND = expanded("expand", 768)
+
+
+def _mamba_width(keys: Keys) -> int:
+    with keys.checking() if keys.get("intermediate_size") is not None else nullcontext():
+        usual = _EXPAND.read(keys)
+        keys.ledger.drop(keys.sources("expand"), "intermediate_size is given, and overrides it.")
+    return keys.count("intermediate_size", usual)
+
+
 _MAMBA_MIXER = parts.mamba_1(
     *_BIASES,
     d_inner=Setting(
-        lambda keys: keys.count("intermediate_size", _EXPAND.read(keys)),
+        _mamba_width,
         lambda place: {**_EXPAND.write(place), "intermediate_size": place.value},
     ),
     state_size=key("state_size", 16),
