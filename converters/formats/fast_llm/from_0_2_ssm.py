@@ -30,7 +30,9 @@ def mixer_types(model: Draft, ssm: Draft, blocks: int, extra_blocks: int, clues:
     """The mixer of each block, those of the extra prediction heads included."""
     refuse_unknown(ssm, _KNOWN)
     if clues.partial and "hybrid_block_layout" not in model:
-        raise model.refuse("hybrid_block_layout", "the blocks that the other keys belong to depend on it", "Add it")
+        raise model.refuse(
+            "hybrid_block_layout", "the blocks that the other keys belong to depend on it", "To place them, add it"
+        )
     layout = model.typed("hybrid_block_layout", list, ["m2d"])
     extra = model.get("default_mtp_type")
     for key, letters in (("hybrid_block_layout", layout), ("default_mtp_type", [extra or "t"])):
@@ -166,7 +168,9 @@ def _derive_sizes(mixer: Draft, ssm: Draft, transformer: Draft, clues: Clues) ->
     hidden = transformer.count("hidden_size", 1024)
     if mixer.get("d_inner") is None:
         if clues.partial and "expansion_factor" in ssm and "hidden_size" not in transformer:
-            raise ssm.refuse("expansion_factor", "it becomes d_inner", "Add transformer.hidden_size, or give d_inner")
+            raise ssm.refuse(
+                "expansion_factor", "it becomes d_inner", "To compute it, add transformer.hidden_size, or give d_inner"
+            )
         inner = int(ssm.typed("expansion_factor", float, 2.0) * hidden)
         mixer.set("d_inner", inner, "d_inner = expansion_factor x hidden_size.", ssm.sources("expansion_factor"))
     ssm.drop("expansion_factor", "d_inner is given, and overrides it.")

@@ -41,7 +41,9 @@ def is_windowed(section: Draft, number: int, clues: Clues) -> bool:
     if number >= section.count("max_window_layers", 0, 0):
         return True
     if clues.partial and "num_layers" not in section:
-        raise section.refuse("max_window_layers", "it becomes a pattern of blocks", "Add transformer.num_layers")
+        raise section.refuse(
+            "max_window_layers", "it becomes a pattern of blocks", "To place them, add transformer.num_layers"
+        )
     flash = clues.half_precision and section.typed("use_flash_attention", bool, True)
     section.ledger.warn(
         "max_window_layers took effect only under flash attention, which needs a 16-bit training_dtype. "
