@@ -20,7 +20,10 @@ def verify(
     code_date: options.CodeDate = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check that a checkpoint computes the same logits as another, as transformers, or as recorded ones."""
+    """Check that a checkpoint computes the same logits as another, as transformers, or as recorded ones.
+
+    It exits with 1 if a check failed, or if one that was asked for could not be made.
+    """
     with progress_bars() as progress:
         report = blockport.verify(
             source, other, reference=reference, device=device, kernels=kernels, code_date=code_date, progress=progress
@@ -28,5 +31,8 @@ def verify(
     if as_json:
         render.print_json(report)
     else:
-        print("\n".join([*render.checks(report), *render.remarks(report.notes, report.warnings)]).lstrip("\n"))
-    raise typer.Exit(options.EXIT_FAILED if report.failed else 0)
+        lines = [*render.checks(report), *render.remarks(report.notes, report.warnings)]
+        if report.unfinished and not report.failed:
+            lines += ["", f"Unfinished: {' and '.join(report.unfinished)} did not run. Follow the advice above."]
+        print("\n".join(lines).lstrip("\n"))
+    raise typer.Exit(options.EXIT_FAILED if report.failed or report.unfinished else 0)

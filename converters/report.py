@@ -70,7 +70,7 @@ class BlockResult(Record):
 
 
 class Drift(Record):
-    """How far a cast moved the logits. It does not count against the check."""
+    """How far a cast moved the logits of the model as it is stored. The check's own figures leave the cast out."""
 
     dtypes: list[str] = Field(description="The types that weights were rounded to.")
     max_error: Measure
@@ -93,6 +93,9 @@ class BackendResult(Record):
 class Check(Record):
     status: Literal["passed", "failed", "skipped"]
     detail: str = Field(description="What was compared, what went wrong, or why nothing ran.")
+    side: Literal["source", "other"] | None = Field(
+        default=None, description="The checkpoint that the status is about, where it is about only one."
+    )
     max_error: Measure = Field(default=None, description="The largest absolute difference of a logit.")
     tolerance: Measure = Field(default=None, description="For `max_error`, from measured rounding noise.")
     first_block: int | None = Field(default=None, description="The first block at fault, counted from 0.")
@@ -129,16 +132,41 @@ class CheckedReport(Record):
     def failed(self) -> bool:
         return any(check.status == "failed" for check in self.checks.values())
 
-    @computed_field(description="Whether logits were compared and no check failed.")  # type: ignore[prop-decorator]
+    @computed_field(  # type: ignore[prop-decorator]
+        description="Whether the logits agree with all that they were to be compared with, and no check failed. "
+        "Kernels do not count, nor does a checkpoint's agreement with itself."
+    )
     @property
     def verified(self) -> bool:
-        compared = (check.status == "passed" for name, check in self.checks.items() if name != "tensors")
-        return any(compared) and not self.failed
+        return self._logits_agree() and not self.failed
+
+    def _logits_agree(self) -> bool:
+        return self._passed("logits")
+
+    def _passed(self, name: CheckName) -> bool:
+        return name in self.checks and self.checks[name].status == "passed"
 
 
 class ParityReport(CheckedReport):
     other: Origin | None = None
     reference: PathText | None = None
+    same_folder: bool = Field(default=False, description="Whether `other` is the source's own folder, by any path.")
+
+    @property
+    def against_itself(self) -> bool:
+        return self.same_folder or self.other == self.source
+
+    @property
+    def unfinished(self) -> list[CheckName]:
+        """The checks that were asked for, and skipped. While there is one, the run is no success."""
+        alone = self.other is None and "kernels" not in self.checks
+        asked = {"logits": self.other is not None, "independent": self.reference is not None or alone, "kernels": True}
+        return [name for name, check in self.checks.items() if asked.get(name) and check.status == "skipped"]
+
+    def _logits_agree(self) -> bool:
+        if self.other is None or self.against_itself:
+            return self._passed("independent")
+        return self._passed("logits") and "independent" not in self.unfinished
 
 
 class ConversionReport(CheckedReport):

@@ -10,6 +10,7 @@ from blockport.converters.options import ConvertOptions, Progress, ReadOptions, 
 from blockport.converters.plan import check_plan, make_plan
 from blockport.converters.report import Check, CheckName, ParityReport
 from blockport.errors import UsageError, require_torch
+from blockport.model.config.section import known
 
 
 def verify(
@@ -26,7 +27,8 @@ def verify(
 
     With `kernels`, also compare each fast back end with the reference one.
 
-    A difference is a `failed` check in the report. Only input that cannot be checked raises.
+    A difference is a `failed` check in the report, and a comparison that could not be made is a `skipped` one.
+    Either way the report is not `verified`. Only input that cannot be checked raises.
     """
     day = ReadOptions.parse(code_date=code_date).code_date
     require_torch("Verifying")
@@ -42,12 +44,15 @@ def verify(
     recording, place = None if reference is None else Path(reference), str(device or "cpu")
     checks: dict[CheckName, Check] = {"tensors": _check_reading([first] if second is None else [first, second])}
     checks |= run_checks(first, second, reference=recording, kernels=kernels, device=place, progress=progress)
+    same_folder = second is not None and known(first.folder).samefile(known(second.folder))
+    itself = f"{source} was compared with itself, which says nothing about a conversion. Name its source instead."
     return ParityReport(
         source=first.origin,
         other=second and second.origin,
         reference=None if reference is None else str(reference),
+        same_folder=same_folder,
         notes=first.ledger.notes,
-        warnings=first.ledger.warnings,
+        warnings=first.ledger.warnings + [itself] * same_folder,
         checks=checks,
         environment=describe_environment(place),
     )
@@ -55,9 +60,10 @@ def verify(
 
 def _check_reading(checkpoints: list[Checkpoint]) -> Check:
     """No other check can see a byte that the reader skipped. A plan for the native format holds all that it read."""
-    for checkpoint in checkpoints:
+    for checkpoint, side in zip(checkpoints, ("source", "other"), strict=False):
         check = check_plan(make_plan(checkpoint, ConvertOptions(to="blockport")))
         if check.status != "passed":
-            return check.model_copy(update={"detail": f"In reading {checkpoint.origin.path}: {check.detail}"})
+            detail = f"In reading {checkpoint.origin.path}: {check.detail}"
+            return check.model_copy(update={"detail": detail, "side": side})
     counts = " and ".join(str(len(checkpoint.stored)) for checkpoint in checkpoints)
     return Check(status="passed", detail=f"Every byte of the {counts} stored tensors is read, or left out by name.")

@@ -7,6 +7,7 @@ from blockport.converters.checkpoint import Checkpoint
 from blockport.converters.formats import registry
 from blockport.converters.options import ConvertOptions, Progress
 from blockport.converters.parity import parts
+from blockport.converters.parity.configs import check_configs, check_sizes
 from blockport.converters.parity.kernels import check_kernels
 from blockport.converters.parity.logits import check_logits
 from blockport.converters.parity.recorded import check_recording, read_recording
@@ -37,12 +38,17 @@ def run_checks(
 
     checks: dict[CheckName, Check] = {"logits": Check(status="skipped", detail="No second checkpoint was given.")}
     if second is not None:
-        checks["logits"] = session.run(partial(check_logits, first, second, session), *sides)
-    independent = [session.run(partial(check_recording, first, recording, session), first)] if recording else []
+        compare = partial(check_logits, first, second, roles, session)
+        logits = check_sizes(first, second) or session.run(compare, *sides)
+        checks["logits"] = check_configs(first, second, logits) if logits.status == "skipped" else logits
+    independent = []
+    if recording:
+        recorded = session.run(partial(check_recording, first, recording, session), first)
+        independent.append(recorded.model_copy(update={"side": "source"}))
     # transformers holds a whole layer, and a second copy of the experts while it fuses them.
     for side, role in reversed(stock):
-        check = partial(check_stock, side, role, session, must_load=side is sides[-1])
-        independent.append(session.run(check, side, copies=2))
+        check = session.run(partial(check_stock, side, role, session, must_load=side is sides[-1]), side, copies=2)
+        independent.append(check.model_copy(update={"side": "source" if side is first else "other"}))
     checks["independent"] = _combine(independent)
     if kernels:
         checks["kernels"] = session.run(partial(check_kernels, first, session), first)
@@ -51,11 +57,12 @@ def run_checks(
 
 
 def _combine(checks: list[Check]) -> Check:
-    """The figures are those of the first that failed or, if none did, the first that ran."""
+    """The first check is the one that matters most. The others can fail the whole, but cannot pass in its place."""
     if not checks:
         detail = "No checkpoint here is of a stock transformers type, and no recorded logits were given."
         return Check(status="skipped", detail=detail)
-    checks = sorted(checks, key=lambda check: ("failed", "passed", "skipped").index(check.status))
+    failures = sorted((check for check in checks if check.status == "failed"), key=lambda check: check.side != "source")
+    checks = failures + [check for check in checks if check.status != "failed"]
     detail = " ".join(check.detail for check in checks)
     gaps = list(dict.fromkeys(gap for check in checks for gap in check.not_exercised))
     return checks[0].model_copy(update={"detail": detail, "not_exercised": gaps})

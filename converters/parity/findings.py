@@ -1,11 +1,13 @@
 """Collecting the comparisons of one check into its entry in the report."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from blockport.converters.checkpoint import Weights
 from blockport.converters.parity.measure import Gap, within
+from blockport.converters.parity.not_finite import blame
 from blockport.converters.parity.parts import Part
 from blockport.converters.report import BlockResult, Check
 
@@ -31,8 +33,9 @@ Causes = Callable[[], tuple[list[str], list[str]]]
 
 
 class Findings:
-    def __init__(self, sides: str) -> None:
-        self._sides = sides
+    def __init__(self, sides: str, inputs: Mapping[str, Weights]) -> None:
+        """`inputs` has the tensors that are searched if a result is not finite, by a name such as "the source"."""
+        self._sides, self._inputs = sides, inputs
         self._blocks: dict[int, tuple[float, BlockResult]] = {}
         self._failure: dict[str, Any] | None = None
         self.not_exercised: list[str] = []
@@ -56,17 +59,27 @@ class Findings:
                 tolerance=tolerance,
             )
             self._blocks[place.block] = severity, result
-        if not passed:
+        if not finite:
+            self.fail_not_finite(place, when, causes)
+        elif not passed:
             problem = f"the relative error is {error:.2g}, and rounding explains up to {tolerance:.2g}"
-            self.fail(place, f"{when}{', ' * bool(when)}{problem if finite else 'a result is NaN or infinite'}", causes)
+            self.fail(place, f"{when}{', ' * bool(when)}{problem}", causes)
 
     def fail(self, place: Place, problem: str, causes: Causes | None = None) -> None:
+        self._record(place, lambda: f"{self._sides} first differ in {place}: {problem}.", causes)
+
+    def fail_not_finite(self, place: Place, when: str = "", causes: Causes | None = None) -> None:
+        """Such a result is no sign of a difference, since both sides may give it."""
+        problem = f"{self._sides} cannot be compared in {place}: {when}{', ' * bool(when)}a result is NaN or infinite."
+        self._record(place, lambda: blame(self._inputs, problem), causes)
+
+    def _record(self, place: Place, describe: Callable[[], str], causes: Causes | None) -> None:
         if place.block in self._blocks:
             severity, result = self._blocks[place.block]
             self._blocks[place.block] = severity, result.model_copy(update={"passed": False})
         if self._failure is None:
             tensors, settings = causes() if causes else ([], [])
-            detail = f"{self._sides} first differ in {place}: {problem}."
+            detail = describe()
             detail += f" Tensors that differ there: {some(tensors)}." if tensors else ""
             detail += f" Settings that differ there: {some(settings, '; ')}." if settings else ""
             where = {"first_block": place.block, "sublayer": place.sublayer}
@@ -74,7 +87,7 @@ class Findings:
 
     def compare_logits(self, error: float, tolerance: float) -> None:
         if not math.isfinite(error + tolerance):
-            self.fail(Place("logits"), "a result is NaN or infinite")
+            self.fail_not_finite(Place("logits"))
         elif not within(error, tolerance):
             self.fail(Place("logits"), f"the largest error is {error:.3g}, and rounding explains up to {tolerance:.2g}")
 

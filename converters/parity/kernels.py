@@ -49,7 +49,7 @@ class _Contest:
             {stored.name: getattr(torch, stored.name)} if stored.size < 4 else {}
         )
         self.scores = {(backend.name, dtype): _Score() for backend in self.backends for dtype in self.dtypes}
-        self.findings = Findings("A back end and the reference")
+        self.findings = Findings("A back end and the reference", {"the source": checkpoint.tensors})
         self.warm: set[tuple[str, ...]] = set()
 
     def run(self) -> Check:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from blockport.converters.checkpoint import Checkpoint
-from blockport.converters.formats.rewrite import WORDS
 from blockport.converters.parity import inputs, parts, rounding
 from blockport.converters.parity.findings import Causes, Findings, Place
 from blockport.converters.parity.measure import (
@@ -37,15 +36,9 @@ from blockport.converters.tensors.dtypes import DType
 from blockport.model.config import HeadConfig
 
 
-def check_logits(first: Checkpoint, second: Checkpoint, session: Session) -> Check:
-    for what, sizes in (
-        ("hidden size", [each.config.hidden_size for each in (first, second)]),
-        ("vocabulary size", [each.config.embeddings.vocab_size for each in (first, second)]),
-    ):
-        if sizes[0] != sizes[1]:
-            detail = f"The two differ in {what}: {sizes[0]} and {sizes[1]}."
-            return Check(status="failed", detail=detail, sublayer="embeddings", tensors=[WORDS])
-    return _Comparison(first, second, session).run()
+def check_logits(first: Checkpoint, second: Checkpoint, roles: tuple[str, str], session: Session) -> Check:
+    """The two must have passed `check_sizes`. `roles` names them, as in "the output"."""
+    return _Comparison(first, second, roles, session).run()
 
 
 class _Comparison:
@@ -54,10 +47,10 @@ class _Comparison:
     Two more streams go from end to end: the second model's own, and a twin of the first that measures rounding noise.
     """
 
-    def __init__(self, first: Checkpoint, second: Checkpoint, session: Session) -> None:
+    def __init__(self, first: Checkpoint, second: Checkpoint, roles: tuple[str, str], session: Session) -> None:
         self.sides, self.session = (first, second), session
         self.tokens = inputs.choose_tokens(self.sides, windows=False)
-        self.findings = Findings("The two")
+        self.findings = Findings("The two", {roles[0]: first.tensors, roles[1]: second.tensors})
         self.findings.not_exercised += self.tokens.not_exercised
         self.casts: set[DType] = set()
         self.tried: set[tuple[object, ...]] = set()
@@ -88,7 +81,7 @@ class _Comparison:
         detail = f"The two agree in all {len(first.config.uses())} blocks and in their logits"
         if drift:
             if drift.max_error is None:
-                self.findings.fail(Place("logits"), "after the cast, a result is NaN or infinite")
+                self.findings.fail_not_finite(Place("logits"), "after the cast")
             detail += f", but for a cast to {' and '.join(drift.dtypes)}"
         described = "; ".join([self.tokens.description, "every row of the embeddings and the head", *self.trials])
         return self.findings.conclude(f"{detail}.", tolerance=tolerance, drift=drift, inputs=described, **figures)

@@ -109,6 +109,9 @@ def judge(
     findings.compare_logits(figures["max_error"], tolerance)
     check = findings.conclude(success, tolerance=tolerance, inputs=described, **figures)
     if check.status == "passed" and 2 * left_out > len(kept) and not check.blocks:
-        detail = "Most tokens differ after a near tie between experts, so rounding cannot be told from a fault."
+        detail = (
+            "Most tokens differ after a near tie between experts, so rounding cannot be told from a fault. "
+            "Compare with logits that were recorded in float32, on other tokens."
+        )
         return check.model_copy(update={"status": "skipped", "detail": detail})
     return check

@@ -34,22 +34,26 @@ class Recording:
 def read_recording(path: Path, checkpoint: Checkpoint) -> Recording:
     tensors = read_header(path).tensors
     if not {"input_ids", "logits"} <= tensors.keys():
-        raise CheckpointError(f"{path}: expected input_ids and logits, found {', '.join(tensors) or 'nothing':.200}.")
+        raise CheckpointError(
+            f"{path}: expected input_ids and logits, found {', '.join(tensors) or 'nothing':.200}. "
+            "Save the tokens and their logits under those two names."
+        )
     stored = tensors["input_ids"]
     if len(stored.shape) != 2 or not stored.size or stored.dtype.code[0] not in "IU":
         raise CheckpointError(
             f"{path}: expected input_ids to be whole numbers of shape [batch, time], "
-            f"found {stored.dtype} of shape {list(stored.shape)}."
+            f"found {stored.dtype} of shape {list(stored.shape)}. Save the tokens as the model was given them."
         )
     ids, embeddings = to_torch(stored).long(), checkpoint.config.embeddings
     if (outside := ids[(ids < 0) | (ids >= embeddings.vocab_size)]).numel():
         raise CheckpointError(
             f"{path}: expected token ids from 0 to {embeddings.vocab_size - 1}, found {int(outside[0])}. "
-            "Was it recorded from another model?"
+            "Name a file that was recorded from this model."
         )
     if embeddings.position_embeddings.enabled and ids.size(1) > embeddings.num_position_embeddings:
         raise CheckpointError(
-            f"{path}: expected at most the model's {embeddings.num_position_embeddings} positions, found {ids.size(1)}."
+            f"{path}: expected at most the model's {embeddings.num_position_embeddings} positions, "
+            f"found {ids.size(1)}. Record a shorter sequence."
         )
     logits = []
     for name, tensor in tensors.items():
@@ -60,7 +64,8 @@ def read_recording(path: Path, checkpoint: Checkpoint) -> Recording:
         if not shaped or tensor.dtype.name not in WEIGHT_TYPES:
             raise CheckpointError(
                 f"{path}: expected {name} to be floating-point of shape [{', '.join(axes)}] for input_ids of shape "
-                f"{list(stored.shape)}, found {tensor.dtype} of shape {list(tensor.shape)}."
+                f"{list(stored.shape)}, found {tensor.dtype} of shape {list(tensor.shape)}. "
+                "Save the logits of every position, as the model returned them."
             )
         rows = tensor.reshape((tensor.node.rows, tensor.node.columns))
         if match[2]:
@@ -82,7 +87,8 @@ def _precision(logits: LazyTensor) -> torch.dtype:
 
 def check_recording(checkpoint: Checkpoint, recording: Recording, session: Session) -> Check:
     config, ids = checkpoint.config, recording.ids
-    findings = Findings("Our model and the recording")
+    recorded = {f"head {head}": logits for head, logits in recording.logits}
+    findings = Findings("Our model and the recording", {"the source": checkpoint.tensors, "the recording": recorded})
     for head, logits in recording.logits:
         if logits.shape[1] != config.embeddings.vocab_size:
             sizes = f"{config.embeddings.vocab_size} and {logits.shape[1]}"
@@ -120,7 +126,7 @@ def check_recording(checkpoint: Checkpoint, recording: Recording, session: Sessi
     described = f"The recording's {len(ids)} x {ids.size(1)} tokens"
     check = judge(findings, noisy, (chunks(*each) for each in recording.logits), f"{detail}.", described)
     stored = checkpoint.tensors[WORDS].dtype
-    if check.status == "failed" and stored.size < dtype.itemsize:
+    if check.status == "failed" and check.max_error is not None and stored.size < dtype.itemsize:
         hint = f"If the weights were cast to {stored} after the recording, compare with the uncast checkpoint instead."
         return check.model_copy(update={"detail": f"{check.detail} {hint}"})
     return check

@@ -45,14 +45,15 @@ class _Relation:
 
     def compare(self, exact: Tensor, rounded: Tensor) -> tuple[Tensor, Tensor]:
         """The values before rounding, and where they explain the rounded ones."""
+        both_nan = exact.isnan() & rounded.isnan()
         if (self.scale, self.shift) == (1, 0):
-            return exact.float(), exact.to(rounded.dtype) == rounded
+            return exact.float(), (exact.to(rounded.dtype) == rounded) | both_nan
         scaled = exact.double() * self.scale
         values = scaled + self.shift
         # A fold is computed in float32, maybe in steps, and its last digit can tip the rounding.
         slack = 2 * EPSILON * (scaled.abs() + abs(self.shift))
         low, high = ((values + sign * slack).to(rounded.dtype) for sign in (-1, 1))
-        return values.float(), (low <= rounded) & (rounded <= high)
+        return values.float(), ((low <= rounded) & (rounded <= high)) | (values == rounded) | both_nan
 
     def _rows(self, start: int, count: int) -> tuple[Tensor, Tensor]:
         return read_rows(self.exact, start, count), read_rows(self.rounded, start, count)

@@ -15,6 +15,7 @@ from blockport.converters.report import Check
 from blockport.model.kernels import Backend, get_backend
 
 _WORKING_ROOM = 1.25
+_MORE_MEMORY = "Run the check on a machine or a --device with more free memory."
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Session:
             return Check(
                 status="skipped",
                 detail=f"The {largest.kind} of block {largest.block} needs {needed / 2**30:.3g} GiB in float32, "
-                f"and {self.device} has {free / 2**30:.3g} GiB free.",
+                f"and {self.device} has {free / 2**30:.3g} GiB free. {_MORE_MEMORY}",
             )
         self.backend.declined.clear()
         try:
@@ -50,7 +51,7 @@ class Session:
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            return Check(status="skipped", detail=f"It ran out of memory on {self.device}.")
+            return Check(status="skipped", detail=f"It ran out of memory on {self.device}. {_MORE_MEMORY}")
         return result.model_copy(update={"fallbacks": sorted({*result.fallbacks, *fallbacks(self.backend)})})
 
 

@@ -31,6 +31,7 @@ from blockport.model.config.section import known
 WHOLE_MODEL_BYTES = 256 << 20
 """Up to this size in float32, transformers loads the folder as it would for a user. Past it, a layer at a time."""
 _HUB_KERNELS = "USE_HUB_KERNELS"
+_INSTALL = "Run `pip install '.[torch]'` in a clone."
 
 
 class _RefusedError(Exception):
@@ -43,30 +44,33 @@ def check_stock(checkpoint: Checkpoint, role: str, session: Session, *, must_loa
     A source need not load: each version of transformers refuses some configs that older ones wrote.
     """
     if find_spec("transformers") is None:
-        return Check(status="skipped", detail=f"transformers, which could run {role}, is not installed.")
+        return Check(status="skipped", detail=f"transformers, which could run {role}, is not installed. {_INSTALL}")
     with _own_code_only(), _quiet():
         import transformers
 
         library, folder = f"transformers {transformers.__version__}", known(checkpoint.folder)
         if (model_type := read_document(folder / "config.json").get("model_type")) not in transformers.CONFIG_MAPPING:
-            return Check(status="skipped", detail=f"{library} is too old to know {model_type}, the type of {role}.")
+            detail = f"{library} is too old to know {model_type}, the type of {role}. Upgrade transformers."
+            return Check(status="skipped", detail=detail)
         offloaded = 4 * sum(tensor.size for tensor in checkpoint.tensors.values()) > WHOLE_MODEL_BYTES
         # transformers opens files by their paths, which a remote one does not have.
         offloaded = offloaded or any(SourceFile.at(path).remote for path in folder.iterdir() if path.is_file())
         try:
             model, loading = _load(checkpoint, offloaded)
         except _RefusedError as error:
-            return Check(status="failed" if must_load else "skipped", detail=f"{library} cannot load {role}: {error}")
+            detail = f"{library} cannot load {role}: {error}"
+            return Check(status="failed" if must_load else "skipped", detail=detail)
         try:
             if problems := {kind: sorted(map(str, items)) for kind, items in loading.items() if items}:
                 found = "; ".join(f"{kind.replace('_', ' ')}: {some(items)}" for kind, items in problems.items())
                 names = [name for items in problems.values() for name in items]
                 return Check(status="failed", detail=f"{library} loads {role} with {found}.", tensors=names)
             success = f"{library} computes the same for {role}, as {model_type}{', a layer at a time' * offloaded}."
-            check = _Comparison(checkpoint, model, session, f"For {role}, our model and {library}").run(success)
+            findings = Findings(f"For {role}, our model and {library}", {role: checkpoint.tensors})
+            check = _Comparison(checkpoint, model, session, findings).run(success)
         except _RefusedError as error:
             return Check(status="failed", detail=f"{library} cannot run {role}: {error}")
-    if check.status == "failed" and transformers.__version__.startswith("4."):
+    if check.status == "failed" and check.max_error is not None and transformers.__version__.startswith("4."):
         advice = "Version 4 computes a few models differently from version 5, which is the reference. Try with that."
         return check.model_copy(update={"detail": f"{check.detail} {advice}"})
     return check
@@ -106,7 +110,8 @@ def _their_code(ours: Callable[[], bool] = lambda: False) -> Iterator[None]:
     except Exception as error:  # transformers raises any type for a checkpoint that it dislikes.
         if ours() or is_out_of_memory(error) or isinstance(error, UnavailableError):
             raise
-        raise _RefusedError(f"{type(error).__name__}: {' '.join(str(error).split()):.300}") from None
+        reason = f"{type(error).__name__}: {' '.join(str(error).split()):.300}".rstrip(".")
+        raise _RefusedError(f"{reason}. Try another version of transformers.") from None
 
 
 def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]:
@@ -134,9 +139,9 @@ def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]
 class _Comparison:
     """transformers runs freely. After each of its layers, ours runs on the same input and on our own stream."""
 
-    def __init__(self, checkpoint: Checkpoint, model: Any, session: Session, sides: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: Any, session: Session, findings: Findings) -> None:
         self.checkpoint, self.model, self.session = checkpoint, model, session
-        self.findings = Findings(sides)
+        self.findings = findings
         self.tokens = inputs.choose_tokens([checkpoint], windows=True)
         self.ids = self.tokens.ids.to(session.device)
         self.stream = self._start(embed(parts.embeddings(checkpoint), self.ids, session.device))

@@ -47,7 +47,8 @@ def load_tokenizer(folder: Path) -> Any:
         )
     except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
         raise CheckpointError(
-            f"{folder}: its tokenizer cannot be loaded: {' '.join(str(error).split()):.300}"
+            f"{folder}: its tokenizer cannot be loaded: {' '.join(str(error).split()).rstrip('.'):.300}. "
+            "Copy its files again, or name another folder with --tokenizer."
         ) from None
 
 
@@ -73,7 +74,9 @@ class TextModel:
         """The new text, in pieces. Bad arguments are refused here, before the first one is asked for."""
         if chat:
             if not self.tokenizer.chat_template:
-                raise UsageError("The tokenizer has no chat template.")
+                raise UsageError(
+                    "The tokenizer has no chat template. Leave out --chat, or name another with --tokenizer."
+                )
             turn = [{"role": "user", "content": prompt}]
             prompt = self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
         tokens: list[int] = self.tokenizer(prompt, add_special_tokens=not chat)["input_ids"]
