@@ -5,6 +5,7 @@ from functools import partial
 from sqlalchemy.orm import Session
 
 from blockport.converters.formats import registry
+from blockport.converters.report import ParityReport
 from blockport.errors import UsageError, require_torch
 from blockport.service.access.caller import Caller
 from blockport.service.jobs.conversion import digest, readable
@@ -15,11 +16,12 @@ from blockport.service.jobs.run import Publish, Run
 from blockport.service.jobs.schemas import ParityResult
 from blockport.service.zoo.catalogue import Zoo, find_revision
 from blockport.service.zoo.names import parse_reference
-from blockport.service.zoo.publishing import attach_report
+from blockport.service.zoo.schemas import Parity
+from blockport.service.zoo.tables import ReportRow
 
 
 def plan_parity_check(zoo: Zoo, caller: Caller, request: ParityRequest) -> Submission:
-    """It takes `write` rights to the source, since the verdict becomes the revision's `parity`."""
+    """It takes `write` rights to the source, since the verdict may become the revision's `parity`."""
     owner = parse_reference(request.source)[0].owner
     caller.require("write", owner)
     source = readable(zoo, caller, request.source)
@@ -62,7 +64,26 @@ def run_parity_job(run: Run) -> Publish:
 
     def publish(session: Session) -> ParityResult:
         row = find_revision(session, *parse_reference(request.source), lock=True)
-        attach_report(row, "parity", report)
+        row.reports.append(ReportRow(kind="parity", report=report.model_dump(mode="json")))
+        row.parity = _verdict(report, row.source) or row.parity
         return ParityResult(model=row.model.id, revision=row.id, report=report)
 
     return publish
+
+
+def _verdict(report: ParityReport, converted_from: str | None) -> Parity | None:
+    """Return what the report shows about a revision against its own source or against other code, if anything.
+
+    transformers runs beside every other check of a stock type. It can then fail the revision, but not pass it.
+    """
+    tensors, logits, independent = report.checks["tensors"], report.checks["logits"], report.checks["independent"]
+    against_source = report.other is not None and report.other.path == converted_from
+    against_code = report.reference is not None or (report.other is None and "kernels" not in report.checks)
+    if any(check.status == "failed" and check.side == "source" for check in (tensors, independent)):
+        return "failed"
+    asked = [logits] * against_source + [independent] * against_code
+    if against_source and "failed" in (tensors.status, logits.status):
+        return "failed"
+    if asked and all(check.status == "passed" for check in asked) and independent.status != "failed":
+        return "passed"
+    return None

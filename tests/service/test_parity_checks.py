@@ -2,15 +2,22 @@
 
 import datetime
 import json
+import re
+import sqlite3
+import tarfile
+from contextlib import closing
 
 import pytest
 import torch
 from safetensors.numpy import load_file, save
-from sqlalchemy import update
+from sqlalchemy import select, update
 
+import blockport
 from blockport.service.presence import Presence, ProcessRow, is_served
 from blockport.service.storage.embedded import open_data_dir
-from support import EXAMPLE_LOGITS
+from blockport.service.zoo.catalogue import describe_revision
+from blockport.service.zoo.tables import RevisionRow
+from support import EXAMPLE_LOGITS, ROOT
 
 WITH_A_FALSE_GPU = (
     "import runpy, blockport.service.jobs.devices as devices; devices.has_cuda = lambda _: True; "
@@ -47,6 +54,79 @@ def test_the_report_is_stored_and_decides_the_revisions_parity(server, owner, ex
     revision = server.http.get(url.replace("old", "new")).json()
     assert (revision["parity"], [each["kind"] for each in revision["reports"]]) == ("failed", ["conversion", "parity"])
     assert revision["reports"][1]["report"] == job["result"]["report"]
+
+
+def upload_llama(server, model, folder, seed):
+    """Upload a small model of a stock type, with a recording that it does not match."""
+    norm = {"normalization": {"type": "rms_norm"}}
+    mixer = {"type": "attention", "heads": 2, "rotary": {"type": "default"}}
+    block = {"mixer": mixer, "mlp": {"intermediate_size": 16, "gated": True}, **norm}
+    config = {"hidden_size": 16, "embeddings": {"vocab_size": 300}, "blocks": {"a": block}, "head": norm}
+    blockport.init(config | {"add_linear_biases": False}, folder / "native", seed=seed)
+    blockport.convert(folder / "native", folder / "hf", to="hf:llama")
+    wrong = {"input_ids": torch.zeros(1, 4).long().numpy(), "logits": torch.linspace(5, 9, 1200).view(1, 4, -1).numpy()}
+    files = [(path.name, path.read_bytes()) for path in (folder / "hf").iterdir()]
+    assert server.upload(model, [*files, ("checks/wrong.safetensors", save(wrong))]).status_code == 201
+    return model
+
+
+def test_only_its_source_or_other_code_decides_a_revisions_parity(server, owner, tmp_path):
+    old, unrelated = (upload_llama(server, f"{owner}/m{seed}", tmp_path / str(seed), seed) for seed in (1, 2))
+    new = f"{owner}/new"
+    server.finished(server.convert(old, new, to="hf").json()["id"])
+    steps = [
+        ({"kernels": True}, "unverified"),
+        ({"other": new}, "unverified"),
+        ({"other": old}, "passed"),
+        ({"other": unrelated}, "passed"),
+        ({"other": old, "reference": f"{old}:checks/wrong.safetensors"}, "failed"),
+        ({"kernels": True}, "failed"),
+        ({"other": new}, "failed"),
+        ({}, "passed"),
+    ]
+    for count, (body, parity) in enumerate(steps, 2):
+        server.finished(check(server, source=new, **body).json()["id"])
+        revision = server.http.get(f"/v1/models/{new}/revisions/main").json()
+        assert (revision["parity"], len(revision["reports"])) == (parity, count), body
+
+    server.finished(check(server, source=old, other=new).json()["id"])
+    assert server.http.get(f"/v1/models/{old}/revisions/main").json()["parity"] == "unverified"
+
+
+def test_the_verdicts_that_schema_0002_stored_are_corrected(tmp_path):
+    """The database's own release wrote it. Each model is named for the checks that were run on it."""
+    with tarfile.open(ROOT / "tests" / "frozen" / "verdicts-0002.tar.xz") as tar:
+        tar.extractall(tmp_path, filter="data")
+    with closing(sqlite3.connect(tmp_path / "blockport.db")) as connection:
+        query = "SELECT models.id, parity FROM revisions JOIN models ON models.serial = model_serial"
+        before = dict(connection.execute(query))
+    with open_data_dir(tmp_path) as data, data.database.read() as session:
+        after = {row.model.id: describe_revision(row) for row in session.scalars(select(RevisionRow))}
+    assert {name.removeprefix("team/"): (before[name], each.parity) for name, each in after.items()} == {
+        "old": ("unverified", "unverified"),
+        "unrelated": ("unverified", "unverified"),
+        "converted": ("passed", "passed"),
+        "converted-logits-skipped": ("passed", "unverified"),
+        "converted-then-unrelated": ("failed", "passed"),
+        "source": ("passed", "passed"),
+        "transformers": ("passed", "passed"),
+        "kernels": ("passed", "unverified"),
+        "itself": ("passed", "unverified"),
+        "recording-then-kernels": ("passed", "failed"),
+        "recording-with-unrelated": ("failed", "failed"),
+    }
+    assert not after["team/converted-logits-skipped"].reports[0].report.verified
+
+
+def test_the_page_of_a_cast_shows_the_figures_of_the_cast_model(server, owner, tmp_path):
+    old = upload_llama(server, f"{owner}/old", tmp_path, 1)
+    job = server.finished(server.convert(old, f"{owner}/new", to="hf", dtype="bfloat16", verify=True).json()["id"])
+    drift = job["result"]["report"]["checks"]["logits"]["drift"]
+    assert drift["top1_agreement"] < 1
+    for url in (f"/jobs/{job['id']}/report", f"/models/{owner}/new/report"):
+        page = server.http.get(url).text
+        assert re.findall(r"([\d.]+%) of positions", page) == [f"{drift['top1_agreement']:.2%}"]
+        assert "Verified: the logits agree, but for a cast to bfloat16" in page
 
 
 def test_refusals(server, owner, refusal):
