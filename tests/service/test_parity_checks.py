@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save
 from sqlalchemy import select, update
 
 import blockport
+from blockport.service.jobs import parity
 from blockport.service.presence import Presence, ProcessRow, is_served
 from blockport.service.storage.embedded import open_data_dir
 from blockport.service.zoo.catalogue import describe_revision
@@ -56,16 +57,19 @@ def test_the_report_is_stored_and_decides_the_revisions_parity(server, owner, ex
     assert revision["reports"][1]["report"] == job["result"]["report"]
 
 
-def upload_llama(server, model, folder, seed):
-    """Upload a small model of a stock type, with a recording that it does not match."""
+def make_llama(folder, seed):
     norm = {"normalization": {"type": "rms_norm"}}
     mixer = {"type": "attention", "heads": 2, "rotary": {"type": "default"}}
     block = {"mixer": mixer, "mlp": {"intermediate_size": 16, "gated": True}, **norm}
     config = {"hidden_size": 16, "embeddings": {"vocab_size": 300}, "blocks": {"a": block}, "head": norm}
-    blockport.init(config | {"add_linear_biases": False}, folder / "native", seed=seed)
-    blockport.convert(folder / "native", folder / "hf", to="hf:llama")
+    blockport.init(config | {"add_linear_biases": False}, folder, seed=seed)
+    return folder
+
+
+def upload_llama(server, model, folder, seed):
+    """Upload a small model, with a recording that it does not match."""
     wrong = {"input_ids": torch.zeros(1, 4).long().numpy(), "logits": torch.linspace(5, 9, 1200).view(1, 4, -1).numpy()}
-    files = [(path.name, path.read_bytes()) for path in (folder / "hf").iterdir()]
+    files = [(path.name, path.read_bytes()) for path in make_llama(folder, seed).iterdir()]
     assert server.upload(model, [*files, ("checks/wrong.safetensors", save(wrong))]).status_code == 201
     return model
 
@@ -73,24 +77,29 @@ def upload_llama(server, model, folder, seed):
 def test_only_its_source_or_other_code_decides_a_revisions_parity(server, owner, tmp_path):
     old, unrelated = (upload_llama(server, f"{owner}/m{seed}", tmp_path / str(seed), seed) for seed in (1, 2))
     new = f"{owner}/new"
-    server.finished(server.convert(old, new, to="hf").json()["id"])
+    server.finished(server.convert(old, new).json()["id"])
     steps = [
-        ({"kernels": True}, "unverified"),
         ({"other": new}, "unverified"),
         ({"other": old}, "passed"),
         ({"other": unrelated}, "passed"),
         ({"other": old, "reference": f"{old}:checks/wrong.safetensors"}, "failed"),
         ({"kernels": True}, "failed"),
         ({"other": new}, "failed"),
-        ({}, "passed"),
     ]
-    for count, (body, parity) in enumerate(steps, 2):
+    for count, (body, verdict) in enumerate(steps, 2):
         server.finished(check(server, source=new, **body).json()["id"])
         revision = server.http.get(f"/v1/models/{new}/revisions/main").json()
-        assert (revision["parity"], len(revision["reports"])) == (parity, count), body
+        assert (revision["parity"], len(revision["reports"])) == (verdict, count), body
 
     server.finished(check(server, source=old, other=new).json()["id"])
     assert server.http.get(f"/v1/models/{old}/revisions/main").json()["parity"] == "unverified"
+
+
+def test_transformers_passes_a_revision_only_when_it_is_what_was_asked_for(tmp_path):
+    blockport.convert(make_llama(tmp_path / "old", 1), stock := tmp_path / "new", to="hf:llama")
+    reports = [blockport.verify(stock), blockport.verify(stock, stock), blockport.verify(stock, kernels=True)]
+    assert {report.checks["independent"].status for report in reports} == {"passed"}
+    assert [parity._verdict(report, None) for report in reports] == ["passed", None, None]
 
 
 def test_the_verdicts_that_schema_0002_stored_are_corrected(tmp_path):
@@ -119,8 +128,8 @@ def test_the_verdicts_that_schema_0002_stored_are_corrected(tmp_path):
 
 
 def test_the_page_of_a_cast_shows_the_figures_of_the_cast_model(server, owner, tmp_path):
-    old = upload_llama(server, f"{owner}/old", tmp_path, 1)
-    job = server.finished(server.convert(old, f"{owner}/new", to="hf", dtype="bfloat16", verify=True).json()["id"])
+    old = upload_llama(server, f"{owner}/old", tmp_path / "old", 1)
+    job = server.finished(server.convert(old, f"{owner}/new", dtype="bfloat16", verify=True).json()["id"])
     drift = job["result"]["report"]["checks"]["logits"]["drift"]
     assert drift["top1_agreement"] < 1
     for url in (f"/jobs/{job['id']}/report", f"/models/{owner}/new/report"):
