@@ -128,7 +128,11 @@ def test_the_verdicts_that_schema_0002_stored_are_corrected(tmp_path):
 
 
 def test_the_page_of_a_cast_shows_the_figures_of_the_cast_model(server, owner, tmp_path):
-    old = upload_llama(server, f"{owner}/old", tmp_path / "old", 1)
+    model = blockport.load(make_llama(tmp_path / "fresh", 1))
+    rows = model.state_dict()["head.output_weights"]
+    rows.mul_(0.02).add_(0.02)  # The tokens are then so nearly tied that rounding reorders them.
+    blockport.save(model, tmp_path / "old")
+    old = server.upload_folder(f"{owner}/old", tmp_path / "old")["model"]
     job = server.finished(server.convert(old, f"{owner}/new", dtype="bfloat16", verify=True).json()["id"])
     drift = job["result"]["report"]["checks"]["logits"]["drift"]
     assert drift["top1_agreement"] < 1
