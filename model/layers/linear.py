@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -15,11 +15,12 @@ class Linear(nn.Module):
         self.weight = weight  # [out, in], or [expert, out, in] for a stack, which only the experts kernel applies
         self.bias = bias
 
-    __call__: Callable[[Tensor], Tensor]
-
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         return F.linear(cast(x, weight.dtype), weight, None if bias is None else cast(bias, weight.dtype))
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def extra_repr(self) -> str:
         return f"{list(self.weight.shape)}, bias={self.bias is not None}"

@@ -1,5 +1,6 @@
 """This is the gated delta net of Yang, Kautz and Hatamizadeh (2024)."""
 
+import torch
 from torch import Tensor
 
 from blockport.model.config.delta import GatedDeltaNetConfig
@@ -21,7 +22,7 @@ class GatedDeltaNet(DeltaRuleMixer):
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         config = self.config
-        qkv, z = self.in_proj_qkvz(hidden).split([sum(self.widths), config.values], -1)
+        qkv, z = torch.split(self.in_proj_qkvz(hidden), [sum(self.widths), config.values], -1)
         b, a = self.in_proj_ba(hidden).chunk(2, -1)
         q, k, v = self.convolution(qkv, context).split(self.widths, -1)
         repeats = config.value_heads // config.key_heads

@@ -1,5 +1,6 @@
 """This is Mamba 1 (Gu and Dao, 2023), with Jamba's optional norms on the step size, B and C."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -31,7 +32,7 @@ class Mamba(nn.Module):
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         x, z = self.convolution(self.in_proj["x"](hidden), context), self.in_proj["z"](hidden)
-        r, B, C = self.x_proj(x).split(self.widths, -1)
+        r, B, C = torch.split(self.x_proj(x), self.widths, -1)
         dt = self.step_size(F.softplus(widen(self.dt_proj(normalize(self.dt_norm, r)))))
         B, C = normalize(self.b_norm, B)[:, :, None], normalize(self.c_norm, C)[:, :, None]
         y, state = context.kernels.selective_scan(x, dt, -widen(self.A_log).exp(), B, C, context.recall(self))
