@@ -40,8 +40,8 @@ def check(
         if result.strays:
             print("The database does not know these stored files:", *(f"  {each}" for each in result.strays), sep="\n")
             print(
-                "A running server soon removes what a crash has left. Delete any that stay, unless the database was "
-                "restored from an older backup: then restore a newer one."
+                "The server removes what a crash has left once it runs again. Delete any that stay, unless the "
+                "database was restored from an older backup: then restore a newer one."
             )
     if result.damaged:
         raise typer.Exit(EXIT_FAILED)

@@ -25,6 +25,8 @@ from blockport.service.zoo.tables import BlobRow
 
 DATABASE_FILE = "blockport.db"
 BLOBS_FOLDER = "blobs"
+# A transaction that failed may be tried again, and then needs the files that it has moved already.
+_RETRY_SECONDS = 3600
 _ELSEWHERE = "Correct that, or use another --data-dir."
 
 
@@ -45,8 +47,11 @@ class DataDir(Storage):
         self.tidy()
 
     def tidy(self) -> None:
+        self.settle(_RETRY_SECONDS)
+
+    def settle(self, grace_seconds: float | None = None) -> None:
         """Remove the journal's files that have no row."""
-        for batch in batches(self.journal.hashes()):
+        for batch in batches(self.journal.hashes(grace_seconds)):
             # The write lock keeps out anyone who is storing the same content. The space is freed after it.
             with self.workspace() as trash, self.database.write() as session:
                 kept = set(session.scalars(select(BlobRow.sha256).where(BlobRow.sha256.in_(batch))))
@@ -138,5 +143,5 @@ def _open(root: Path, stack: ExitStack) -> DataDir:
     sync(root)
     presence = Presence(database, alone=True)
     data = DataDir(database, FileBlobs(blobs), FileParts(uploads), scratch, presence, Journal(journal))
-    data.tidy()
+    data.settle()
     return data

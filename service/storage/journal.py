@@ -5,7 +5,9 @@ a rollback in between leaves a file without a row, and an entry here, by which i
 removed, since a database restored from a backup would make every newer blob look like a leftover.
 """
 
+import time
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -31,8 +33,14 @@ class Journal:
     def is_leaving(self, sha256: str) -> bool:
         return self._entry(sha256, "out").exists()
 
-    def hashes(self) -> set[str]:
-        return {path.stem for direction in _DIRECTIONS for path in self.root.glob(f"*.{direction}")}
+    def hashes(self, grace_seconds: float | None) -> set[str]:
+        """List the blobs that are leaving, and those that began to arrive before the grace period."""
+        found = {path.stem for path in self.root.glob("*.out")}
+        for path in self.root.glob("*.in"):
+            with suppress(FileNotFoundError):
+                if grace_seconds is None or path.stat().st_mtime < time.time() - grace_seconds:
+                    found.add(path.stem)
+        return found
 
     def forget(self, sha256: str) -> None:
         for direction in _DIRECTIONS:

@@ -8,6 +8,9 @@ import httpx
 import psutil
 import pytest
 
+from blockport.service.storage.embedded import open_data_dir
+from blockport.service.zoo import retention
+
 # The garbage collector is off, so that only what the server itself lets go of is freed.
 UNCOLLECTED = "import gc; gc.disable(); import runpy; runpy.run_module('blockport', run_name='__main__')"
 KILLED_BEFORE_COMMIT = """
@@ -118,3 +121,17 @@ def test_a_file_that_no_crash_left_is_reported_and_kept(server, owner):
 
     assert check(server).get("strays") == [str(place)]
     server.backing.store.client.delete(f"{server.zoo_name}/{place}/000000") if server.backing else place.unlink()
+
+
+def test_a_transaction_that_failed_can_be_tried_again_after_tidying(tmp_path):
+    with open_data_dir(tmp_path) as data, data.staging() as workspace:
+        blob = workspace.stage([b"weights"])
+        with data.database.write() as session:
+            retention.store(session, data, [blob])
+            session.rollback()
+
+        data.tidy()
+
+        with data.database.write() as session:
+            stored = retention.store(session, data, [blob])[blob.sha256]
+        assert list(data.blobs.read(stored, 0, stored.size)) == [b"weights"]
