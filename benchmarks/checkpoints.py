@@ -8,14 +8,14 @@ from typing import Any
 import yaml
 
 import blockport
+from blockport.converters.containers.safetensors import encode_header
 from blockport.converters.formats import registry
 from blockport.converters.formats.fast_llm.distributed.layout import Parallelism, make_layout
 from blockport.converters.formats.fast_llm.distributed.revisions import Revision, Rules
-from blockport.converters.formats.fast_llm.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Clues
 from blockport.converters.formats.fast_llm.writer import header_copy
 from blockport.converters.tensors.dtypes import BFLOAT16, FLOAT32
 from blockport.converters.tensors.lazy import LazyTensor
-from blockport.converters.tensors.safetensors import encode_header
 from blockport.converters.tensors.stream import write_files
 from blockport.model.config.initialization import NormalInitialization
 

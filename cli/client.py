@@ -9,7 +9,7 @@ from urllib.parse import quote
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from blockport.converters.options import Progress
+from blockport.converters.core.options import Progress
 from blockport.errors import BlockportError, UsageError
 from blockport.service.jobs.requests import ConversionRequest
 from blockport.service.jobs.schemas import UNFINISHED, Job

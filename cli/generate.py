@@ -24,11 +24,11 @@ def generate(
 ) -> None:
     """Continue a text, using the checkpoint's tokenizer."""
     require_torch("Generating")
-    from blockport.converters.tensors.safetensors import is_text
+    from blockport.converters.containers.safetensors import is_text
 
     if not is_text(prompt):
         raise UsageError("The prompt has bytes that are not Unicode. Retype it, or set the terminal to UTF-8.")
-    from blockport.converters.parity.text import TextModel
+    from blockport.converters.runtime.text import TextModel
 
     model = TextModel.open(source, tokenizer=tokenizer, device=device, dtype=dtype, code_date=code_date)
     pieces = model.stream(

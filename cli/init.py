@@ -5,7 +5,7 @@ import typer
 import blockport
 from blockport.cli import options, render
 from blockport.cli.progress import progress_bars
-from blockport.converters import display
+from blockport.converters.core import display
 
 
 def init(

@@ -9,7 +9,7 @@ import typer
 
 from blockport.cli import options, render
 from blockport.cli.progress import progress_bars
-from blockport.converters import display
+from blockport.converters.core import display
 
 
 def pull(

@@ -9,7 +9,7 @@ import typer
 
 from blockport.cli import options, render
 from blockport.cli.progress import progress_bars
-from blockport.converters import display
+from blockport.converters.core import display
 
 
 def push(
@@ -27,7 +27,7 @@ def push(
     """Upload a checkpoint to a server. Run it again to resume."""
     from blockport.cli import transfer
     from blockport.cli.client import Client
-    from blockport.converters.options import ReadOptions
+    from blockport.converters.core.options import ReadOptions
     from blockport.service.zoo.names import ModelName
 
     name, date = ModelName.parse(model), ReadOptions.parse(code_date=code_date).code_date

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from blockport.cli.client import Client, RemoteError, TransferError
 from blockport.cli.transfer import pull, push
-from blockport.converters.batch.run import Runner
-from blockport.converters.batch.task import Task, left_behind, own_files
-from blockport.converters.options import Progress
-from blockport.converters.publish import check_destination, staged
-from blockport.converters.report import REPORT_FILE, BatchItem, ConversionReport
+from blockport.converters.core.options import Progress
+from blockport.converters.core.report import REPORT_FILE, BatchItem, ConversionReport
+from blockport.converters.io.publish import check_destination, staged
+from blockport.converters.operations.batch.run import Runner
+from blockport.converters.operations.batch.task import Task, left_behind, own_files
 from blockport.errors import BlockportError
 from blockport.service.jobs.requests import ConversionRequest
 from blockport.service.jobs.schemas import ConversionResult

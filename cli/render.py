@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from blockport.converters.display import setting, size
+from blockport.converters.core.display import setting, size
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from blockport.converters.report import (
+    from blockport.converters.core.report import (
         BatchItem,
         BatchReport,
         Check,

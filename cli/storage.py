@@ -7,7 +7,7 @@ import typer
 
 from blockport.cli.options import EXIT_FAILED, DataDir
 from blockport.cli.progress import progress_bars
-from blockport.converters import display
+from blockport.converters.core import display
 from blockport.errors import UsageError
 
 storage = typer.Typer(

@@ -14,8 +14,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from blockport.cli.client import Client, RemoteError, TransferError
-from blockport.converters.disk import EagerWriter, sync
-from blockport.converters.options import Progress
+from blockport.converters.core.options import Progress
+from blockport.converters.io.disk import EagerWriter, sync
 from blockport.errors import CheckpointError, OutputError, UsageError
 from blockport.service.storage.blobs import BLOCK_SIZE, gather
 from blockport.service.zoo.names import CARD, REVISION_ID, ModelName, clean_path

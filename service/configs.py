@@ -6,10 +6,10 @@ import anyio
 from fastapi import APIRouter, Query, Request
 from pydantic import ConfigDict, Field, JsonValue, ValidationError
 
-from blockport.converters.documents import decode_text, dump_json, parse_document
-from blockport.converters.migration.migrate import migrate_text
-from blockport.converters.options import MigrateOptions
-from blockport.converters.report import MigrationReport
+from blockport.converters.core.options import MigrateOptions
+from blockport.converters.core.report import MigrationReport
+from blockport.converters.io.documents import decode_text, dump_json, parse_document
+from blockport.converters.operations.migration.migrate import migrate_text
 from blockport.errors import BlockportError, ConfigError, UsageError
 from blockport.service.limits import Limits
 from blockport.service.problems import declared

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ByteSize, Field
 
-from blockport.converters.documents import MAX_DEPTH, MAX_DOCUMENT_BYTES, read_document
-from blockport.converters.tensors.safetensors import MAX_HEADER_BYTES
-from blockport.converters.tensors.source import SourceFile
+from blockport.converters.containers.safetensors import MAX_HEADER_BYTES
+from blockport.converters.io.documents import MAX_DEPTH, MAX_DOCUMENT_BYTES, read_document
+from blockport.converters.io.files import SourceFile
 from blockport.errors import ConfigError
 from blockport.service.errors import QueueFullError, TooLargeError
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from blockport import errors
-from blockport.converters.report import ConversionReport
+from blockport.converters.core.report import ConversionReport
 from blockport.service import errors as refusals
 
 MEDIA_TYPE = "application/problem+json"

@@ -12,11 +12,11 @@ from typing import TypeVar
 
 from pydantic import BaseModel, JsonValue
 
-from blockport.converters.formats.folder import is_weight_file
-from blockport.converters.inspection import inspect
-from blockport.converters.options import ConvertOptions
-from blockport.converters.report import Inspection
-from blockport.converters.tensors.remote import Identity, Remote, make_stand_in, mount, unmount
+from blockport.converters.containers.folder import is_weight_file
+from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.report import Inspection
+from blockport.converters.io.remote import Identity, Remote, make_stand_in, mount, unmount
+from blockport.converters.operations.inspection import inspect
 from blockport.errors import AmbiguousCheckpointError, BlockportError, VerificationError
 from blockport.service.storage.blobs import BLOCK_SIZE, Blob, BlobStore, Blocks, StagedBlob
 

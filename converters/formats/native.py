@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from blockport.converters.checkpoint import Checkpoint, Files, Output, Weights
-from blockport.converters.documents import dump_json, read_document
-from blockport.converters.draft import Draft, Ledger
-from blockport.converters.formats.folder import arrange_hub_layout, main_dtype, read_hub_layout, side_files
+from blockport.converters.containers.folder import arrange_hub_layout, main_dtype, read_hub_layout, side_files
+from blockport.converters.core.checkpoint import Checkpoint, Files, Output, Weights
+from blockport.converters.core.draft import Draft, Ledger
+from blockport.converters.core.report import Origin
+from blockport.converters.core.settings import trace_native
+from blockport.converters.core.table import require_tensors
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, CONTEXT_KEY, TOKEN_KEYS
-from blockport.converters.formats.settings import trace_native
-from blockport.converters.formats.table import require_tensors
-from blockport.converters.report import Origin
+from blockport.converters.io.documents import dump_json, read_document
 from blockport.errors import CheckpointError, ConfigError
 from blockport.model.config import ModelConfig
 from blockport.model.config.base import InvalidConfigError

@@ -8,18 +8,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from blockport.converters import hub
-from blockport.converters.checkpoint import Checkpoint, Output, UnfitError
-from blockport.converters.documents import read_document
+from blockport.converters.containers.folder import some
+from blockport.converters.containers.foreign import is_optimizer_state, why_unreadable
+from blockport.converters.core.checkpoint import Checkpoint, Output, UnfitError
+from blockport.converters.core.options import TARGETS
+from blockport.converters.core.report import TargetFit
 from blockport.converters.formats import native
 from blockport.converters.formats.fast_llm import reader as fast_llm_reader
 from blockport.converters.formats.fast_llm import writer as fast_llm_writer
-from blockport.converters.formats.fast_llm.write_config import DIALECTS, write_config
-from blockport.converters.formats.folder import some
-from blockport.converters.formats.foreign import is_optimizer_state, why_unreadable
-from blockport.converters.options import TARGETS
-from blockport.converters.report import TargetFit
-from blockport.converters.tensors.source import SourceFile, unreadable
+from blockport.converters.formats.fast_llm.config_writing.write_config import DIALECTS, write_config
+from blockport.converters.io import hub
+from blockport.converters.io.documents import read_document
+from blockport.converters.io.files import SourceFile, unreadable
 from blockport.errors import BlockportError, CheckpointError, UnsupportedTargetError
 
 if TYPE_CHECKING:

@@ -3,18 +3,18 @@
 from functools import partial
 from pathlib import Path
 
-from blockport.converters.checkpoint import Checkpoint
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.options import ConvertOptions, Progress
+from blockport.converters.core.report import Check, CheckName
 from blockport.converters.formats import registry
-from blockport.converters.options import ConvertOptions, Progress
-from blockport.converters.parity import parts
-from blockport.converters.parity.configs import check_configs, check_sizes
+from blockport.converters.parity.comparison.configs import check_configs, check_sizes
+from blockport.converters.parity.execution import parts
+from blockport.converters.parity.execution.session import Session
 from blockport.converters.parity.kernels import check_kernels
 from blockport.converters.parity.logits import check_logits
 from blockport.converters.parity.recorded import check_recording, read_recording
-from blockport.converters.parity.session import Session
 from blockport.converters.parity.stock import check_stock
-from blockport.converters.parity.weights import find_device
-from blockport.converters.report import Check, CheckName
+from blockport.converters.runtime.weights import find_device
 from blockport.errors import CheckpointError, ConfigError
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from blockport.converters.checkpoint import Checkpoint
-from blockport.converters.parity import inputs, parts
-from blockport.converters.parity.findings import Findings, Place
-from blockport.converters.parity.measure import HALF_PRECISION_MARGIN, OTHER_CODE_MARGIN, Gap, jitter, within
-from blockport.converters.parity.parts import Sublayer
-from blockport.converters.parity.running import Outcome, Residual, Runner, context_for, embed
-from blockport.converters.parity.session import Session, fallbacks
-from blockport.converters.report import BackendResult, Check
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.report import BackendResult, Check
+from blockport.converters.parity.comparison.findings import Findings, Place
+from blockport.converters.parity.comparison.measure import HALF_PRECISION_MARGIN, OTHER_CODE_MARGIN, Gap, jitter, within
+from blockport.converters.parity.execution import inputs, parts
+from blockport.converters.parity.execution.parts import Sublayer
+from blockport.converters.parity.execution.running import Outcome, Residual, Runner, context_for, embed
+from blockport.converters.parity.execution.session import Session, fallbacks
 from blockport.model.cache import State
 from blockport.model.context import Context
 from blockport.model.kernels import Backend, available_backends, backend_names, get_backend

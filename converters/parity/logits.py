@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from blockport.converters.checkpoint import Checkpoint
-from blockport.converters.parity import inputs, parts, rounding
-from blockport.converters.parity.findings import Causes, Findings, Place
-from blockport.converters.parity.measure import (
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.report import Check, Drift
+from blockport.converters.parity.comparison import rounding
+from blockport.converters.parity.comparison.findings import Causes, Findings, Place
+from blockport.converters.parity.comparison.measure import (
     BLOCK_MARGIN,
     END_TO_END_MARGIN,
     EPSILON,
@@ -17,9 +18,11 @@ from blockport.converters.parity.measure import (
     jitter,
     summarize,
 )
-from blockport.converters.parity.parts import C, Part, Sublayer
-from blockport.converters.parity.passes import final_states
-from blockport.converters.parity.running import (
+from blockport.converters.parity.comparison.passes import final_states
+from blockport.converters.parity.comparison.thresholds import differing_thresholds
+from blockport.converters.parity.execution import inputs, parts
+from blockport.converters.parity.execution.parts import C, Part, Sublayer
+from blockport.converters.parity.execution.running import (
     CHUNK_VALUES,
     Outcome,
     Residual,
@@ -28,10 +31,8 @@ from blockport.converters.parity.running import (
     embed,
     logit_chunks,
 )
-from blockport.converters.parity.session import Session
-from blockport.converters.parity.thresholds import differing_thresholds
-from blockport.converters.parity.weights import read_rows, row_ranges
-from blockport.converters.report import Check, Drift
+from blockport.converters.parity.execution.session import Session
+from blockport.converters.runtime.weights import read_rows, row_ranges
 from blockport.converters.tensors.dtypes import DType
 from blockport.model.config import HeadConfig
 

@@ -8,19 +8,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from blockport.converters.checkpoint import Checkpoint
-from blockport.converters.formats.rewrite import WORDS
-from blockport.converters.parity import inputs, parts
-from blockport.converters.parity.findings import Findings, Place
-from blockport.converters.parity.passes import NoisyPass, judge, unexercised
-from blockport.converters.parity.running import CHUNK_VALUES, embed, logit_chunks
-from blockport.converters.parity.session import Session
-from blockport.converters.parity.weights import read_rows, row_ranges, to_torch
-from blockport.converters.report import Check
+from blockport.converters.containers.safetensors import read_header
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.report import Check
+from blockport.converters.parity.comparison.findings import Findings, Place
+from blockport.converters.parity.comparison.passes import NoisyPass, judge, unexercised
+from blockport.converters.parity.execution import inputs, parts
+from blockport.converters.parity.execution.running import CHUNK_VALUES, embed, logit_chunks
+from blockport.converters.parity.execution.session import Session
+from blockport.converters.rewrites.exact import WORDS
+from blockport.converters.runtime.weights import read_rows, row_ranges, to_torch
 from blockport.converters.tensors import algebra
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor
-from blockport.converters.tensors.safetensors import read_header
 from blockport.errors import CheckpointError
 
 

@@ -13,18 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from blockport.converters.checkpoint import Checkpoint
-from blockport.converters.documents import read_document
-from blockport.converters.parity import inputs, parts
-from blockport.converters.parity.deferred import Deferred, bring_in, rows_of
-from blockport.converters.parity.findings import Findings, Place, some
-from blockport.converters.parity.measure import EPSILON, OTHER_CODE_MARGIN, Gap, jitter
-from blockport.converters.parity.parts import Sublayer
-from blockport.converters.parity.passes import NoisyPass, judge, unexercised
-from blockport.converters.parity.running import Runner, embed, logit_chunks
-from blockport.converters.parity.session import Session, is_out_of_memory
-from blockport.converters.report import Check
-from blockport.converters.tensors.source import SourceFile
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.report import Check
+from blockport.converters.io.documents import read_document
+from blockport.converters.io.files import SourceFile
+from blockport.converters.parity.comparison.findings import Findings, Place, some
+from blockport.converters.parity.comparison.measure import EPSILON, OTHER_CODE_MARGIN, Gap, jitter
+from blockport.converters.parity.comparison.passes import NoisyPass, judge, unexercised
+from blockport.converters.parity.execution import inputs, parts
+from blockport.converters.parity.execution.deferred import Deferred, bring_in, rows_of
+from blockport.converters.parity.execution.parts import Sublayer
+from blockport.converters.parity.execution.running import Runner, embed, logit_chunks
+from blockport.converters.parity.execution.session import Session, is_out_of_memory
 from blockport.errors import UnavailableError
 from blockport.model.config.section import known
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from blockport.converters.io.files import cut_extents, join_extents
 from blockport.converters.tensors.dtypes import DType, common_type
 from blockport.converters.tensors.nodes import (
     Axis,
@@ -15,7 +16,6 @@ from blockport.converters.tensors.nodes import (
     Transposed,
     Window,
 )
-from blockport.converters.tensors.source import cut_extents, join_extents
 
 
 def _other(axis: Axis) -> Axis:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from blockport.converters.io.files import OpenFiles, cut_extents
 from blockport.converters.tensors import algebra
 from blockport.converters.tensors.casts import Bits, CastOverflowError, Floats, bits_type, decode, encode
 from blockport.converters.tensors.lazy import LazyTensor
@@ -25,7 +26,6 @@ from blockport.converters.tensors.nodes import (
     Transposed,
     Window,
 )
-from blockport.converters.tensors.source import OpenFiles, cut_extents
 from blockport.errors import UsageError
 
 _STRIP_VALUES = 1 << 17

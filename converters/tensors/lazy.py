@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from blockport.converters.io.files import Extent
 from blockport.converters.tensors import algebra
 from blockport.converters.tensors.dtypes import BFLOAT16, FLOAT32, DType, common_type
 from blockport.converters.tensors.nodes import (
@@ -21,7 +22,6 @@ from blockport.converters.tensors.nodes import (
     Transposed,
     Window,
 )
-from blockport.converters.tensors.source import Extent
 from blockport.model.config.initialization import InitializationConfig, Shape
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from blockport.converters.io.files import Extent
 from blockport.converters.tensors.dtypes import DType
-from blockport.converters.tensors.source import Extent
 from blockport.model.config.initialization import InitializationConfig
 
 Axis = Literal[0, 1]

@@ -11,8 +11,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
 
+from blockport.converters.io.files import Extent, OpenFiles, SourceFile
 from blockport.converters.tensors.nodes import Node, Stored
-from blockport.converters.tensors.source import Extent, OpenFiles, SourceFile
 from blockport.converters.tensors.stream import write_files
 from blockport.converters.tensors.tasks import TILE_BYTES, Content, Tile, Work, cut, transposes
 

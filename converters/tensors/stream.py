@@ -15,8 +15,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from blockport.converters.disk import start_reading, start_write_back, sync
-from blockport.converters.tensors.source import Extent, OpenFiles
+from blockport.converters.io.disk import start_reading, start_write_back, sync
+from blockport.converters.io.files import Extent, OpenFiles
 from blockport.converters.tensors.tasks import TILE_BYTES, Content, Tile, Work, content_size, cut
 
 if TYPE_CHECKING:

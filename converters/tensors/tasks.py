@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from blockport.converters.io.files import Extent
 from blockport.converters.tensors.nodes import Flattened, Joined, Node, Stored, Transposed
-from blockport.converters.tensors.source import Extent
 
 Content = Sequence[bytes | Node]
 

@@ -6,7 +6,7 @@ from functools import partial
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from blockport.converters.batch.task import left_behind
+from blockport.converters.operations.batch.task import left_behind
 from blockport.errors import UnavailableError, UsageError
 from blockport.service.jobs import rows
 from blockport.service.jobs.batch_plan import Planned, plan_children

@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 
 from sqlalchemy import select
 
-from blockport.converters.batch.discover import Found
-from blockport.converters.batch.run import UNFINISHED, Selection
-from blockport.converters.batch.task import survey
+from blockport.converters.operations.batch.discover import Found
+from blockport.converters.operations.batch.run import UNFINISHED, Selection
+from blockport.converters.operations.batch.task import survey
 from blockport.errors import BlockportError, UsageError
 from blockport.service.access.caller import Caller
 from blockport.service.errors import ForbiddenError, NotFoundError

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from blockport.converters.options import Progress
+from blockport.converters.core.options import Progress
 from blockport.errors import BlockportError
 from blockport.service.errors import WorkerLostError
 from blockport.service.jobs.nursery import Nursery

@@ -9,9 +9,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 import blockport
-from blockport.converters.batch.task import survey
-from blockport.converters.convert import run_conversion
-from blockport.converters.report import ConversionReport
+from blockport.converters.core.report import ConversionReport
+from blockport.converters.operations.batch.task import survey
+from blockport.converters.operations.convert import run_conversion
 from blockport.errors import MissingDependencyError, require_torch
 from blockport.service.access.caller import Caller
 from blockport.service.jobs.conversion_work import IntoStore, convert

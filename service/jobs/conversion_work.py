@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from blockport.converters.convert import run_conversion
-from blockport.converters.options import ConvertOptions
-from blockport.converters.plan import Plan
-from blockport.converters.report import ConversionReport, Inspection
+from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.report import ConversionReport, Inspection
+from blockport.converters.operations.convert import run_conversion
+from blockport.converters.operations.plan import Plan
 from blockport.converters.tensors.tasks import content_size
 from blockport.service.jobs.child import Parent
 from blockport.service.storage.blobs import Blob, StagedBlob

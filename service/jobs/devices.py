@@ -35,7 +35,7 @@ def has_cuda(nursery: Nursery) -> bool:
 
 def _look_for_cuda(_: Parent) -> bool:
     require_torch("A GPU job")
-    from blockport.converters.parity.weights import find_device
+    from blockport.converters.runtime.weights import find_device
 
     find_device("cuda")
     return True

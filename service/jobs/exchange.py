@@ -4,7 +4,7 @@ from functools import partial
 
 from sqlalchemy.orm import Session
 
-from blockport.converters.hub import HubModel
+from blockport.converters.io.hub import HubModel
 from blockport.errors import UsageError
 from blockport.service.access.caller import Caller
 from blockport.service.jobs.conversion import digest, readable

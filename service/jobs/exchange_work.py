@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from blockport.converters import hub
-from blockport.converters.report import Inspection
+from blockport.converters.core.report import Inspection
+from blockport.converters.io import hub
 from blockport.errors import BlockportError
 from blockport.service.jobs.child import Parent
 from blockport.service.limits import Limits

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from blockport.converters.batch.task import own_files
+from blockport.converters.operations.batch.task import own_files
 from blockport.errors import CheckpointError, UsageError
 from blockport.service.errors import ForbiddenError, NotFoundError
 

@@ -4,8 +4,8 @@ from functools import partial
 
 from sqlalchemy.orm import Session
 
+from blockport.converters.core.report import ParityReport
 from blockport.converters.formats import registry
-from blockport.converters.report import ParityReport
 from blockport.errors import UsageError, require_torch
 from blockport.service.access.caller import Caller
 from blockport.service.jobs.conversion import digest, readable

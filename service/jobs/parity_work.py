@@ -3,8 +3,8 @@
 import datetime
 from pathlib import Path
 
-from blockport.converters.report import ParityReport
-from blockport.converters.verification import verify
+from blockport.converters.core.report import ParityReport
+from blockport.converters.operations.verification import verify
 from blockport.service.jobs.child import Parent
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from blockport.converters.options import ConvertOptions, ReadOptions
+from blockport.converters.core.options import ConvertOptions, ReadOptions
 from blockport.service.zoo.schemas import MAX_MESSAGE
 
 _MAX_PATTERNS = 1000

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, computed_field, field_validator
 
-from blockport.converters.report import BatchItem, ConversionReport, ParityReport
+from blockport.converters.core.report import BatchItem, ConversionReport, ParityReport
 from blockport.service.jobs.requests import BatchRequest, ConversionRequest, ExportRequest, ImportRequest, ParityRequest
 from blockport.service.problems import Problem
 from blockport.service.zoo.schemas import RevisionLink

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 from sqlalchemy import func, select
 
-from blockport.converters.options import Progress
+from blockport.converters.core.options import Progress
 from blockport.converters.tensors.sequence import in_order
 from blockport.service.database import Database
 from blockport.service.errors import LostBlobError

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
-from blockport.converters.tensors.remote import Remote
+from blockport.converters.io.remote import Remote
 from blockport.converters.tensors.tasks import Content
 
 BLOCK_SIZE = 2**20

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from blockport.converters.tensors.remote import RemoteStream
+from blockport.converters.io.remote import RemoteStream
 from blockport.errors import UnavailableError
 from blockport.service.database import now
 from blockport.service.errors import upload_ended

@@ -12,7 +12,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import Session
 
-from blockport.converters.disk import sync
+from blockport.converters.io.disk import sync
 from blockport.errors import UnavailableError, UsageError
 from blockport.service.database import Database, batches
 from blockport.service.presence import Presence, ProcessRow

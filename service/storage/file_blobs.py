@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from blockport.converters.disk import EagerWriter, sync
+from blockport.converters.io.disk import EagerWriter, sync
 from blockport.converters.tensors.stream import write_files
 from blockport.converters.tensors.tasks import Content, content_size
 from blockport.errors import DiskFullError

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from blockport.converters.disk import EagerWriter, sync
+from blockport.converters.io.disk import EagerWriter, sync
 from blockport.service.errors import upload_ended
 from blockport.service.storage.blobs import StagedBlob, gather
 from blockport.service.storage.file_blobs import staged_at

@@ -6,7 +6,7 @@ from sqlalchemy import Table as SqlTable
 from sqlalchemy import delete, func, insert, select
 from sqlalchemy.orm import Session
 
-from blockport.converters.options import Progress
+from blockport.converters.core.options import Progress
 from blockport.converters.tensors.sequence import in_order
 from blockport.errors import CheckpointError, UsageError
 from blockport.service.access.tables import KeyRow

@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
-from blockport.converters.options import ReadOptions
-from blockport.converters.report import Inspection
+from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.report import Inspection
 from blockport.errors import BlockportError, UsageError
 from blockport.service.access.guard import Access, TheCaller
 from blockport.service.jobs.conversion import plan_conversion

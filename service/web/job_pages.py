@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from blockport.converters.report import CheckedReport
+from blockport.converters.core.report import CheckedReport
 from blockport.service.access.guard import TheCaller
 from blockport.service.jobs.routes import TheEngine, TheJob
 from blockport.service.jobs.schemas import Job, Status

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from blockport.converters.checkpoint import Weights
+from blockport.converters.core.checkpoint import Weights
 from blockport.converters.formats import registry
 from blockport.service.access.guard import TheCaller
 from blockport.service.errors import NotFoundError

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from blockport.converters.report import BlockResult, CheckedReport
+from blockport.converters.core.report import BlockResult, CheckedReport
 
 _MAX_TICKS = 6
 _MAX_LABELS = 16

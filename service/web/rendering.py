@@ -10,7 +10,7 @@ from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 import blockport
-from blockport.converters import display
+from blockport.converters.core import display
 from blockport.errors import BlockportError, UsageError
 from blockport.service.problems import Problem
 from blockport.service.web import assets, filters

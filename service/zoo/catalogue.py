@@ -7,8 +7,8 @@ from pathlib import Path
 from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import Session, selectinload
 
-from blockport.converters.options import ConvertOptions
-from blockport.converters.report import Inspection
+from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.report import Inspection
 from blockport.service.access.caller import Caller
 from blockport.service.errors import NoFileError, NoModelError, NoRevisionError
 from blockport.service.limits import Limits

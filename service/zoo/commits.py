@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from blockport.converters.report import Inspection
+from blockport.converters.core.report import Inspection
 from blockport.errors import CheckpointError, ConfigError
 from blockport.service.errors import ConflictError, UploadError
 from blockport.service.storage.blobs import Blob

@@ -13,7 +13,7 @@ from pathlib import Path
 from sqlalchemy import Text, cast, exists, select
 
 from blockport import converters, model
-from blockport.converters.report import Inspection
+from blockport.converters.core.report import Inspection
 from blockport.errors import BlockportError, CheckpointError, ConfigError
 from blockport.service.storage.base import Storage
 from blockport.service.zoo.tables import InspectionRow, RevisionRow, TagRow

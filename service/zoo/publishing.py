@@ -9,8 +9,8 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 import blockport
-from blockport.converters.options import ConvertOptions
-from blockport.converters.report import CheckedReport, ConversionReport, Inspection
+from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.report import CheckedReport, ConversionReport, Inspection
 from blockport.service.database import now, upsert
 from blockport.service.storage.blobs import Blob
 from blockport.service.zoo import retention

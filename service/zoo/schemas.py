@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, computed_field
 
-from blockport.converters.options import ConvertOptions
-from blockport.converters.report import ConversionReport, Inspection, ParityReport
+from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.report import ConversionReport, Inspection, ParityReport
 
 MAX_MESSAGE = 1000
 PARENT_DESCRIPTION = (

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Iterable, Iterator
 
-from blockport.converters.options import ReadOptions
+from blockport.converters.core.options import ReadOptions
 from blockport.service.bodies import as_file
 from blockport.service.errors import UploadError
 from blockport.service.limits import Limits

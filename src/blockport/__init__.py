@@ -17,12 +17,12 @@ from blockport.errors import (
 )
 
 if TYPE_CHECKING:
-    from blockport.converters.batch.run import batch
-    from blockport.converters.convert import convert
-    from blockport.converters.inspection import inspect
-    from blockport.converters.migration.migrate import migrate_config
-    from blockport.converters.models import init, load, save
-    from blockport.converters.verification import verify
+    from blockport.converters.operations.batch.run import batch
+    from blockport.converters.operations.convert import convert
+    from blockport.converters.operations.inspection import inspect
+    from blockport.converters.operations.migration.migrate import migrate_config
+    from blockport.converters.operations.models import init, load, save
+    from blockport.converters.operations.verification import verify
     from blockport.model.config import ModelConfig
 
 __version__ = "0.1.0"

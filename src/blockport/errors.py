@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from blockport.converters.report import ConversionReport
+    from blockport.converters.core.report import ConversionReport
 
 
 class BlockportError(Exception):

@@ -10,12 +10,12 @@ from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from blockport.converters.attachments import read_attachments
-from blockport.converters.documents import dump_json
+from blockport.converters.containers.folder import side_files
+from blockport.converters.core.options import dtype_name
 from blockport.converters.formats import native
-from blockport.converters.formats.folder import side_files
 from blockport.converters.formats.huggingface.carried import CONTEXT_KEY, TOKEN_KEYS
-from blockport.converters.options import dtype_name
+from blockport.converters.io.documents import dump_json
+from blockport.converters.runtime.attachments import read_attachments
 from blockport.errors import CheckpointError, UsageError
 from blockport.model.attachments import Attachments
 from blockport.model.cache import Cache, KeyValueCache

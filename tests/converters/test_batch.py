@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import blockport
-from blockport.converters.batch.discover import discover
+from blockport.converters.operations.batch.discover import discover
 from editing import assert_recorded, copy, edit_config
 from support import EXAMPLE, EXAMPLE_LOGITS, fixture
 

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import blockport
-from blockport.converters import publish
+from blockport.converters.core.options import ConvertOptions
 from blockport.converters.formats.fast_llm import writer
-from blockport.converters.options import ConvertOptions
+from blockport.converters.io import publish
 from editing import assert_recorded, assert_same_bits, copy, edit_tensors, metadata, stored
 from support import EXAMPLE, EXAMPLE_LOGITS
 

@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import blockport
-from blockport.converters.draft import Ledger
+from blockport.converters.core.draft import Ledger
+from blockport.converters.formats.fast_llm.config_reading.read_config import read_config
 from blockport.converters.formats.fast_llm.distributed.layout import Parallelism, make_layout
 from blockport.converters.formats.fast_llm.distributed.revisions import Revision, Rules
 from blockport.converters.formats.fast_llm.metadata import parse_metadata
-from blockport.converters.formats.fast_llm.read_config import read_config
 from editing import (
     assert_recorded,
     assert_same_bits,

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from blockport import UsageError
-from blockport.converters.parity.weights import to_torch
+from blockport.converters.containers.safetensors import encode_header, read_header
+from blockport.converters.runtime.weights import to_torch
 from blockport.converters.tensors import evaluate, sequence, stream, tasks
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor, concatenate, flatten, side_by_side
 from blockport.converters.tensors.nodes import Stored
-from blockport.converters.tensors.safetensors import encode_header, read_header
 from blockport.model.config.initialization import NormalInitialization
 
 

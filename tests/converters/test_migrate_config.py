@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import blockport
-from blockport.converters.formats.settings import architecture
+from blockport.converters.core.settings import architecture
 from editing import assert_same_logits, copy, edit_config, edit_tensors, metadata, perturbed, stored
 from random_configs import random_config
 from support import EXAMPLE, FIXTURES, ROOT, fixture, fixtures

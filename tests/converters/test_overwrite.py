@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import blockport
-from blockport.converters import hub
+from blockport.converters.io import hub
 from editing import assert_recorded, copy
 from support import EXAMPLE, EXAMPLE_LOGITS, ROOT
 

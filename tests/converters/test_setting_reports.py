@@ -8,12 +8,12 @@ import pytest
 import yaml
 
 import blockport
-from blockport.converters.checkpoint import Checkpoint, UnfitError
+from blockport.converters.core.checkpoint import Checkpoint, UnfitError
+from blockport.converters.core.options import TARGETS
+from blockport.converters.core.report import Origin
 from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface import reader
-from blockport.converters.options import TARGETS
-from blockport.converters.plan import without_moments
-from blockport.converters.report import Origin
+from blockport.converters.operations.plan import without_moments
 from blockport.converters.tensors.dtypes import FLOAT32
 from blockport.converters.tensors.lazy import LazyTensor
 from support import FIXTURES, Fixture, fixture

@@ -10,7 +10,7 @@ import unicodedata
 import pytest
 
 import blockport
-from blockport.converters.report import REPORT_FILE
+from blockport.converters.core.report import REPORT_FILE
 from blockport.converters.tensors import stream
 from editing import assert_recorded, copy
 from support import EXAMPLE, EXAMPLE_LOGITS, fill

@@ -15,7 +15,7 @@ sys.path[0] = str(Path(__file__).parent.parent)
 with atheris.instrument_imports(include=["blockport", "tarfile", "zipfile"]):
     import blockport.converters.formats.fast_llm.distributed.reader
     import blockport.converters.formats.huggingface.writer
-    import blockport.converters.migration.migrate  # noqa: F401
+    import blockport.converters.operations.migration.migrate  # noqa: F401
     from fuzzing.targets import attempt
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ import safetensors
 import yaml
 
 import blockport
+from blockport.converters.containers.safetensors import read_header
+from blockport.converters.core.options import TARGETS as FORMATS
 from blockport.converters.formats import registry
-from blockport.converters.options import TARGETS as FORMATS
-from blockport.converters.tensors.safetensors import read_header
 from blockport.service.bodies import as_file
 from blockport.service.hub import xet_format
 from blockport.service.limits import Limits

@@ -10,9 +10,9 @@ import pytest
 from safetensors.torch import save_file
 
 import blockport
+from blockport.converters.core.options import TARGETS
 from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface.families import STOCK, WRITABLE
-from blockport.converters.options import TARGETS
 from hub_models import (
     INPUT_IDS,
     MODELS,

@@ -15,7 +15,7 @@ import torch
 from huggingface_hub import constants
 
 import blockport
-from blockport.converters import hub
+from blockport.converters.io import hub
 from blockport.errors import UnavailableError
 from hub_models import assert_loads_as, assert_same_bits, weights_of, write_tokenizer
 

@@ -9,8 +9,9 @@ from typer.testing import CliRunner
 
 import blockport
 from blockport.cli.main import app
-from blockport.converters.parity import checks, session
-from blockport.converters.report import Check, ConversionReport, ParityReport
+from blockport.converters.core.report import Check, ConversionReport, ParityReport
+from blockport.converters.parity import checks
+from blockport.converters.parity.execution import session
 from support import EXAMPLE, EXAMPLE_LOGITS, fixtures
 
 RMS = {"type": "rms_norm"}

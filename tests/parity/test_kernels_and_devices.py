@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import blockport
 from blockport.cli.main import app
 from blockport.converters.formats import registry as formats
-from blockport.converters.parity import running
+from blockport.converters.parity.execution import running
 from blockport.model.kernels import Declined, get_backend, registry
 from support import EXAMPLE
 

@@ -8,8 +8,8 @@ import torch
 
 import blockport
 from blockport.converters.formats import native
-from blockport.converters.parity import running, session
-from blockport.converters.parity.inputs import choose_tokens
+from blockport.converters.parity.execution import running, session
+from blockport.converters.parity.execution.inputs import choose_tokens
 from support import EXAMPLE, fixtures
 
 RMS = {"type": "rms_norm"}

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import blockport
 from blockport.cli.main import app
 from blockport.converters.formats import native
-from blockport.converters.parity.inputs import choose_tokens
+from blockport.converters.parity.execution.inputs import choose_tokens
 
 RMS = {"type": "rms_norm"}
 MLP = {"intermediate_size": 24, "gated": True}

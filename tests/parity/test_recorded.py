@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import blockport
-from blockport.converters.parity import running
+from blockport.converters.parity.execution import running
 from support import EXAMPLE, EXAMPLE_LOGITS, fixtures
 
 IDS = torch.arange(48).view(2, 24)

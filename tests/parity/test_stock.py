@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import blockport
 from blockport.converters.formats import registry
-from blockport.converters.parity import running, stock
+from blockport.converters.parity import stock
+from blockport.converters.parity.execution import running
 
 RMS = {"type": "rms_norm"}
 MLP = {"intermediate_size": 20, "gated": True}

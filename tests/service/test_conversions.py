@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 import blockport
-from blockport.converters.convert import convert
-from blockport.converters.report import REPORT_FILE
+from blockport.converters.core.report import REPORT_FILE
+from blockport.converters.operations.convert import convert
 from support import EXAMPLE, EXAMPLE_LOGITS, fixture
 
 WITHOUT_TORCH = ("-c", "import sys; sys.modules['torch'] = None; from blockport.cli.main import main; main()")

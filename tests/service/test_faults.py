@@ -17,7 +17,7 @@ import psutil
 
 import blockport
 from backing import Backing, free_port, wait_for
-from blockport.converters.report import REPORT_FILE
+from blockport.converters.core.report import REPORT_FILE
 from processes import Server
 from support import EXAMPLE, fill
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import blockport
 from backing import free_port
-from blockport.converters.report import REPORT_FILE
+from blockport.converters.core.report import REPORT_FILE
 from blockport.errors import UnavailableError
 from blockport.service.storage.bucket import SEGMENT_SIZE
 from blockport.service.zoo import retention

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from blockport import convert, init, migrate_config
-from blockport.converters.report import BlockResult
+from blockport.converters.core.report import BlockResult
 from blockport.service.web.cards import render_card
 from blockport.service.web.plot import Plot, plot_errors
 from support import EXAMPLE, ROOT

@@ -3,7 +3,7 @@
 import pytest
 from sqlalchemy import select
 
-from blockport.converters.report import Inspection
+from blockport.converters.core.report import Inspection
 from blockport.service.zoo.tables import RevisionRow
 
 

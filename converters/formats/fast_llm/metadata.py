@@ -6,13 +6,13 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from blockport.converters.documents import parse_value, read_document
-from blockport.converters.formats.fast_llm import eras
-from blockport.converters.formats.fast_llm.eras import Clues
-from blockport.converters.formats.folder import index_files
-from blockport.converters.options import dtype_name
-from blockport.converters.tensors.safetensors import read_header
-from blockport.converters.tensors.source import COPY_AGAIN
+from blockport.converters.containers.folder import index_files
+from blockport.converters.containers.safetensors import read_header
+from blockport.converters.core.options import dtype_name
+from blockport.converters.formats.fast_llm.versions import eras
+from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.io.documents import parse_value, read_document
+from blockport.converters.io.files import COPY_AGAIN
 from blockport.errors import CheckpointError
 
 METADATA_FILE = "metadata.yaml"

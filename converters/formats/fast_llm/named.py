@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from blockport.converters.checkpoint import Weights
-from blockport.converters.formats.fast_llm.read_config import Reading
+from blockport.converters.containers.folder import ONE_SAVE
+from blockport.converters.core.checkpoint import Weights
+from blockport.converters.core.table import file_of, require_tensors
+from blockport.converters.formats.fast_llm.config_reading.read_config import Reading
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable
-from blockport.converters.formats.folder import ONE_SAVE
-from blockport.converters.formats.table import file_of, require_tensors
 from blockport.converters.tensors.lazy import concatenate
 from blockport.errors import CheckpointError
 from blockport.model.config import AttentionConfig, ModelConfig

@@ -4,9 +4,13 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from blockport.converters.checkpoint import Checkpoint, Weights
-from blockport.converters.draft import Draft, Ledger, jsonable
+from blockport.converters.containers.folder import ONE_SAVE, read_tensors, side_files
+from blockport.converters.core.checkpoint import Checkpoint, Weights
+from blockport.converters.core.draft import Draft, Ledger, jsonable
+from blockport.converters.core.report import REPORT_FILE, Origin
+from blockport.converters.core.table import file_of
 from blockport.converters.formats.fast_llm import named
+from blockport.converters.formats.fast_llm.config_reading.read_config import Reading, read_config
 from blockport.converters.formats.fast_llm.metadata import (
     CARRIED_KEY,
     METADATA_FILE,
@@ -17,13 +21,9 @@ from blockport.converters.formats.fast_llm.metadata import (
     open_container,
     weight_files,
 )
-from blockport.converters.formats.fast_llm.read_config import Reading, read_config
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Spelling
 from blockport.converters.formats.fast_llm.truncation import cut_short
-from blockport.converters.formats.folder import ONE_SAVE, read_tensors, side_files
 from blockport.converters.formats.native import parse_carried
-from blockport.converters.formats.table import file_of
-from blockport.converters.report import REPORT_FILE, Origin
 from blockport.errors import CheckpointError, ConfigError
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from blockport.converters.formats.table import Piece, Table
+from blockport.converters.core.table import Piece, Table
 from blockport.model.config import (
     AttentionConfig,
     BlockConfig,

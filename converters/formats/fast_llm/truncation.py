@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from blockport.converters.documents import parse_document, read_text
+from blockport.converters.containers.safetensors import read_header
 from blockport.converters.formats.fast_llm.metadata import (
     METADATA_FILE,
     header_document,
@@ -10,7 +10,7 @@ from blockport.converters.formats.fast_llm.metadata import (
     parse_metadata,
     weight_files,
 )
-from blockport.converters.tensors.safetensors import read_header
+from blockport.converters.io.documents import parse_document, read_text
 from blockport.errors import CheckpointError, ConfigError
 
 

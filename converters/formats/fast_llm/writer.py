@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from blockport.converters.checkpoint import Checkpoint, Files, Output, Shard, Weights, deal
-from blockport.converters.documents import dump_yaml
-from blockport.converters.draft import Draft
-from blockport.converters.formats.fast_llm.dialects import SPLIT, V0_3, V0_4, Dialect
+from blockport.converters.core.checkpoint import Checkpoint, Files, Output, Shard, Weights, deal
+from blockport.converters.core.draft import Draft
+from blockport.converters.formats.fast_llm.config_writing.write_config import Spelled, compute_dtype, write_config
 from blockport.converters.formats.fast_llm.metadata import CARRIED_KEY, METADATA_FILE, WEIGHTS, section
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Spelling
-from blockport.converters.formats.fast_llm.write_config import Spelled, compute_dtype, write_config
+from blockport.converters.formats.fast_llm.versions.dialects import SPLIT, V0_3, V0_4, Dialect
+from blockport.converters.io.documents import dump_yaml
 
 VERSIONS = {V0_4.name: "0.4.0", V0_3.name: "0.3.0", SPLIT.name: "0.2.0"}
 _SPELLINGS = {

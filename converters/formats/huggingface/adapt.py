@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from blockport.converters.checkpoint import Checkpoint, Dropped, Weights
-from blockport.converters.formats import rewrite
+from blockport.converters.core.checkpoint import Checkpoint, Dropped, Weights
+from blockport.converters.core.settings import transform
 from blockport.converters.formats.huggingface.compare import Difference
-from blockport.converters.formats.settings import transform
+from blockport.converters.rewrites import exact as rewrite
 from blockport.model.config import AttentionConfig, BlockConfig, MLPConfig, ModelConfig
 from blockport.model.config.initialization import ONES
 from blockport.model.config.normalization import WeightedNormConfig

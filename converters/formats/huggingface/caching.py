@@ -1,8 +1,8 @@
 """The models that transformers 5 computes rightly in one pass, but not with its cache. No logits check sees these."""
 
-from blockport.converters.draft import Draft
+from blockport.converters.core.draft import Draft
 from blockport.converters.formats.huggingface.families.attention import attentions
-from blockport.converters.formats.huggingface.family import Family
+from blockport.converters.formats.huggingface.templates.family import Family
 from blockport.model.config import ModelConfig, SSDConfig
 
 _NATIVE = "The native format (--to blockport) has a cache that works."

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from blockport.converters.checkpoint import Checkpoint
+from blockport.converters.core.checkpoint import Checkpoint
 from blockport.errors import CheckpointError
 
 CARRIED_KEY = "huggingface"

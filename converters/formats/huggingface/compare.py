@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from blockport.converters.formats.settings import architecture, transform
+from blockport.converters.core.settings import architecture, transform
 from blockport.model.config import AttentionConfig, BlockConfig, EmbeddingsConfig, ModelConfig, MoEConfig
 from blockport.model.config.base import dotted
 from blockport.model.config.normalization import NO_NORM

@@ -6,12 +6,12 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from blockport.converters.documents import parse_value, read_document
-from blockport.converters.draft import Draft, Ledger
+from blockport.converters.containers.folder import INDEX_FILE
+from blockport.converters.core.draft import Draft, Ledger
+from blockport.converters.formats.fast_llm.config_reading.read_config import read_config
 from blockport.converters.formats.fast_llm.metadata import parse_metadata, section
-from blockport.converters.formats.fast_llm.read_config import read_config
 from blockport.converters.formats.fast_llm.reader import carry
-from blockport.converters.formats.folder import INDEX_FILE
+from blockport.converters.io.documents import parse_value, read_document
 from blockport.model.config import ModelConfig
 
 METADATA_KEY = "fast_llm_metadata"

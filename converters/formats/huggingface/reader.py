@@ -7,19 +7,19 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from blockport.converters.checkpoint import Checkpoint, Weights
-from blockport.converters.documents import parse_document, read_text
-from blockport.converters.draft import IMPLIED, Draft, Ledger, cause_of, leaves
-from blockport.converters.formats.folder import INDEX_FILE, side_files
+from blockport.converters.containers.folder import INDEX_FILE, side_files
+from blockport.converters.containers.safetensors import read_header
+from blockport.converters.core.checkpoint import Checkpoint, Weights
+from blockport.converters.core.draft import IMPLIED, Draft, Ledger, cause_of, leaves
+from blockport.converters.core.report import Origin
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, TOKEN_KEYS, Carried
 from blockport.converters.formats.huggingface.compare import differences
 from blockport.converters.formats.huggingface.families import READABLE, STOCK, mamba_ssm
-from blockport.converters.formats.huggingface.family import Family
-from blockport.converters.formats.huggingface.keys import Keys
+from blockport.converters.formats.huggingface.templates.family import Family
+from blockport.converters.formats.huggingface.templates.keys import Keys
 from blockport.converters.formats.huggingface.weights import Restored, read_weights, restore
 from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE, parse_carried
-from blockport.converters.report import Origin
-from blockport.converters.tensors.safetensors import read_header
+from blockport.converters.io.documents import parse_document, read_text
 from blockport.errors import AmbiguousCheckpointError, BlockportError, CheckpointError, ConfigError
 from blockport.model.config import ModelConfig
 

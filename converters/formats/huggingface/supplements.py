@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from blockport.converters.checkpoint import Checkpoint, Dropped
-from blockport.converters.formats.folder import side_files
+from blockport.converters.containers.folder import side_files
+from blockport.converters.core.checkpoint import Checkpoint, Dropped
+from blockport.converters.core.options import StrPath
 from blockport.converters.formats.huggingface.carried import Carried
 from blockport.converters.formats.huggingface.tokenizer import (
     VOCABULARIES,
@@ -12,9 +13,8 @@ from blockport.converters.formats.huggingface.tokenizer import (
     read_token_ids,
     read_vocabulary,
 )
-from blockport.converters.hub import locate
-from blockport.converters.options import StrPath
-from blockport.converters.tensors.source import SourceFile
+from blockport.converters.io.files import SourceFile
+from blockport.converters.io.hub import locate
 from blockport.errors import UsageError
 
 

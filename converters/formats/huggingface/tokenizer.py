@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from blockport.converters.documents import MAX_DOCUMENT_BYTES, read_document, read_optional, read_text
 from blockport.converters.formats.huggingface.carried import TOKEN_KEYS
-from blockport.converters.tensors.source import SourceFile, unreadable
+from blockport.converters.io.documents import MAX_DOCUMENT_BYTES, read_document, read_optional, read_text
+from blockport.converters.io.files import SourceFile, unreadable
 from blockport.errors import CheckpointError
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")

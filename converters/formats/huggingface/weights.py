@@ -4,10 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from blockport.converters.checkpoint import Dropped, Weights
-from blockport.converters.documents import read_document
-from blockport.converters.draft import Ledger
-from blockport.converters.formats.folder import (
+from blockport.converters.containers.folder import (
     INDEX_FILE,
     ONE_SAVE,
     SINGLE_FILE,
@@ -15,14 +12,17 @@ from blockport.converters.formats.folder import (
     read_hub_layout,
     read_tensors,
 )
-from blockport.converters.formats.foreign import known_form
-from blockport.converters.formats.huggingface.family import Family
-from blockport.converters.formats.huggingface.tensors import HubTable, Names
-from blockport.converters.formats.table import require_tensors
+from blockport.converters.containers.foreign import known_form
+from blockport.converters.containers.safetensors import read_header
+from blockport.converters.core.checkpoint import Dropped, Weights
+from blockport.converters.core.draft import Ledger
+from blockport.converters.core.table import require_tensors
+from blockport.converters.formats.huggingface.templates.family import Family
+from blockport.converters.formats.huggingface.templates.tensors import HubTable, Names
+from blockport.converters.io.documents import read_document
+from blockport.converters.io.files import SourceFile, unreadable
 from blockport.converters.tensors.dtypes import common_type
 from blockport.converters.tensors.lazy import LazyTensor
-from blockport.converters.tensors.safetensors import read_header
-from blockport.converters.tensors.source import SourceFile, unreadable
 from blockport.errors import CheckpointError, require_torch
 from blockport.model.config import ModelConfig
 
@@ -43,7 +43,7 @@ def read_weights(folder: Path, names: list[str]) -> tuple[Weights, list[str]]:
             f"{folder}: expected {SINGLE_FILE}, {PICKLE_FILE} or an index of shards, found none. {advice}"
         )
     require_torch(f"Reading the .bin files of {folder}")
-    from blockport.converters.parity.pickles import read_pickle
+    from blockport.converters.containers.torch_files import read_pickle
 
     def read(path: Path) -> Weights:
         # Some uploads give safetensors this name, and so does a download of headers only.

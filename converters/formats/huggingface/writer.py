@@ -9,21 +9,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from blockport.converters.checkpoint import Checkpoint, Files, Output, Shard, UnfitError, Weights
-from blockport.converters.documents import dump_json
-from blockport.converters.draft import IMPLIED, Draft, Leaf, Ledger, Tree, cause_of
+from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, arrange_hub_layout, main_dtype
+from blockport.converters.core.checkpoint import Checkpoint, Files, Output, Shard, UnfitError, Weights
+from blockport.converters.core.draft import IMPLIED, Draft, Leaf, Ledger, Tree, cause_of
+from blockport.converters.core.settings import keyless_architecture
 from blockport.converters.formats import native
-from blockport.converters.formats.folder import INDEX_FILE, SINGLE_FILE, arrange_hub_layout, main_dtype
 from blockport.converters.formats.huggingface import adapt
 from blockport.converters.formats.huggingface.caching import guard_cache
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried
 from blockport.converters.formats.huggingface.compare import differences
 from blockport.converters.formats.huggingface.families import READABLE, STOCK, WRITABLE
-from blockport.converters.formats.huggingface.family import Family, NoSuchBlockError
 from blockport.converters.formats.huggingface.reader import parse_keys
-from blockport.converters.formats.huggingface.tensors import HubTable
+from blockport.converters.formats.huggingface.templates.family import Family, NoSuchBlockError
+from blockport.converters.formats.huggingface.templates.tensors import HubTable
 from blockport.converters.formats.huggingface.tokenizer import has_tokenizer
-from blockport.converters.formats.settings import keyless_architecture
+from blockport.converters.io.documents import dump_json
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Affine, LowRankSum
 from blockport.errors import ConfigError

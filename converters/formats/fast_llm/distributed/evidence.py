@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from blockport.converters.checkpoint import Weights
+from blockport.converters.core.checkpoint import Weights
+from blockport.converters.io.files import Extent, SourceFile
 from blockport.converters.tensors.casts import Floats
 from blockport.converters.tensors.dtypes import DType
 from blockport.converters.tensors.evaluate import Evaluator
 from blockport.converters.tensors.lazy import LazyTensor
-from blockport.converters.tensors.source import Extent, SourceFile
 
 _SAMPLE = 256
 _SHARP = 0.5

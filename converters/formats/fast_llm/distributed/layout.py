@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from blockport.converters.draft import Draft, Ledger
+from blockport.converters.core.draft import Draft, Ledger
 from blockport.converters.formats.fast_llm.distributed.revisions import SSMS, Revision, Rules
 from blockport.converters.formats.fast_llm.metadata import Metadata
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Parameter, Split

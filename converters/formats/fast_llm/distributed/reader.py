@@ -6,10 +6,12 @@ from datetime import date
 from itertools import chain, product
 from pathlib import Path
 
-from blockport.converters.checkpoint import Weights
-from blockport.converters.draft import Ledger
-from blockport.converters.formats.fast_llm import eras
-from blockport.converters.formats.fast_llm.distributed.assemble import assemble
+from blockport.converters.containers.folder import ONE_SAVE
+from blockport.converters.containers.safetensors import Header, read_header
+from blockport.converters.core.checkpoint import Weights
+from blockport.converters.core.draft import Ledger
+from blockport.converters.core.table import file_of
+from blockport.converters.formats.fast_llm.config_reading.read_config import Reading, read_config
 from blockport.converters.formats.fast_llm.distributed.layout import IndivisibleError, Layout, Parallelism, make_layout
 from blockport.converters.formats.fast_llm.distributed.revisions import (
     Revision,
@@ -17,7 +19,6 @@ from blockport.converters.formats.fast_llm.distributed.revisions import (
     possible_mixer_orders,
     possible_revisions,
 )
-from blockport.converters.formats.fast_llm.eras import Clues
 from blockport.converters.formats.fast_llm.metadata import (
     WEIGHTS,
     Metadata,
@@ -25,13 +26,12 @@ from blockport.converters.formats.fast_llm.metadata import (
     is_metadata,
     parse_metadata,
 )
-from blockport.converters.formats.fast_llm.read_config import Reading, read_config
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable
-from blockport.converters.formats.folder import ONE_SAVE
-from blockport.converters.formats.table import file_of
+from blockport.converters.formats.fast_llm.versions import eras
+from blockport.converters.formats.fast_llm.versions.eras import Clues
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor
-from blockport.converters.tensors.safetensors import Header, read_header
+from blockport.converters.tensors.shards import assemble
 from blockport.errors import AmbiguousCheckpointError, CheckpointError, ConfigError
 from blockport.model.config.initialization import ONES
 

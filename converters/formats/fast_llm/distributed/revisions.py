@@ -10,11 +10,11 @@ from datetime import date
 from enum import IntEnum
 from itertools import chain, islice, permutations
 
-from blockport.converters.draft import Draft
-from blockport.converters.formats.fast_llm import eras
-from blockport.converters.formats.fast_llm.eras import Clues
+from blockport.converters.core.draft import Draft
 from blockport.converters.formats.fast_llm.named import LORA_DOWN, LORA_UP
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Parameter, Spelling
+from blockport.converters.formats.fast_llm.versions import eras
+from blockport.converters.formats.fast_llm.versions.eras import Clues
 from blockport.model.config import DiscreteMamba2Config, Mamba2Config, ModelConfig, StochasticMixerConfig
 
 SSMS = ("mamba", "mamba_2", "discrete_mamba_2")

@@ -3,15 +3,15 @@
 import math
 from dataclasses import replace
 
-from blockport.converters.checkpoint import Checkpoint, Dropped, Files, Output, Shard, UnfitError, Weights
-from blockport.converters.documents import dump_yaml
-from blockport.converters.formats.fast_llm.dialects import V0_4
+from blockport.converters.core.checkpoint import Checkpoint, Dropped, Files, Output, Shard, UnfitError, Weights
+from blockport.converters.formats.fast_llm.config_writing.write_config import write_config
 from blockport.converters.formats.fast_llm.distributed.layout import MAX_RANKS, Layout, Parallelism, make_layout
 from blockport.converters.formats.fast_llm.distributed.revisions import Revision, Rules
-from blockport.converters.formats.fast_llm.eras import Clues
 from blockport.converters.formats.fast_llm.metadata import METADATA_FILE, OWN_SHARDS_KEY, WEIGHTS
-from blockport.converters.formats.fast_llm.write_config import write_config
+from blockport.converters.formats.fast_llm.versions.dialects import V0_4
+from blockport.converters.formats.fast_llm.versions.eras import Clues
 from blockport.converters.formats.fast_llm.writer import describe, export, header_copy
+from blockport.converters.io.documents import dump_yaml
 from blockport.converters.tensors.dtypes import FLOAT32
 from blockport.converters.tensors.lazy import LazyTensor, flatten
 

@@ -1,7 +1,7 @@
 """Every `model_type` that can be read or written."""
 
 from blockport.converters.formats.huggingface.families import apriel, attention, nemotron, ssm
-from blockport.converters.formats.huggingface.family import Family
+from blockport.converters.formats.huggingface.templates.family import Family
 
 
 def _by_name(*families: Family) -> dict[str, Family]:

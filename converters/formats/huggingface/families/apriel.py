@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from blockport.converters.draft import IMPLIED, Draft
-from blockport.converters.formats.huggingface import layouts, parts
+from blockport.converters.core.draft import IMPLIED, Draft
 from blockport.converters.formats.huggingface.families.attention import LLAMA, LLAMA_NAMES, MISTRAL, MISTRAL_ATTENTION
-from blockport.converters.formats.huggingface.family import Family, NoSuchBlockError, model
-from blockport.converters.formats.huggingface.keys import (
+from blockport.converters.formats.huggingface.templates import layouts, parts
+from blockport.converters.formats.huggingface.templates.family import Family, NoSuchBlockError, model
+from blockport.converters.formats.huggingface.templates.keys import (
     Keys,
     Setting,
     Template,
@@ -17,8 +17,16 @@ from blockport.converters.formats.huggingface.keys import (
     read_template,
     write_template,
 )
-from blockport.converters.formats.huggingface.parts import QKV, biases
-from blockport.converters.formats.huggingface.tensors import ATTENTION, UNGATED, Module, Names, same, ssm, under
+from blockport.converters.formats.huggingface.templates.parts import QKV, biases
+from blockport.converters.formats.huggingface.templates.tensors import (
+    ATTENTION,
+    UNGATED,
+    Module,
+    Names,
+    same,
+    ssm,
+    under,
+)
 from blockport.model.config import DiscreteMamba2Config, ModelConfig
 
 _GROUPED = ssm("z", "x", "b", "c")

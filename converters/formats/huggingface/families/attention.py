@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from blockport.converters.draft import DEFAULT, Draft, Leaf
-from blockport.converters.formats.huggingface.family import Family, model
-from blockport.converters.formats.huggingface.keys import Keys, Setting, Template, key
-from blockport.converters.formats.huggingface.layouts import Layout, listed, uniform
-from blockport.converters.formats.huggingface.parts import (
+from blockport.converters.core.draft import DEFAULT, Draft, Leaf
+from blockport.converters.formats.huggingface.templates.family import Family, model
+from blockport.converters.formats.huggingface.templates.keys import Keys, Setting, Template, key
+from blockport.converters.formats.huggingface.templates.layouts import Layout, listed, uniform
+from blockport.converters.formats.huggingface.templates.parts import (
     QKV,
     activation,
     attention,
@@ -19,8 +19,17 @@ from blockport.converters.formats.huggingface.parts import (
     mlp,
     rms_norm,
 )
-from blockport.converters.formats.huggingface.rotary import rotary
-from blockport.converters.formats.huggingface.tensors import ATTENTION, GATE, GLU, STACKED, UP, Module, Names, under
+from blockport.converters.formats.huggingface.templates.rotary import rotary
+from blockport.converters.formats.huggingface.templates.tensors import (
+    ATTENTION,
+    GATE,
+    GLU,
+    STACKED,
+    UP,
+    Module,
+    Names,
+    under,
+)
 from blockport.model.config import AttentionConfig, ModelConfig
 from blockport.model.config.section import known
 

@@ -4,14 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from blockport.converters.checkpoint import Weights
-from blockport.converters.draft import DEFAULT, IMPLIED, TENSORS, UNSUPPORTED, Draft
-from blockport.converters.formats.huggingface import layouts, parts
+from blockport.converters.core.checkpoint import Weights
+from blockport.converters.core.draft import DEFAULT, IMPLIED, TENSORS, UNSUPPORTED, Draft
 from blockport.converters.formats.huggingface.families.ssm import BACKBONE
-from blockport.converters.formats.huggingface.family import Family
-from blockport.converters.formats.huggingface.keys import Choice, Keys, Setting, Template, key, named, read_template
-from blockport.converters.formats.huggingface.parts import QKV, biases
-from blockport.converters.formats.huggingface.tensors import GATE, UP, under
+from blockport.converters.formats.huggingface.templates import layouts, parts
+from blockport.converters.formats.huggingface.templates.family import Family
+from blockport.converters.formats.huggingface.templates.keys import (
+    Choice,
+    Keys,
+    Setting,
+    Template,
+    key,
+    named,
+    read_template,
+)
+from blockport.converters.formats.huggingface.templates.parts import QKV, biases
+from blockport.converters.formats.huggingface.templates.tensors import GATE, UP, under
 from blockport.model.config import AttentionConfig, ModelConfig
 from blockport.model.config.section import known
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from blockport.converters.formats.huggingface import layouts, parts
 from blockport.converters.formats.huggingface.families.ssm import BACKBONE
-from blockport.converters.formats.huggingface.family import Family, model
-from blockport.converters.formats.huggingface.keys import Keys, Setting, key
-from blockport.converters.formats.huggingface.tensors import ATTENTION, UNGATED, under
+from blockport.converters.formats.huggingface.templates import layouts, parts
+from blockport.converters.formats.huggingface.templates.family import Family, model
+from blockport.converters.formats.huggingface.templates.keys import Keys, Setting, key
+from blockport.converters.formats.huggingface.templates.tensors import ATTENTION, UNGATED, under
 from blockport.model.config.model import MAX_BLOCKS
 
 _LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "experts"}

@@ -5,13 +5,13 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from blockport.converters.formats.huggingface import layouts, parts, rotary, tensors
 from blockport.converters.formats.huggingface.families.attention import LLAMA_NAMES, attentions
-from blockport.converters.formats.huggingface.family import Family, model
-from blockport.converters.formats.huggingface.keys import Choice, Keys, Place, Setting, Template, key, named
-from blockport.converters.formats.huggingface.layouts import DEPTH, Layout
-from blockport.converters.formats.huggingface.parts import activation, attention, expanded, mlp, rms_norm
-from blockport.converters.formats.huggingface.tensors import GLU, STACKED, Names, under
+from blockport.converters.formats.huggingface.templates import layouts, parts, rotary, tensors
+from blockport.converters.formats.huggingface.templates.family import Family, model
+from blockport.converters.formats.huggingface.templates.keys import Choice, Keys, Place, Setting, Template, key, named
+from blockport.converters.formats.huggingface.templates.layouts import DEPTH, Layout
+from blockport.converters.formats.huggingface.templates.parts import activation, attention, expanded, mlp, rms_norm
+from blockport.converters.formats.huggingface.templates.tensors import GLU, STACKED, Names, under
 from blockport.model.config import ModelConfig, SSDConfig
 from blockport.model.config.section import known
 

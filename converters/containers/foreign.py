@@ -1,0 +1,73 @@
+"""Weights in forms that blockport does not read, told by the names of their files."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from blockport.converters.containers.folder import is_weight_file, some
+
+_SAVE_AGAIN = "Load it with the program that wrote it, and save it with `save_pretrained`."
+_OTHER_WEIGHTS = re.compile(
+    r".*\.(distcp|nemo|keras|hdf5|tflite|pdparams|ggml|ocdbt|npz|pt2|data-\d+-of-\d+|(pth?|ckpt)\.\w+)|.*model.*\.pkl"
+)
+_ARCHIVE = re.compile(r".*\.(zip|7z|tgz|tar(\.\w+)?)")
+_NO_WEIGHTS = re.compile(r"training_args\.bin|(rng_state|scheduler|scaler)(_\d+)?\.(pth?|bin)")
+_FORMS = [
+    (
+        r".*\.distcp",
+        "a torch.distributed.checkpoint save",
+        _SAVE_AGAIN,
+    ),
+    (
+        r"adapter_model\.\w+",
+        "a PEFT adapter without its base model",
+        "Merge it into that model with PEFT's `merge_and_unload`, and convert the result.",
+    ),
+    (r"random_states_\d+\.pkl", "a training state of accelerate", _SAVE_AGAIN),
+    (
+        r".*_(model|optim)_states\.pt",
+        "a training state of DeepSpeed",
+        "Gather its weights with DeepSpeed's zero_to_fp32.py, and put the model's config.json beside them.",
+    ),
+    (r"model_optim_rng\.pt", "a Megatron-LM checkpoint", "Export it to the Hugging Face format, and convert that."),
+    (r".*\.(gguf|ggml|onnx|tflite)", "a model exported for inference", "Convert the checkpoint that it was made from."),
+]
+
+
+def possible_weights(names: Collection[str]) -> list[str]:
+    """Return the files that may hold weights. A `.bin` with an `.idx` beside it is a tokenized data set."""
+    indexed = {name.removesuffix(".idx") + ".bin" for name in names if name.endswith(".idx")}
+    return [
+        name
+        for name in names
+        if (is_weight_file(name) or _OTHER_WEIGHTS.fullmatch(name))
+        and not (name.startswith("._") or name in indexed or _NO_WEIGHTS.fullmatch(name))
+    ]
+
+
+def known_form(names: Collection[str]) -> str | None:
+    """Say which other program's format these files are in, and how to get a checkpoint out of it."""
+    for pattern, form, remedy in _FORMS:
+        if sign := next((name for name in names if re.fullmatch(pattern, name) and not name.startswith("._")), None):
+            return f"It holds {form} ({sign}), which blockport cannot read. {remedy}"
+    return None
+
+
+def why_unreadable(names: Collection[str]) -> str | None:
+    """Explain the files of a folder that is no checkpoint. The answer is None if none of them may hold weights."""
+    if weights := possible_weights(names):
+        return known_form(names) or (
+            f"It holds {some(weights)}, but no config.json or metadata.yaml that describes a model. "
+            "If these are a model's weights, put its config beside them."
+        )
+    if archives := [name for name in names if _ARCHIVE.fullmatch(name) and not name.startswith("._")]:
+        return f"It holds {some(archives)}, and blockport does not look into archives. Unpack any that holds a model."
+    return None
+
+
+def is_optimizer_state(path: str) -> bool:
+    """Tell whether a file or folder is where transformers' Trainer, accelerate or DeepSpeed keep their optimizer."""
+    first = PurePosixPath(path).parts[0]
+    return bool(
+        re.fullmatch(r"(.*[-_])?optim(izer)?([-_].*)?\.(pth?|bin|safetensors)|optimizer(_\d+)?|global_step\d+", first)
+    )

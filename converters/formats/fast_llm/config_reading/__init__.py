@@ -1,0 +1,1 @@
+"""This package translates a Fast-LLM config of any version to the native one."""

@@ -1,0 +1,171 @@
+"""From the spelling of 0.4 to the native one: its defaults are written out, and its quirks made explicit."""
+
+from blockport.converters.core.draft import DEFAULT, IMPLIED, TENSORS, UNSUPPORTED, Draft, Leaf
+from blockport.converters.formats.fast_llm.versions.dialects import EXTRA_KEYS, V0_4
+from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.sections import FIXED_BLOCK, blocks, is_attention, parts, walk
+from blockport.model.config.base import Variant
+from blockport.model.config.mixer import MixerConfig
+from blockport.model.config.mlp import MLPBaseConfig
+from blockport.model.config.model import MAX_BLOCKS
+from blockport.model.config.rotary import RotaryConfig
+
+FUSED_LAYERS = {
+    "attention": ("key_layer", "value_layer"),
+    "mamba": ("z_layer", "x_layer"),
+    "mamba_2": ("z_layer", "x_layer", "b_layer", "c_layer"),
+    "discrete_mamba_2": ("z_layer", "x_layer", "b_layer", "c_layer", "a_layer"),
+}
+"""The layers that Fast-LLM stores as one. It obeys the config of the first, and ignores the others."""
+
+_SIZES: dict[str, dict[str, int]] = {
+    "attention": {"head_groups": 1, "head_size": 128},
+    "mamba": {"d_inner": 2048, "dt_rank": 64},
+    "mamba_2": {"d_inner": 2048, "dt_rank": 64, "d_xb": 1024},
+    "discrete_mamba_2": {"d_inner": 2048},
+}
+
+
+def to_native(model: Draft, clues: Clues) -> Draft:
+    """Rewrite `model` in place, and return the settings that the native config has no place for."""
+    model.drop("type", "Without effect.")
+    model.default("hidden_size", 1024)
+    model.default("embeddings.vocab_size", 49152)
+    _name_blocks(model, clues)
+    for _, section in list(walk(model)):
+        _drop_unset(section)
+    extras = _take_extras(model)
+    named = model.section("blocks")
+    for name in named:
+        block = named.child(name)
+        if block.get("type", "decoder") != "decoder":
+            raise block.refuse("type", f"expected a decoder block, found {block.get('type')!r:.80}")
+        block.drop("type", "There is only one type of block.")
+        for prefix, mixer in parts(block.child("mixer")):
+            _mixer(mixer, (name, prefix), clues)
+        _mlp(block.section("mlp"), clues)
+    return extras
+
+
+def _name_blocks(model: Draft, clues: Clues) -> None:
+    named = {name: block.tree for name, block in blocks(model)}
+    decoder = model.detach("decoder")
+    if "blocks" not in decoder and decoder.get("type") != "pattern":
+        kind = decoder.get("block.mixer.type", "attention")
+        named = {kind if isinstance(kind, str) else FIXED_BLOCK: named[FIXED_BLOCK]}
+    if decoder.get("type", "fixed") not in ("fixed", "pattern"):
+        raise decoder.refuse("type", f"expected fixed or pattern, found {decoder.get('type')!r:.80}")
+    model.tree["blocks"] = dict(named)
+    decoder.rename({"pattern": "block_pattern", "num_blocks": "num_blocks"}, model)
+    if len(named) == 1 or clues.partial:
+        model.default("block_pattern", list(named))
+    model.default("num_blocks", 12)
+    depth, pattern = model.count("num_blocks", 12, 0, MAX_BLOCKS), model.typed("block_pattern", list, [])
+
+    extra = model.count("head.prediction_heads", 1, 1, MAX_BLOCKS) - 1
+    if "prediction_blocks" not in model and extra and pattern:
+        model.set("prediction_blocks", [pattern[(depth - 1) % len(pattern)]] * extra)
+    if extra or model.sources("head.prediction_heads"):
+        reason, sources = "Each extra head names its block.", model.sources("head.prediction_heads")
+        model.set("prediction_blocks", model.get("prediction_blocks", []), reason, sources)
+    model.pop("head.prediction_heads")
+
+    if (scale := decoder.typed("lr_scale", float, 1.0)) != 1:
+        for _, block in model.section("blocks").sections():
+            reason = "The decoder's scale, multiplied into each block's."
+            block.set("lr_scale", scale * block.typed("lr_scale", float, 1.0), reason, decoder.sources("lr_scale"))
+    decoder.pop("blocks" if decoder.get("type") == "pattern" or "block" not in decoder else "block")
+    decoder.drop(["block", "blocks"], "A decoder of this type does not use it.")
+    decoder.drop("lr_scale", DEFAULT)
+    model.ledger.keep(decoder.sources("type"), IMPLIED, "The blocks and their order say it.")
+    decoder.pop("type")
+    for key in decoder:
+        raise decoder.refuse(key, "unknown key; a decoder has `block`, or `blocks` and `pattern`, and `num_blocks`")
+
+
+def _drop_unset(section: Draft) -> None:
+    """Fast-LLM spells an unset option in ways that the native config does not."""
+    for key in ("lr_scale", "type", "activation", "softmax_scale_power", "weight", "bias"):
+        if isinstance(section.node(key), Leaf) and section.get(key) is None:
+            section.drop(key, "Unset.")
+    if "initialization" in section and section.get("initialization.type") is None:
+        section.drop("initialization", "Unset.")
+    if section.get("initialization.type") == "mamba_a":
+        section.drop(["initialization.state_size", "initialization.d_inner"], "The tensor's shape says it.")
+    if section.get("initialization.type") == "uniform" and section.get("initialization.mean") is None:
+        section.drop("initialization.mean", "Unset.")
+
+
+def _take_extras(model: Draft) -> Draft:
+    extras = model.new()
+    for path, section in walk(model):
+        for key in [key for key in section if key in EXTRA_KEYS]:
+            target = extras
+            for step in path:
+                target = target.child(step)
+            section.move(key, key, target)
+    return extras
+
+
+def _guess_type(section: Draft, family: type[Variant], usual: str, clues: Clues) -> str:
+    """A partial config may set fields of a type that only the pretrained model names."""
+    if clues.partial and "type" not in section:
+        fitting = [name for name, variant in family.variants.items() if set(section) <= variant.model_fields.keys()]
+        fitting.sort(key=lambda name: family.variants[name] not in V0_4.fields)
+        usual = usual if usual in fitting or not fitting else fitting[0]
+    section.default("type", usual)
+    return section.typed("type", str, usual)
+
+
+def _mixer(mixer: Draft, place: tuple[str, str], clues: Clues) -> None:
+    kind = _guess_type(mixer, MixerConfig, "attention", clues)
+    for key, value in _SIZES.get(kind, {}).items():
+        mixer.default(key, value)
+    if kind in FUSED_LAYERS:
+        lead, *followers = FUSED_LAYERS[kind]
+        mixer.drop(followers, f"Fast-LLM ignores it: {lead} governs the whole fused layer.")
+        for follower in followers if lead in mixer else ():
+            mixer.put(follower, mixer.section(lead), f"{lead} governed the whole fused layer.")
+    if kind == "discrete_mamba_2" and mixer.get("z_layer.bias.enabled") is False:
+        mixer.set("z_layer.bias.enabled", True, "Without a fused bias, the gate has one of its own: z_bias.")
+    if kind == "stochastic":
+        clues.mixer_names.append(list(mixer.section("mixers")))
+    if is_attention(mixer):
+        if not mixer.typed("causal", bool, True):
+            raise mixer.refuse("causal", "only causal language models can be converted", UNSUPPORTED)
+        mixer.drop("causal", "Attention is always causal.")
+        _rotary(mixer.section("rotary"), place, clues)
+
+
+def _rotary(rotary: Draft, place: tuple[str, str], clues: Clues) -> None:
+    interleaved = not rotary.typed("triton", bool, True) or rotary.typed("complex_format", bool, False)
+    layout = rotary.sources("triton", "complex_format")
+    rotary.drop(["triton", "complex_format"], DEFAULT)
+    if _guess_type(rotary, RotaryConfig, "none", clues) == "none":
+        known = {key for variant in RotaryConfig.variants.values() for key in variant.model_fields}
+        rotary.drop(known - {"type"}, "There is no rotary.")
+        rotary.ledger.drop(layout, "There is no rotary.")
+    elif interleaved:
+        reason = "The query and key rows are reordered to the one rotary layout that remains."
+        rotary.ledger.keep(layout, TENSORS, reason)
+        clues.interleaved.add(place)
+        rotary.ledger.note(
+            "The source pairs neighbouring channels for rotary (`triton: false`). Its query and key rows are "
+            "reordered, head by head, to pair each channel with the one half a head away, as every target does."
+        )
+
+
+def _mlp(mlp: Draft, clues: Clues, usual: str = "mlp") -> None:
+    kind = _guess_type(mlp, MLPBaseConfig, usual, clues)
+    if kind == "hybrid_moe":
+        _mlp(mlp.section("dense"), clues)
+        _mlp(mlp.section("routed"), clues, "moe")
+        return
+    mlp.default("intermediate_size", 4096)
+    if kind == "moe":
+        for layer in ("layer_1", "layer_2"):
+            if mlp.get(f"{layer}.bias.enabled"):
+                raise mlp.refuse(
+                    f"{layer}.bias.enabled", "Fast-LLM never applied a bias in a mixture of experts", "Remove this key"
+                )
+            mlp.drop(f"{layer}.bias", "Experts have no biases.")

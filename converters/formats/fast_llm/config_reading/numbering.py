@@ -1,0 +1,57 @@
+"""The two settings by which 0.2 told its blocks apart, both by their number: a window and a learning-rate scale."""
+
+from blockport.converters.core.draft import Draft
+from blockport.converters.formats.fast_llm.versions import eras
+from blockport.converters.formats.fast_llm.versions.eras import Clues
+
+
+def block_numbers(transformer: Draft, ssm: Draft | None, depth: int, extra: int, clues: Clues) -> list[int]:
+    """Blocks count from 1. Those of the extra heads at first all had the last block's number, and later counted on."""
+    change = eras.HEADS_NUMBERED if ssm is None else eras.PARALLEL_SSM
+    if clues.latest < change or (ssm is not None and "normalization" in ssm):
+        repeats = True
+    elif clues.earliest >= change:
+        repeats = False
+    elif clues.code_date is not None:
+        repeats = clues.code_date < change
+    else:
+        repeats = False
+        if transformer.get("window_size") and depth < transformer.count("max_window_layers", 0, 0) <= depth + extra:
+            transformer.ledger.warn(
+                f"max_window_layers reaches only the extra prediction heads, as it has since {change}. In older code "
+                "they followed the last block: for such a source, pass --code-date."
+            )
+    return [min(number, depth) if repeats else number for number in range(1, depth + extra + 1)]
+
+
+def layer_scales(transformer: Draft, count: int) -> list[float | None]:
+    """By block number."""
+    scales = transformer.typed("per_layer_lr_scale", list, []) or [None] * (count + 1)
+    if len(scales) != count + 1 or any(type(scale) not in (int, float, type(None)) for scale in scales):
+        raise transformer.refuse(
+            "per_layer_lr_scale",
+            f"expected {count + 1} numbers (one unused), found {scales!r:.80}",
+        )
+    return [None if scale == 1 else scale for scale in scales]
+
+
+def is_windowed(section: Draft, number: int, clues: Clues) -> bool:
+    if section.get("window_size") is None and not clues.partial:
+        return False
+    if number >= section.count("max_window_layers", 0, 0):
+        return True
+    if clues.partial and "num_layers" not in section:
+        raise section.refuse(
+            "max_window_layers", "it becomes a pattern of blocks", "To place them, add transformer.num_layers"
+        )
+    flash = clues.half_precision and section.typed("use_flash_attention", bool, True)
+    section.ledger.warn(
+        "max_window_layers took effect only under flash attention, which needs a 16-bit training_dtype. "
+        + (
+            "This model ran that way, so its first blocks have no window here. In float32 it would window them all."
+            if flash
+            else "This config does not run that way, so every block has the window here, as it had in Fast-LLM. If the "
+            "model was in fact trained in 16 bits, set distributed.training_dtype in the source and convert again."
+        )
+    )
+    return not flash

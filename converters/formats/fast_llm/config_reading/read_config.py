@@ -1,0 +1,107 @@
+"""A Fast-LLM config of any era, taken step by step to the native one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from blockport.converters.core.draft import TENSORS, Draft, Ledger
+from blockport.converters.formats.fast_llm.config_reading import from_0_2, from_0_3, from_0_4, from_2024, layer_ranges
+from blockport.converters.formats.fast_llm.versions import eras
+from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.shared_tables import (
+    share_among_blocks,
+    share_within_stochastic_mixers,
+)
+from blockport.errors import ConfigError
+from blockport.model.config import ModelConfig, MoEConfig
+from blockport.model.config.base import InvalidConfigError
+
+_MODEL_TYPES = (None, "gpt", "hybrid_ssm")
+
+
+@dataclass(frozen=True)
+class Reading:
+    config: ModelConfig
+    trace: Draft
+    """The settings at their native paths, the extras among them."""
+    extras: Draft
+    clues: Clues
+
+
+def read_config(base_model: Mapping[str, Any], clues: Clues, ledger: Ledger, prefix: str = "") -> Reading:
+    """`prefix` is the path of `base_model` in its file, where messages should show it."""
+    if clues.model_type not in _MODEL_TYPES:
+        raise ConfigError(
+            f"{clues.name}: expected a text model, gpt or hybrid_ssm, found {clues.model_type!r:.80}. "
+            "Name the checkpoint or config of a text model."
+        )
+    model = Draft.read(base_model, ledger, prefix)
+    old_version = clues.version is not None and not clues.version.startswith(("0.3", "0.4"))
+
+    if flat := from_2024.is_flat(model):
+        from_2024.nest(model)
+    if flat or old_version or from_0_2.is_0_2(model):
+        layer_ranges.hoist_default(model)
+        clues.era = "2024 (flat)" if flat else "0.1" if from_2024.has_old_names(model) else "0.2"
+        if clues.written_by_fast_llm and (flat or (clues.version or "").startswith("0.1")):
+            clues.era = clues.era if flat else "0.1"
+            clues.until(eras.FROZEN_GROUPS)
+        clues.until(eras.SPLIT_CONFIG + eras.DAY)
+        from_2024.rename(model)
+        model = from_0_2.to_0_3(model, clues)
+        from_0_3.rename_sections(model)
+    elif from_0_3.is_early(model) or _dated_early(model, clues):
+        clues.era = "0.3 (early)"
+        clues.since(eras.SPLIT_CONFIG)
+        clues.until(eras.SECTIONS_RENAMED)
+        share_among_blocks(model, clues)
+        from_0_3.rename_sections(model)
+    else:
+        from_0_3.date_by_keys(model, clues)
+        from_0_3.flatten_head(model, clues)
+        from_0_3.settle_mamba(model, clues)
+        from_0_3.settle_changed_defaults(model, clues)
+        if clues.written_by_fast_llm:  # A training config stays as it is meant, and its target warns of the fault.
+            share_within_stochastic_mixers(model, clues)
+    extras = from_0_4.to_native(model, clues)
+
+    try:
+        config = ModelConfig.parse(model.plain(), partial=clues.partial).resolve(partial=clues.partial)
+    except InvalidConfigError as error:
+        raise model.restate(error) from None
+    _warn_of_shared_experts(config, clues, ledger)
+    _trace_extras(extras)
+    model.merge(extras)
+    return Reading(config, model, extras, clues)
+
+
+def _trace_extras(extras: Draft) -> None:
+    ledger = extras.ledger
+    ledger.carry(extras.sources(*(key for key in extras if key != "peft")), "Fast-LLM")
+    ledger.carry(["distributed.training_dtype", "distributed.compute_dtype"], "Fast-LLM")
+    if extras.get("peft.type") == "lora":
+        sources = extras.sources("peft.type", "peft.rank", "peft.alpha")
+        ledger.keep(sources, TENSORS, "The adapters are merged into the weights.")
+
+
+def _dated_early(model: Draft, clues: Clues) -> bool:
+    """A config that only has a decoder has no key that tells early 0.3 from later versions."""
+    if any(key in model for key in ("embeddings", "head", "hidden_size", "tied_embedding_weight")):
+        return False
+    return clues.code_date is not None and clues.code_date < eras.SECTIONS_RENAMED
+
+
+def _warn_of_shared_experts(config: ModelConfig, clues: Clues, ledger: Ledger) -> None:
+    mlps = [leaf for block in config.blocks.values() if block.mlp for leaf in block.mlp.leaves().values()]
+    for mlp in mlps:
+        if not isinstance(mlp, MoEConfig) or not mlp.shared_experts:
+            continue
+        if mlp.routing == "sinkhorn":
+            ledger.warn(
+                "Under sinkhorn routing Fast-LLM never runs the shared experts. They are kept, and stay unused."
+            )
+        elif clues.era != "0.4":
+            ledger.warn(
+                "Shared experts never ran as written in this version of Fast-LLM: its code swaps two arguments. They "
+                "are read as intended, each added with weight 1, which may not be what the model computed in training."
+            )

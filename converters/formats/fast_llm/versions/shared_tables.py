@@ -1,0 +1,83 @@
+"""Where Fast-LLM builds one rotary table and one mask for several attention layers: those of the last of them."""
+
+from collections.abc import Iterator
+
+from blockport.converters.core.draft import Draft, leaves
+from blockport.converters.formats.fast_llm.versions import eras
+from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.sections import blocks, is_attention
+from blockport.model.config.base import dotted
+
+
+def share_among_blocks(model: Draft, clues: Clues) -> None:
+    """Early 0.3 had one of each for the whole model."""
+    for key, group in _groups({name: block.section("mixer") for name, block in blocks(model)}, clues):
+        if key == "rotary" and _differ_in_head_size(group):
+            raise model.refuse("decoder.blocks", "0.3.0 cannot have run this: its rotary blocks differ in head_size")
+        last = list(group)[-1]
+        for name, mixer in group.items():
+            if _adopt(mixer, group[last], key, f"0.3.0 ran every block with the {key} of the last one, `{last}`."):
+                model.ledger.warn(
+                    f"Block `{name}` states its own {key}, but Fast-LLM 0.3.0 gave it that of `{last}`, the last entry "
+                    "of `blocks`, and so does this conversion. Saving sorts those entries, so in training another one "
+                    "may have been last: check the training config, and correct the source if so."
+                )
+
+
+def share_within_stochastic_mixers(model: Draft, clues: Clues) -> None:
+    """Later versions still have one of each for all parts of a stochastic mixer. Only the main part is evaluated."""
+    for name, block in blocks(model):
+        mixer = block.section("mixer")
+        if mixer.get("type") != "stochastic":
+            continue
+        parts = mixer.section("mixers")
+        order = sorted(parts) if clues.era == "0.4" else list(parts)
+        main = mixer.typed("main_mixer_name", str, min(order, default=""))
+        for key, group in _groups({part: parts.child(part) for part in order}, clues):
+            if main not in group or (key == "rotary" and _differ_in_head_size(group)):
+                continue
+            last = list(group)[-1]
+            differ = any(part.get(key) != group[main].get(key) for part in group.values())
+            if differ and (clues.code_date or clues.earliest) <= eras.MAPPINGS_SORTED:
+                model.ledger.warn(
+                    f"The attention mixers of block `{name}` differ in {key}, and Fast-LLM used the last one's. Saving "
+                    f"sorts `mixers`, so in a run from before {eras.MAPPINGS_SORTED} another may have been last: if "
+                    "so, put them into the order of the training config in the source."
+                )
+            if _adopt(group[main], group[last], key, f"Fast-LLM ran it with the {key} of the last part, `{last}`."):
+                model.ledger.warn(
+                    f"In block `{name}` the main mixer `{main}` states its own {key}, but Fast-LLM gave it that of "
+                    f"`{last}`, the last attention among `mixers`, and so does this conversion."
+                    + (" Only flash attention, in 16 bits, keeps each part's window." if key == "window_size" else "")
+                )
+
+
+def _groups(mixers: dict[str, Draft], clues: Clues) -> Iterator[tuple[str, dict[str, Draft]]]:
+    """Each shared setting, with the mixers that share it. Flash attention needs no mask, so it keeps its window."""
+    attention = {name: mixer for name, mixer in mixers.items() if is_attention(mixer)}
+    if rotated := {name: mixer for name, mixer in attention.items() if mixer.get("rotary.type", "none") != "none"}:
+        yield "rotary", rotated
+    if masked := {name: mixer for name, mixer in attention.items() if not (clues.half_precision and may_flash(mixer))}:
+        yield "window_size", masked
+
+
+def may_flash(mixer: Draft) -> bool:
+    return mixer.typed("use_flash_attention", bool, True) and mixer.get("implementation", "auto") in ("auto", "flash")
+
+
+def _differ_in_head_size(group: dict[str, Draft]) -> bool:
+    return len({mixer.count("head_size", 128) for mixer in group.values()}) > 1
+
+
+def _adopt(mixer: Draft, donor: Draft, key: str, reason: str) -> bool:
+    """Whether the setting had to change."""
+    if mixer.get(key) == donor.get(key):
+        return False
+    own = mixer.copy()
+    mixer.drop(key, reason)
+    if (node := donor.node(key)) is not None:
+        mixer.put(key, node, reason)
+        for path, leaf in leaves(node, (key,)):
+            if own.get(dotted(path)) == leaf.value:
+                mixer.credit(dotted(path), own.sources(dotted(path)))
+    return True

@@ -1,0 +1,161 @@
+"""A config translation as data: a native section whose values name the keys of `config.json` that hold them.
+
+Reading fills such a template from the keys. Writing walks the same template over a native config, and collects keys.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from blockport.converters.core.draft import DEFAULT, IMPLIED, UNSUPPORTED, Draft, Leaf, Ledger, Tree, leaves
+from blockport.converters.core.settings import TRAINING_FIELDS
+from blockport.model.config.base import dotted
+
+Template = Mapping[str, Any]
+"""By dotted native path: a `Setting`, a `Choice`, another template, or a value that the type fixes."""
+
+
+class Keys(Draft):
+    """A section of `config.json` that remembers which keys were asked for, present or not."""
+
+    def __init__(self, ledger: Ledger, tree: Tree | None = None) -> None:
+        super().__init__(ledger, tree)
+        self.asked: list[str] = []
+        self.used: list[str] = []
+        """These are the keys that were asked for to make a value, and not just to check one."""
+
+    def node(self, path: str) -> Tree | Leaf | None:
+        self.asked.append(path)
+        self.used.append(path)
+        return super().node(path)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Keep the keys that are read in here from becoming the origins of a value."""
+        start = len(self.used)
+        yield
+        del self.used[start:]
+
+    def within(self, key: str) -> "Keys":
+        self.asked.append(key)
+        return Keys(self.ledger, self.child(key).tree)
+
+    def unasked(self) -> dict[str, Any]:
+        """The top-level keys that nothing has looked at."""
+        asked = {path.partition(".")[0] for path in self.asked}
+        return {key: value for key, value in self.plain().items() if key not in asked}
+
+    def require_known(self, section: str = "", harmless: Collection[str] = ()) -> None:
+        """For a section that the model's code takes whole, so that any key may change what it computes."""
+        known = {*self.asked, *(f"{section}.{name}".lstrip(".") for name in harmless)} - {section}
+        for path, leaf in leaves(self.tree.get(section, {}), (section,)) if section else leaves(self.tree):
+            if leaf.value is not None and not any(dotted(path[: end + 1]) in known for end in range(len(path))):
+                raise self.refuse(
+                    dotted(path),
+                    "this setting is unknown, and it may change what the model computes",
+                    "Remove it if you know that it does not",
+                )
+
+    def require(self, path: str, expected: Any, why: str, remedy: str = UNSUPPORTED) -> None:
+        """A key that must be absent or have this value."""
+        with self.checking():
+            if (found := self.get(path, expected)) != expected and (found or expected):
+                raise self.refuse(path, f"expected {expected!r}, found {found!r:.80}; {why}", remedy)
+            self.ledger.drop(self.sources(path), DEFAULT)
+
+    def one_of(self, path: str, meanings: Mapping[str, Any], default: str) -> Any:
+        if (name := self.typed(path, str, default)) not in meanings:
+            raise self.refuse(path, f"expected one of {', '.join(meanings)}, found {name!r:.80}")
+        return meanings[name]
+
+    def positive(self, path: str, default: float) -> float:
+        if not 0 < (value := self.typed(path, float, default)) < 2**63:
+            raise self.refuse(path, f"expected a number above 0, found {value}")
+        return value
+
+
+@dataclass(frozen=True)
+class Place:
+    """A native value, with what a writer may need to know around it."""
+
+    value: Any
+    section: dict[str, Any]
+    hidden_size: int
+
+
+@dataclass(frozen=True)
+class Setting:
+    read: Callable[[Keys], Any]
+    """None leaves the native default."""
+    write: Callable[[Place], Mapping[str, Any]]
+    """The nearest keys, exact or not: the writer proves them by reading them back."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A section whose template depends on its native `type`."""
+
+    kind: Setting
+    templates: Mapping[str, Template]
+
+
+def key(name: str, default: Any, *, nullable: bool = False) -> Setting:
+    """A plain rename. `default` is what the type assumes for an absent key, which may differ from a null."""
+
+    def read(keys: Keys) -> Any:
+        if name not in keys:
+            return default
+        if (value := keys.get(name)) is None and not (nullable or default is None or isinstance(default, bool)):
+            raise keys.refuse(name, "expected a value, found null")
+        if value is None and default:
+            reason = f"A null leaves it unset, where this type would assume {default} without the key."
+            keys.ledger.keep(keys.sources(name), IMPLIED, reason)
+        return False if value is None and isinstance(default, bool) else value
+
+    return Setting(read, lambda place: {name: place.value})
+
+
+def named(name: str, default: str, meanings: Mapping[str, Any]) -> Setting:
+    """A key whose values have other names here. Of names that mean the same, the default or the first is written."""
+    words = {meaning: word for word, meaning in reversed(list(meanings.items()))} | {meanings[default]: default}
+    return Setting(
+        lambda keys: keys.one_of(name, meanings, default), lambda place: {name: words.get(place.value, default)}
+    )
+
+
+def read_template(template: Template, keys: Keys, into: Draft) -> None:
+    for path, entry in template.items():
+        if isinstance(entry, Choice):
+            section = into.section(path)
+            read_template({"type": entry.kind}, keys, section)
+            read_template(entry.templates[section.get("type")], keys, section)
+        elif isinstance(entry, Mapping):
+            read_template(entry, keys, into.section(path))
+        elif isinstance(entry, Setting):
+            start = len(keys.used)
+            value, sources = entry.read(keys), keys.sources(*keys.used[start:])
+            if value is None:
+                keys.ledger.drop(sources, DEFAULT)
+            else:
+                into.put(path, Leaf(value, sources))
+        else:
+            into.set(path, entry)
+
+
+def write_template(template: Template, native: Draft, keys: Draft, hidden_size: int) -> None:
+    section = native.plain()
+    for path, entry in template.items():
+        node = native.node(path)
+        if isinstance(entry, Choice) and isinstance(node, dict):
+            chosen = entry.templates.get(native.get(f"{path}.type"), {})
+            write_template({"type": entry.kind, **chosen}, Draft(native.ledger, node), keys, hidden_size)
+        elif isinstance(entry, Mapping) and isinstance(node, dict):
+            write_template(entry, Draft(native.ledger, node), keys, hidden_size)
+        elif isinstance(entry, Setting) and isinstance(node, Leaf):
+            for name, value in entry.write(Place(node.value, section, hidden_size)).items():
+                # Where one key governs several layers, the first decides, but any one that needs a bias gets it.
+                kept = keys.get(name) if name in keys and value is not True else value
+                if kept != value and TRAINING_FIELDS.intersection(path.split(".")):
+                    continue
+                keys.set(name, kept, node.reason if node.sources and kept == node.value else None, node.sources)

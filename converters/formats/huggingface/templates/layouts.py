@@ -1,0 +1,74 @@
+"""The ways in which configs say which of a family's blocks each layer is."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from blockport.converters.formats.huggingface.templates.keys import Keys
+from blockport.model.config.model import MAX_BLOCKS
+
+DEPTH = "num_hidden_layers"
+
+
+@dataclass(frozen=True)
+class Layout:
+    read: Callable[[Keys], list[str]]
+    write: Callable[[list[str]], Mapping[str, Any]]
+
+
+def depth(keys: Keys, default: int, name: str = DEPTH) -> int:
+    return keys.count(name, default, most=MAX_BLOCKS)
+
+
+def uniform(block: str, default: int, name: str = DEPTH) -> Layout:
+    return Layout(lambda keys: [block] * depth(keys, default, name), lambda layers: {name: len(layers)})
+
+
+def spelled(keys: Keys, name: str, words: list[Any], meanings: Mapping[str, str]) -> list[str]:
+    if unknown := [word for word in words if not isinstance(word, str) or word not in meanings]:
+        raise keys.refuse(name, f"expected each layer to be one of {', '.join(meanings)}, found {unknown[0]!r:.80}")
+    return [meanings[word] for word in words]
+
+
+def listed(name: str, meanings: Mapping[str, str], otherwise: Callable[[Keys, int], list[str]], default: int) -> Layout:
+    """A word for each layer. The first word with a meaning is the one that is written."""
+    words = {block: word for word, block in reversed(list(meanings.items()))}
+
+    def read(keys: Keys) -> list[str]:
+        count = depth(keys, default)
+        implied = otherwise(keys, count)
+        if keys.get(name) is None:
+            return implied
+        if len(layers := spelled(keys, name, keys.typed(name, list, []), meanings)) != count:
+            raise keys.refuse(name, f"expected an entry for each of the {count} layers, found {len(layers)}")
+        return layers
+
+    return Layout(read, lambda layers: {DEPTH: len(layers), name: [words[block] for block in layers]})
+
+
+def indexed(name: str, chosen: str, others: str, default: int, depth_key: str = DEPTH) -> Layout:
+    """The places of one kind of layer among another."""
+
+    def read(keys: Keys) -> list[str]:
+        places = keys.typed(name, list, [])
+        if any(type(place) is not int for place in places):
+            raise keys.refuse(name, f"expected a list of layer numbers, found {places!r:.80}")
+        return [chosen if index in places else others for index in range(depth(keys, default, depth_key))]
+
+    def write(layers: list[str]) -> dict[str, Any]:
+        return {depth_key: len(layers), name: [index for index, block in enumerate(layers) if block == chosen]}
+
+    return Layout(read, write)
+
+
+def periodic(keys: Keys, prefix: str, period: int, offset: int, count: int) -> list[bool]:
+    period = keys.count(f"{prefix}_period", period)
+    offset = keys.count(f"{prefix}_offset", offset, least=0, most=period - 1)
+    return [index % period == offset for index in range(count)]
+
+
+def period_of(prefix: str, marked: list[bool]) -> dict[str, int]:
+    """The period and offset that give these layers, if any do."""
+    places = [index for index, mark in enumerate(marked) if mark] or [len(marked)]
+    period = max(places[1] - places[0] if len(places) > 1 else len(marked), places[0] + 1)
+    return {f"{prefix}_period": period, f"{prefix}_offset": places[0]}

@@ -1,0 +1,140 @@
+"""The tensors of a Hugging Face folder as arrangements of the native ones."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from blockport.converters.core.table import Piece, Table
+from blockport.model.config import BlockConfig, ModelConfig, MoEConfig
+
+
+@dataclass(frozen=True)
+class Half:
+    """Of the rows of a gated layer: 0 for the gate, 1 for the up projection."""
+
+    name: str
+    index: int
+
+
+Module = Mapping[str, str | Half | tuple[str | Half, ...]]
+"""Stored names, in which `{e}` counts experts, and their native parts. A layer stands for its weight and its bias."""
+
+GATE, UP = Half("layer_1", 0), Half("layer_1", 1)
+ATTENTION: Module = {
+    "q_proj": "query",
+    "k_proj": "key",
+    "v_proj": "value",
+    "o_proj": "dense",
+    "q_norm": "query_norm",
+    "k_norm": "key_norm",
+}
+GLU: Module = {"gate_proj": GATE, "up_proj": UP, "down_proj": "layer_2"}
+UNGATED: Module = {"up_proj": "layer_1", "down_proj": "layer_2"}
+STACKED: Module = {"experts.gate_up_proj": "layer_1.weight", "experts.down_proj": "layer_2.weight"}
+
+
+def same(*names: str) -> Module:
+    return {name: name for name in names}
+
+
+def under(prefix: str, module: Module) -> Module:
+    return {f"{prefix}.{name}": parts for name, parts in module.items()}
+
+
+def ssm(*inputs: str) -> Module:
+    """Any state-space mixer, given the order of the rows of its input projection."""
+    return {
+        "in_proj": tuple(f"in_proj.{part}" for part in inputs),
+        "conv1d": "convolution",
+        **same("x_proj", "dt_in_proj", "dt_proj", "dt_bias", "A_log", "D", "norm", "out_proj"),
+    }
+
+
+MAMBA_1 = ssm("x", "z")
+SSD = ssm("z", "x", "b", "c", "dt")
+
+
+@dataclass(frozen=True)
+class Names:
+    """One spelling of a family's tensors. The defaults are Llama's."""
+
+    modules: Mapping[str, Module]
+    """By the native type of a mixer or an MLP, or by `ungated` or `shared` for such an MLP if it has other names."""
+    root: str = "model."
+    embeddings: str = "embed_tokens"
+    layers: str = "layers"
+    final_norm: str = "norm"
+    head: str = "lm_head"
+    norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
+    others: Mapping[str, str] = field(default_factory=dict)
+    """Further tensors below the root."""
+    transposed: bool = False
+    """The matrices of blocks are [in, out]."""
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    def with_modules(self, **modules: Module) -> Self:
+        return replace(self, modules={**self.modules, **modules})
+
+    @property
+    def words(self) -> str:
+        return f"{self.root}{self.embeddings}.weight"
+
+    @property
+    def output(self) -> str:
+        return f"{self.head}.weight"
+
+
+class HubTable(Table):
+    def __init__(self, config: ModelConfig, names: Names) -> None:
+        super().__init__(config)
+        self._names = names
+        self._whole: set[str] = set()
+        root, depth = names.root, len(config.layout)
+        self.add(names.words, "embeddings.word_embeddings_weight")
+        for stored, native in names.others.items():
+            self.add(root + stored, native)
+        for use in config.uses():
+            place = f"{names.layers}.{use.index}" if use.index < depth else f"mtp_heads.{use.index - depth}"
+            self._block(f"{root}{place}.", f"{use.path}.", use.config)
+        for index, path in enumerate(config.head_paths()):
+            self.add_below(root + names.final_norm.format(head=index), f"{path}.final_norm")
+        self.add(names.output, "head.output_weights")
+
+    def _block(self, stored: str, native: str, block: BlockConfig) -> None:
+        modules = self._names.modules
+        for name, norm in zip(self._names.norms, ("norm_1", "norm_2"), strict=True):
+            self.add_below(stored + name, native + norm)
+        for prefix, mixer in block.mixer.leaves().items() if block.mixer else ():
+            module = modules.get(getattr(mixer, "type", ""), {})
+            module = {name.replace(".", f".{prefix}", 1): parts for name, parts in module.items()}
+            self._module(stored, f"{native}mixer.{prefix}", module, 1)
+        for prefix, mlp in block.mlp.leaves().items() if block.mlp else ():
+            if isinstance(mlp, MoEConfig):
+                self._module(stored, f"{native}mlp.{prefix}", modules.get("moe", {}), mlp.experts)
+            else:
+                kind = "shared" if prefix else "mlp" if mlp.gated else "ungated"
+                self._module(stored, f"{native}mlp.{prefix}", modules.get(kind) or modules.get("mlp", {}), 1)
+
+    def _module(self, stored: str, native: str, module: Module, experts: int) -> None:
+        for name, entry in module.items():
+            parts = entry if isinstance(entry, tuple) else (entry,)
+            count = experts if "{e}" in name else 1
+            for suffix in ("", ".weight", ".bias"):
+                paths = [native + (part.name if isinstance(part, Half) else part) + suffix for part in parts]
+                # A part's own name is for when the fused layer lacks it, as with the discrete mixer's `z_bias`.
+                if any(path not in self.shapes or path in self._whole for path in paths):
+                    continue
+                for expert in range(count):
+                    rows = [
+                        self._rows(path, part, expert, name, count) for path, part in zip(paths, parts, strict=True)
+                    ]
+                    transposed = self._names.transposed and suffix == ".weight"
+                    self.add(stored + name.replace("{e}", str(expert)) + suffix, *rows, transposed=transposed)
+                self._whole.update(path for path, part in zip(paths, parts, strict=True) if isinstance(part, str))
+
+    def _rows(self, path: str, part: str | Half, expert: int, name: str, count: int) -> str | Piece:
+        if isinstance(part, Half):
+            return self.whole(path).part(expert, count).part(part.index, 2)
+        return self.whole(path).part(expert, count) if "{e}" in name else path

@@ -1,0 +1,1 @@
+"""This package reads and writes bytes: source files, documents, the Hub, and publishing an output."""

@@ -1,0 +1,145 @@
+"""Finding the checkpoints in a tree."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from blockport.converters.containers.folder import is_weight_file
+from blockport.converters.containers.foreign import why_unreadable
+from blockport.converters.formats.fast_llm import reader as fast_llm
+from blockport.converters.formats.registry import list_folder
+from blockport.converters.io.files import unreadable
+from blockport.converters.io.publish import STAGING_SUFFIX
+
+OWN_FOLDER = "_checkpoint"
+"""Where the output goes of a checkpoint that has other checkpoints inside it, so that each is replaced by itself."""
+
+_STEP = re.compile(r"(?:(?:checkpoint|step|iter)[-_])?(\d{1,18})", re.ASCII)
+_SIGNS = {"metadata.yaml": ("fast_llm", "checkpoint_version"), "config.json": ("model_type", "d_model")}
+
+
+@dataclass(frozen=True)
+class Found:
+    path: PurePosixPath
+    """Relative to the root."""
+    folder: Path
+    output: PurePosixPath
+    unfinished: bool = False
+    error: str | None = None
+    """Why this folder could not even be listed."""
+    unreadable: str | None = None
+    """Why the weights in this folder are no checkpoint that blockport reads."""
+
+
+def matches(path: PurePosixPath, pattern: str) -> bool:
+    """A pattern matches a path, a folder above it, or, if it has no slash, any one name in it."""
+    pattern = pattern.removeprefix("./").rstrip("/")
+    candidates = [str(each) for each in (path, *path.parents[:-1])] + ([] if "/" in pattern else list(path.parts))
+    return any(candidate == pattern or fnmatchcase(candidate, pattern) for candidate in candidates)
+
+
+def _is_checkpoint(folder: Path, names: list[str]) -> bool:
+    """Data sets and tools have a metadata.yaml or a config.json too. One that lost its weights still counts."""
+    described = [name for name in _SIGNS if name in names]
+    if any(map(is_weight_file, names)) or any(name.endswith(".index.json") for name in names):
+        return bool(described) or fast_llm.detect(names)
+    for name in described:
+        with suppress(OSError):
+            if (folder / name).is_file() and (folder / name).stat().st_size < 1 << 24:
+                text = (folder / name).read_bytes().replace(b"\0", b"").decode(errors="replace")
+                if any(sign in text for sign in _SIGNS[name]):
+                    return True
+    return False
+
+
+def discover(root: Path, skip: Collection[Path] = (), *, follow_links: bool = True) -> list[Found]:
+    """Each folder is visited once, and under its real path rather than a link's where both lie in the tree."""
+    list_folder(root)
+    seen = {(status.st_dev, status.st_ino) for status in (path.stat() for path in skip if path.exists())}
+    real, links = deque([PurePosixPath()]), deque[PurePosixPath]()
+    found: list[Found] = []
+    inside = root.resolve()
+    while real or links:
+        path = (real or links).popleft()
+        folder = root / path
+        try:
+            status = folder.stat()
+            if (status.st_dev, status.st_ino) in seen:
+                continue
+            seen.add((status.st_dev, status.st_ino))
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            found.append(Found(path, folder, path, error=str(unreadable(folder, error))))
+            continue
+        unfinished = fast_llm.is_unfinished(folder)
+        names = [entry.name for entry in entries]
+        files = [entry.name for entry in entries if not _is_folder(entry)]
+        if _is_checkpoint(folder, names):
+            found.append(Found(path, folder, path, unfinished))
+        else:
+            bare_step, reason = unfinished and files == names, why_unreadable(files)
+            if bare_step or reason:
+                found.append(Found(path, folder, path, bare_step, unreadable=reason))
+        for entry in entries:
+            if not _is_folder(entry) or entry.name == ".git" or entry.name.endswith(STAGING_SUFFIX):
+                continue
+            if not entry.is_symlink():
+                real.append(path / entry.name)
+            elif follow_links:
+                target = Path(entry.path).resolve()
+                # A link to a folder above the root is a loop too, and would pull in all that lies beside it.
+                if not inside.is_relative_to(target) and not any(
+                    target.is_relative_to(each.resolve()) for each in skip
+                ):
+                    links.append(path / entry.name)
+    return _with_outputs(sorted(found, key=lambda each: natural_order(each.path)), root)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link that leads to itself.
+        return False
+
+
+def natural_order(path: PurePosixPath) -> list[tuple[int, str]]:
+    return [(int(step[1]) if (step := _STEP.fullmatch(part)) else -1, part) for part in path.parts]
+
+
+def _with_outputs(found: list[Found], root: Path) -> list[Found]:
+    # Unreadable weights never get an output, so they do not move that of the checkpoint around them.
+    ancestors = {parent for each in found if each.unfinished or not each.unreadable for parent in each.path.parents}
+
+    def output(path: PurePosixPath) -> PurePosixPath:
+        return path / OWN_FOLDER if path in ancestors else path if path.parts else PurePosixPath(root.resolve().name)
+
+    return [replace(each, output=output(each.path)) for each in found]
+
+
+def select(found: Iterable[Found], include: Collection[str], exclude: Collection[str], *, latest: bool) -> list[Found]:
+    chosen = [
+        each
+        for each in found
+        if (not include or any(matches(each.path, pattern) for pattern in include))
+        and not any(matches(each.path, pattern) for pattern in exclude)
+    ]
+    if not latest:
+        return chosen
+    last: dict[PurePosixPath, int] = {}
+    for each in chosen:
+        if (place := _run_and_step(each.path)) and not (each.unfinished or each.unreadable):
+            last[place[0]] = max(last.get(place[0], 0), place[1])
+    return [each for each in chosen if not (place := _run_and_step(each.path)) or place[1] >= last.get(place[0], 0)]
+
+
+def _run_and_step(path: PurePosixPath) -> tuple[PurePosixPath, int] | None:
+    """A run holds `checkpoint/<step>` and `export/<format>/<step>`, or just its steps."""
+    if not (step := _STEP.fullmatch(path.name)):
+        return None
+    holders = [parent for parent in path.parents[:2] if parent.name in ("checkpoint", "checkpoints", "export")]
+    return (holders[0].parent if holders else path.parent), int(step[1])

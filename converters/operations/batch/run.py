@@ -1,0 +1,219 @@
+"""`batch`: every checkpoint under a folder, mirrored under another."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from blockport.converters.core.options import ConvertOptions, Progress, ReadOptions, StrPath
+from blockport.converters.core.report import BatchItem, BatchReport
+from blockport.converters.operations.batch.discover import Found, discover, matches, select
+from blockport.converters.operations.batch.record import record
+from blockport.converters.operations.batch.task import Task, already_done, describe_output, earlier_report, survey
+from blockport.converters.operations.batch.worker import Worker
+from blockport.errors import OutputError, UsageError, require_torch
+
+UNFINISHED = "The trainer never finished it: it has no `ok` file. To try it all the same, run `convert` on it."
+
+CodeDates = date | str | Mapping[str, date | str] | None
+
+
+def batch(
+    root: StrPath,
+    out: StrPath,
+    *,
+    to: str,
+    jobs: int | None = None,
+    verify: bool = False,
+    include: Collection[str] = (),
+    exclude: Collection[str] = (),
+    latest: bool = False,
+    dry_run: bool = False,
+    dtype: object = None,
+    max_shard_size: int | str | None = None,
+    keep_optimizer: bool = False,
+    overwrite: bool = False,
+    code_date: CodeDates = None,
+    progress: Progress | None = None,
+) -> BatchReport:
+    """Convert every checkpoint under `root`. One that fails is an item of the report, and does not stop the rest.
+
+    The report has this run's rows. blockport_batch.json in `out` keeps those of earlier runs too.
+    `code_date` is one date, or a mapping from path patterns to dates in which the longest matching pattern wins.
+    """
+    options = ConvertOptions.parse(
+        to=to, verify=verify, dtype=dtype, max_shard_size=max_shard_size, keep_optimizer=keep_optimizer
+    )
+    if verify and not dry_run:
+        require_torch("Verifying")
+    return run_batch(
+        Path(root),
+        Path(out),
+        options,
+        Selection.of(include, exclude, latest, code_date),
+        jobs=jobs,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        progress=progress,
+    )
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which checkpoints of a tree to take, and the code date of each."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    latest: bool = False
+    dates: Mapping[str, date | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, include: Collection[str], exclude: Collection[str], latest: bool, code_date: CodeDates) -> "Selection":
+        stated = code_date if isinstance(code_date, Mapping) else {"*": code_date}
+        dates = {pattern: ReadOptions.parse(code_date=day).code_date for pattern, day in stated.items()}
+        patterns = [(each,) if isinstance(each, str) else tuple(each) for each in (include, exclude)]
+        return cls(patterns[0], patterns[1], latest, dates)
+
+    def find(self, root: Path, skip: Collection[Path] = (), *, follow_links: bool = True) -> list[Found]:
+        return self.choose(discover(root, skip, follow_links=follow_links), f"under {root}")
+
+    def choose(self, found: list[Found], where: str) -> list[Found]:
+        for pattern in self.dates.keys() - {"*"}:
+            if not any(matches(each.path, pattern) for each in found):
+                raise UsageError(
+                    f"The code date for {pattern!r} matches no checkpoint {where}. "
+                    "Correct the pattern, or leave it out."
+                )
+        return select(found, self.include, self.exclude, latest=self.latest)
+
+    def options_for(self, found: Found, options: ConvertOptions) -> ConvertOptions:
+        patterns = [pattern for pattern in self.dates if pattern == "*" or matches(found.path, pattern)]
+        best = max(patterns, key=lambda pattern: (pattern != "*", len(pattern)), default=None)
+        return options if best is None else options.model_copy(update={"code_date": self.dates[best]})
+
+
+class Runner(Protocol):
+    """Does one task at a time."""
+
+    def run(self, task: Task, advance: Callable[[float], None]) -> BatchItem: ...
+
+    def close(self) -> None: ...
+
+
+def run_batch(
+    root: Path,
+    out: Path,
+    options: ConvertOptions,
+    selection: Selection,
+    *,
+    jobs: int | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    runner: Callable[[], Runner] | None = None,
+) -> BatchReport:
+    """By default each of the `jobs` runners is a process on this machine."""
+    started, cores = time.monotonic(), os.cpu_count() or 1
+    jobs = min(cores, 4) if jobs is None else jobs
+    if type(jobs) is not int or not 1 <= jobs <= 256:
+        raise UsageError(f"jobs cannot be {jobs!r}. Give a number from 1 to 256.")
+    if root.resolve() == out.resolve():
+        raise OutputError(
+            f"{out} is the folder that is being converted, and sources are never changed. Name another for the output."
+        )
+    if os.path.lexists(out) and not out.is_dir():
+        raise OutputError(f"{out} exists, and is not a folder. Name another place for the output.")
+
+    found = selection.find(root, [] if root.resolve().is_relative_to(out.resolve()) else [out])
+    prepared = [_prepare(each, root, out, selection.options_for(each, options), dry_run, overwrite) for each in found]
+    tasks = [each for each in prepared if isinstance(each, Task)]
+    results = _run_all(tasks, jobs, runner or (lambda: Worker(max(cores // jobs, 1))), progress or (lambda *_: None))
+    report = BatchReport(
+        root=str(root),
+        out=str(out),
+        target=options.to,
+        dry_run=dry_run,
+        items=[results[each.path] if isinstance(each, Task) else each for each in prepared],
+        seconds=round(time.monotonic() - started, 3),
+    )
+    if not dry_run:
+        record(report, out)
+    return report
+
+
+def _prepare(
+    found: Found, root: Path, out: Path, options: ConvertOptions, dry_run: bool, overwrite: bool
+) -> Task | BatchItem:
+    path, destination = str(found.path), out / found.output
+    if found.error:
+        return BatchItem(path=path, status="failed", error=found.error)
+    size, fingerprint = survey(found.folder, options)
+    if found.unreadable:
+        return BatchItem(path=path, status="unreadable", size=size, error=found.unreadable)
+    if found.unfinished:
+        return BatchItem(path=path, status="unfinished", size=size, error=UNFINISHED)
+    if root.resolve().is_relative_to(out.resolve()) and destination.resolve().is_relative_to(root.resolve()):
+        error = f"Its output, {destination}, would lie among the sources. Name an output folder that is not above them."
+        return BatchItem(path=path, status="failed", size=size, error=error)
+    report = earlier_report(destination)
+    overwrite = overwrite or report is not None
+    task = Task(
+        path=path,
+        source=str(found.folder),
+        destination=str(destination),
+        options=options,
+        size=size,
+        fingerprint=fingerprint,
+        overwrite=overwrite,
+        dry_run=dry_run,
+        replaces=describe_output(destination, report) if overwrite else None,
+    )
+    return already_done(task, report) or task
+
+
+def _run_all(
+    tasks: list[Task], jobs: int, new_runner: Callable[[], Runner], progress: Progress
+) -> dict[str, BatchItem]:
+    waiting, results = deque(tasks), dict[str, BatchItem]()
+    shares: dict[str, float] = {}
+    total, finished, lock = sum(task.size for task in tasks), 0, threading.RLock()
+
+    def advance(task: Task, share: float) -> None:
+        with lock:
+            shares[task.path] = share * task.size
+            progress("checkpoints", len(results), len(tasks))
+            if not task.dry_run:
+                progress("writing", finished + int(sum(shares.values())), total)
+
+    def take() -> Task | None:
+        try:
+            return waiting.popleft()
+        except IndexError:
+            return None
+
+    def work(runner: Runner) -> None:
+        nonlocal finished
+        while task := take():
+            item = runner.run(task, partial(advance, task))
+            with lock:
+                results[task.path], finished = item, finished + task.size
+                advance(task, 0)
+                del shares[task.path]
+
+    runners = [new_runner() for _ in range(min(jobs, len(tasks)))]
+    with ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(jobs))
+        for runner in runners:
+            stack.callback(runner.close)
+        stack.callback(waiting.clear)
+        for future in [pool.submit(work, runner) for runner in runners]:
+            future.result()
+    return results

@@ -1,0 +1,189 @@
+"""A conversion from end to end: read, plan, stream, check, publish."""
+
+import time
+from collections.abc import Callable
+from datetime import date
+from pathlib import Path
+
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.options import ConvertOptions, Progress, StrPath
+from blockport.converters.core.report import Check, CheckName, ConversionReport, DroppedItem
+from blockport.converters.formats import registry
+from blockport.converters.io.hub import is_hub_source
+from blockport.converters.io.overlap import list_contents
+from blockport.converters.io.publish import check_inputs
+from blockport.converters.operations.destination import Destination, Folder
+from blockport.converters.operations.environment import describe_environment
+from blockport.converters.operations.plan import Plan, check_plan, check_written, make_plan
+from blockport.errors import VerificationError, require_torch
+
+_AFTER_A_FAILURE = "Keep the source, and see the report for what each check found."
+
+
+def convert(
+    source: StrPath,
+    destination: StrPath,
+    *,
+    to: str,
+    verify: bool = False,
+    device: object = "cpu",
+    dtype: object = None,
+    max_shard_size: int | str | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    code_date: date | str | None = None,
+    keep_optimizer: bool = False,
+    tokenizer: StrPath | None = None,
+    context_length: int | None = None,
+    modeling_files: StrPath | None = None,
+    progress: Progress | None = None,
+) -> ConversionReport:
+    """Convert a folder or `hf://owner/name[@revision]`, and return the report that is also stored with the output.
+
+    A refusal raises a `BlockportError` and a failed check a `VerificationError`. Neither leaves anything behind.
+    """
+    options = ConvertOptions.parse(
+        to=to,
+        verify=verify,
+        device=None if device is None else str(device),
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        code_date=code_date,
+        keep_optimizer=keep_optimizer,
+        context_length=context_length,
+    )
+    return run_conversion(
+        source,
+        Folder(Path(destination), overwrite),
+        options,
+        dry_run=dry_run,
+        progress=progress,
+        tokenizer=tokenizer,
+        modeling_files=modeling_files,
+    )
+
+
+def run_conversion(
+    source: StrPath,
+    destination: Destination,
+    options: ConvertOptions,
+    *,
+    tokenizer: StrPath | None = None,
+    modeling_files: StrPath | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> ConversionReport:
+    """The paths stay out of `options`, which a server takes from its clients."""
+    if options.verify and not dry_run:
+        require_torch("Verifying")
+    if options.device != "cpu":
+        require_torch("Using a device")
+        from blockport.converters.runtime.weights import find_device
+
+        find_device(options.device)
+    started = time.monotonic()
+    if is_hub_source(source):
+        destination.check(None, 0)  # Before a long download.
+    checkpoint = registry.read(source, options.code_date)
+    if tokenizer or modeling_files or options.context_length:
+        from blockport.converters.formats.huggingface.supplements import supplement
+
+        checkpoint = supplement(checkpoint, tokenizer, options.context_length, modeling_files)
+    return write_checkpoint(checkpoint, destination, options, dry_run=dry_run, progress=progress, started=started)
+
+
+def write_checkpoint(
+    checkpoint: Checkpoint,
+    destination: Destination,
+    options: ConvertOptions,
+    *,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+    started: float | None = None,
+) -> ConversionReport:
+    started = started or time.monotonic()
+    progress = progress or (lambda *_: None)
+    plan = make_plan(checkpoint, options)
+    destination.check(checkpoint.folder, sum(plan.sizes.values()))
+    check_inputs(destination.path, [file.path for file in plan.source_files()])
+    replaced = list_contents(destination.path)
+    _warn_of_tiny_shards(plan, options.max_shard_size)
+    why = "This was a dry run." if dry_run else "Not asked for; --verify runs it."
+    checks: dict[CheckName, Check] = {
+        "tensors": check_plan(plan),
+        "logits": Check(status="skipped", detail=why),
+        "independent": Check(status="skipped", detail=why),
+    }
+
+    def conclude(ran_model: bool) -> ConversionReport:
+        report = _report(plan, destination.path, options, checks, dry_run, ran_model, time.monotonic() - started)
+        if report.failed:
+            name, check = next((name, check) for name, check in checks.items() if check.status == "failed")
+            raise VerificationError(
+                f"The {name} check failed, so nothing was written. {check.detail} {_AFTER_A_FAILURE}", report
+            )
+        return ConversionReport.model_validate(dict(report, replaced=replaced)) if replaced else report
+
+    if dry_run or checks["tensors"].status == "failed":
+        return conclude(ran_model=False)
+    with destination.open() as folder:
+        destination.write(plan, folder, _counter(plan, progress))
+        checks["tensors"] = check_written(plan, folder, checks["tensors"])
+        if ran_model := options.verify and checks["tensors"].status == "passed":
+            from blockport.converters.parity.checks import check_conversion
+
+            checks.update(check_conversion(checkpoint, folder, options, progress))
+        for file in plan.source_files():
+            file.require_unchanged()
+        report = conclude(ran_model)
+        destination.keep_report(report, folder)
+    return report
+
+
+def _warn_of_tiny_shards(plan: Plan, limit: int) -> None:
+    """A bare `5` is five bytes, though whoever types it has gigabytes in mind."""
+    if sum(tensor.nbytes > limit for tensor in plan.tensors.values()) > len(plan.tensors) / 2:
+        plan.output.checkpoint.ledger.warn(
+            f"Most tensors are larger than the largest shard size, {limit:,} bytes, so the output has "
+            f"{len(plan.files.shards):,} weight files. For fewer, give a size with its unit, such as 5GB."
+        )
+
+
+def _counter(plan: Plan, progress: Progress) -> Callable[[int], None]:
+    done, total = 0, sum(plan.sizes.values())
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        progress("writing", done, total)
+
+    advance(0)
+    return advance
+
+
+def _report(
+    plan: Plan,
+    destination: Path,
+    options: ConvertOptions,
+    checks: dict[CheckName, Check],
+    dry_run: bool,
+    ran_model: bool,
+    seconds: float,
+) -> ConversionReport:
+    checkpoint = plan.output.checkpoint
+    return ConversionReport(
+        source=checkpoint.origin,
+        destination=str(destination),
+        target=options.to,
+        dry_run=dry_run,
+        config_changes=plan.output.settings.changes(),
+        tensor_moves=plan.moves(),
+        dropped=[DroppedItem(name=item.name, reason=item.reason) for item in checkpoint.dropped],
+        side_files=list(plan.side_files),
+        files=plan.sizes,
+        notes=checkpoint.ledger.notes,
+        warnings=checkpoint.ledger.warnings,
+        checks=checks,
+        environment=describe_environment(options.device if ran_model else None),
+        seconds=round(seconds, 3),
+    )

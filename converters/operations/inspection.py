@@ -1,0 +1,51 @@
+"""What a checkpoint is, from its headers."""
+
+from datetime import date
+from pathlib import Path
+
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.options import TARGETS, ReadOptions, StrPath
+from blockport.converters.core.report import BlockSummary, Inspection
+from blockport.converters.formats import registry
+from blockport.converters.io.hub import is_hub_source
+
+
+def inspect(source: StrPath, *, code_date: date | str | None = None) -> Inspection:
+    """Describe a folder or a Hub model: its format and era, its blocks and sizes, and the targets that fit it."""
+    day = ReadOptions.parse(code_date=code_date).code_date
+    if not is_hub_source(source):
+        return describe(registry.read(source, day))
+    from tempfile import TemporaryDirectory
+
+    with TemporaryDirectory(prefix="blockport-") as scratch:
+        return describe(registry.read(source, day, Path(scratch)))
+
+
+def describe(checkpoint: Checkpoint) -> Inspection:
+    config, tensors = checkpoint.config, checkpoint.tensors.values()
+    whole, weights_only = registry.Targets(checkpoint), registry.Targets(checkpoint.replace(moments={}))
+    return Inspection(
+        **checkpoint.origin.model_dump(),
+        hidden_size=config.hidden_size,
+        vocab_size=config.embeddings.vocab_size,
+        parameters=sum(tensor.size for tensor in tensors),
+        tensors=len(checkpoint.stored),
+        size=sum(tensor.nbytes for tensor in tensors),
+        dtypes=sorted({tensor.dtype.name for tensor in tensors}),
+        blocks={
+            name: BlockSummary(
+                mixer=getattr(block.mixer, "type", None),
+                mlp=getattr(block.mlp, "type", None),
+                shared=block.share_weights,
+                parameters=sum(spec.size for spec in block.tensors(config.hidden_size).values()),
+            )
+            for name, block in config.blocks.items()
+        },
+        layout=config.layout,
+        prediction_blocks=config.prediction_blocks,
+        has_optimizer=bool(checkpoint.moments),
+        side_files=list(checkpoint.side_files),
+        targets={target: (whole if target == "fast-llm-resume" else weights_only).fit(target) for target in TARGETS},
+        notes=checkpoint.ledger.notes,
+        warnings=checkpoint.ledger.warnings,
+    )

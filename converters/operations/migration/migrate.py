@@ -1,0 +1,264 @@
+"""`migrate-config`: a config of any era, in the spelling of any Fast-LLM target or of the native format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from blockport.converters.core.checkpoint import Checkpoint, UnfitError
+from blockport.converters.core.draft import Draft, Ledger, jsonable, leaves
+from blockport.converters.core.options import MigrateOptions, StrPath
+from blockport.converters.core.report import MigrationReport, Origin
+from blockport.converters.core.settings import omit_defaults, trace_native
+from blockport.converters.formats import native
+from blockport.converters.formats.fast_llm.config_reading.read_config import read_config
+from blockport.converters.formats.fast_llm.config_writing.write_config import DIALECTS, Spelled, write_config
+from blockport.converters.formats.fast_llm.metadata import CARRIED_KEY
+from blockport.converters.formats.fast_llm.versions.dialects import SPLIT, V0_3, V0_4, Dialect
+from blockport.converters.formats.fast_llm.writer import VERSIONS, model_type
+from blockport.converters.io.documents import dump_json, dump_yaml, parse_document, read_text
+from blockport.converters.io.publish import publish_file
+from blockport.converters.operations.migration import splice, training_keys
+from blockport.converters.operations.migration.output import check_output
+from blockport.converters.operations.migration.partial import keep_stated
+from blockport.converters.operations.migration.shapes import Source, identify
+from blockport.converters.tensors.dtypes import FLOAT32
+from blockport.converters.tensors.lazy import LazyTensor
+from blockport.errors import ConfigError, UnsupportedTargetError
+from blockport.model.config.base import dotted
+
+_ERAS = {V0_4.name: ("0.4",), V0_3.name: ("0.3 (early)",), SPLIT.name: ("0.2-split", "0.2")}
+_WITHOUT_MEANING = {"type", "initialization"}
+
+
+def migrate_config(
+    source: StrPath | Mapping[str, Any],
+    *,
+    to: str,
+    output: StrPath | None = None,
+    overwrite: bool = False,
+    code_date: date | str | None = None,
+) -> MigrationReport:
+    """Migrate a training config, a `model` or `base_model` section, or checkpoint metadata, given as a file or as data.
+
+    The report holds the result as `text` and as `config`. With `output`, it is also written to that file.
+    """
+    options = MigrateOptions.parse(to=to, code_date=code_date)
+    if isinstance(source, Mapping):
+        name, text = "the config", dump_yaml(jsonable(dict(source)))
+    else:
+        name, text = str(source), read_text(Path(source))
+    suffix = "" if output is None else Path(output).suffix
+    report = migrate_text(text, name, options, as_json={".json": True, ".yaml": False, ".yml": False}.get(suffix))
+    if output is not None:
+        check_output(Path(output), None if isinstance(source, Mapping) else Path(source))
+        publish_file(Path(output), report.text.encode(), overwrite=overwrite)
+    return report
+
+
+@dataclass(frozen=True)
+class _Result:
+    document: dict[str, Any]
+    settings: Draft
+    """The target's settings, at their paths in the document."""
+
+
+def migrate_text(text: str, name: str, options: MigrateOptions, *, as_json: bool | None = None) -> MigrationReport:
+    """By default JSON stays JSON, and YAML stays YAML."""
+    source = identify(parse_document(text, name), name)
+    if source.kind == "native" and source.partial:
+        return _leave_partial(source, text, options)
+    was_json = text.lstrip().startswith("{")
+    as_json = was_json if as_json is None else as_json
+    checkpoint, runtime = _read(source, options.code_date)
+    dialect = DIALECTS.get(options.to)
+    try:
+        if dialect:
+            spelled = write_config(checkpoint.fork(), dialect, weights=False)
+            result, cautions = _to_fast_llm(source, spelled, runtime, dialect), spelled.cautions
+        else:
+            result, cautions = _to_native(source, checkpoint.fork(), runtime), []
+    except UnfitError as error:
+        fitting = ["blockport", *(target for target in DIALECTS if _fits(checkpoint, DIALECTS[target]))]
+        raise UnsupportedTargetError(
+            f"{options.to} cannot hold this model: {'; '.join(error.obstacles[:5])}. "
+            f"Formats that fit: {', '.join(fitting)}. Choose one of those."
+        ) from None
+
+    ledger, changes, document = result.settings.ledger, result.settings.changes(), result.document
+    if _is_current(source, checkpoint, dialect, result.settings):
+        changes, document, ledger = [], source.document, checkpoint.ledger
+        new = text if as_json == was_json else dump_json(jsonable(document)) if as_json else dump_yaml(document)
+    elif as_json or was_json:
+        new = dump_json(jsonable(document)) if as_json else dump_yaml(document)
+    else:
+        heirs: dict[str, list[str]] = {}
+        for change in changes:
+            heirs.setdefault(change.source or "", []).extend(filter(None, [change.target]))
+        new = splice.rewrite(text, document, "model" if source.kind == "training" and dialect else None, heirs)
+    return MigrationReport(
+        source=checkpoint.origin,
+        target=options.to,
+        partial=source.partial,
+        text=new,
+        config=jsonable(document),
+        changes=changes,
+        obsolete_keys=training_keys.obsolete_keys(document, dialect) if source.kind == "training" and dialect else {},
+        notes=ledger.notes,
+        warnings=ledger.warnings + cautions,
+    )
+
+
+def _leave_partial(source: Source, text: str, options: MigrateOptions) -> MigrationReport:
+    if options.to != "blockport":
+        raise ConfigError(
+            f"{source.model.name}: a partial native config cannot be migrated; use the one it was made from."
+        )
+    origin = Origin(path=source.model.name, format=source.kind, era=str(native.FORMAT_VERSION))
+    return MigrationReport(source=origin, target=options.to, partial=True, text=text, config=jsonable(source.document))
+
+
+def _read(source: Source, code_date: date | None) -> tuple[Checkpoint, Draft]:
+    """A checkpoint whose tensors are only shapes, and the rest of the model section."""
+    name, model = source.model.name, source.model
+    if source.kind == "native":
+        document = source.document
+        config = native.parse_config(document, name)
+        trace, era, carried = (
+            trace_native(config, name),
+            str(native.FORMAT_VERSION),
+            native.parse_carried(document, name),
+        )
+        dtype = carried.get(CARRIED_KEY, {}).get("compute_dtype")
+        runtime = Draft.of({"distributed": {"compute_dtype": dtype}} if dtype else {}, trace.ledger)
+    else:
+        ledger = Ledger(name)
+        prefix = "" if source.kind == "base_model" else f"{source.prefix}base_model."
+        reading = read_config(model.base_model, source.clues(code_date), ledger, prefix)
+        if reading.extras.get("peft.type") != "lora":
+            reading.extras.drop("peft", "It is the default.")
+        sections = {
+            "type": model.names_its_type and model.model_type,
+            "distributed": model.distributed,
+            "multi_stage": model.multi_stage,
+        }
+        runtime = Draft.read({key: value for key, value in sections.items() if value}, ledger, source.prefix)
+        config, trace, era = reading.config, reading.trace, reading.clues.era
+        carried = {CARRIED_KEY: {"settings": reading.extras.plain(), "compute_dtype": model.compute_dtype}}
+    tensors = {key: LazyTensor.constant(spec.shape, FLOAT32) for key, spec in config.tensors().items()}
+    return Checkpoint(Origin(path=name, format=source.kind, era=era), config, tensors, trace, carried=carried), runtime
+
+
+def _fits(checkpoint: Checkpoint, dialect: Dialect) -> bool:
+    try:
+        write_config(checkpoint.fork(), dialect, weights=False)
+    except UnfitError:
+        return False
+    return True
+
+
+def _to_fast_llm(source: Source, spelled: Spelled, runtime: Draft, dialect: Dialect) -> _Result:
+    ledger, base_model = spelled.checkpoint.ledger, spelled.base_model
+    if dialect is V0_4 and spelled.checkpoint.config.head.logits_scale_factor != 1:
+        _settle_logit_scale(base_model, source.partial)
+    kind = model_type(base_model)
+    if source.partial:
+        keep_stated(base_model)
+        ledger.note(
+            "The config leans on a pretrained model, so it states only what it did before. Convert that model to the "
+            "same target, and check that the blocks named here are those that `inspect` shows for it."
+        )
+    if source.kind == "base_model":
+        return _Result(base_model.plain(), base_model)
+
+    model = base_model.new()
+    if "type" in runtime or (kind != "gpt" and source.kind != "training") or source.kind == "metadata":
+        model.set(
+            "type",
+            kind,
+            "Hybrids are now of type gpt." if runtime.get("type") == "hybrid_ssm" else None,
+            runtime.sources("type"),
+        )
+    if base_model.tree or not source.partial:
+        model.put("base_model", base_model)
+    model.merge(Draft(ledger, {key: node for key, node in runtime.copy().tree.items() if key != "type"}))
+    training_keys.migrate_runtime(model, dialect)
+
+    settings = model.new()
+    if source.kind == "training":
+        if model.tree or source.document.get("model"):
+            settings.put("model", model)
+        if source.document.get("reference_models"):
+            ledger.warn("reference_models is left as it is: migrate the `model` section of each entry on its own.")
+        return _Result({**source.document, **settings.plain()}, settings)
+    if source.kind != "metadata":
+        return _Result(model.plain(), model)
+    ledger.warn(
+        "This metadata has no tensor index, because the tensors change too. `blockport convert` migrates both: never "
+        "put migrated metadata beside old weights."
+    )
+    settings.put("config", model)
+    header = {
+        "fast_llm_version": VERSIONS[dialect.name],
+        "model": kind,
+        "format": "fast_llm",
+        "shards": source.model.shards,
+    }
+    return _Result({**header, **settings.plain(), "metadata": source.model.free_form}, settings)
+
+
+def _settle_logit_scale(base_model: Draft, partial: bool) -> None:
+    if partial:
+        reason = "The converted pretrained model has the scale in its final norm."
+        base_model.set("head.logits_scale_factor", 1.0, reason)
+        base_model.ledger.warn(f"logits_scale_factor is now 1. {reason} Keeping it would apply it twice.")
+        return
+    # The named loss also marks the config as one for 0.4, should it be migrated again.
+    base_model.default("head.losses", {"cross_entropy": {"type": "label"}})
+    base_model.ledger.warn(
+        "Fast-LLM 0.4 applies logits_scale_factor to the training loss as before, but no longer to the logits of "
+        "inference. To train on from a converted checkpoint, whose final norm holds the scale, set it to 1."
+    )
+
+
+def _to_native(source: Source, checkpoint: Checkpoint, runtime: Draft) -> _Result:
+    settings = omit_defaults(checkpoint.draft(), checkpoint.config)
+    own = checkpoint.carried.get(CARRIED_KEY, {})
+    kept = checkpoint.draft(own.get("settings") or {})
+    if any(True for _ in leaves(kept.tree)):
+        settings.put(f"carried.{CARRIED_KEY}.settings", kept)
+    if dtype := own.get("compute_dtype"):
+        sources = runtime.sources("distributed.training_dtype", "distributed.compute_dtype")
+        settings.set(f"carried.{CARRIED_KEY}.compute_dtype", dtype, "Kept for a later Fast-LLM target.", sources)
+    Draft(settings.ledger, runtime.copy().tree).drop(runtime, "A native config describes the model alone.")
+    header: dict[str, Any] = {"model_type": native.MODEL_TYPE, "format_version": native.FORMAT_VERSION}
+    if source.kind == "training":
+        others = [key for key in source.document if key != "model" and not (source.partial and key == "pretrained")]
+        if others:
+            settings.ledger.note(
+                f"A native config describes the model alone, so it has no {', '.join(map(str, others))}."
+            )
+    if source.partial:
+        keep_stated(settings)
+        header["pretrained"] = source.document["pretrained"]
+        settings.ledger.warn(
+            "The config leans on a pretrained model, so it is not whole: `convert` that model to get one that is."
+        )
+    return _Result({**header, **settings.plain()}, settings)
+
+
+def _is_current(source: Source, checkpoint: Checkpoint, dialect: Dialect | None, settings: Draft) -> bool:
+    """Whether the source already is in the target's spelling, and so is best left exactly as it is."""
+    if dialect is None or source.kind == "native":
+        return dialect is None and source.kind == "native"
+    hybrid = any(key.endswith("hybrid_block_layout") for key in checkpoint.ledger.source)
+    if checkpoint.origin.era not in _ERAS[dialect.name][: 1 if hybrid else None]:
+        return False
+    if source.kind == "metadata" and source.model.version != VERSIONS[dialect.name]:
+        return False
+    written = {dotted(path): leaf.value for path, leaf in leaves(settings.tree)}
+    return all(
+        written[path] == value if path in written else value is None or _WITHOUT_MEANING.intersection(path.split("."))
+        for path, value in checkpoint.ledger.source.items()
+    )

@@ -1,0 +1,95 @@
+"""The kinds of document that hold a model config, and how to find it in each."""
+
+from dataclasses import dataclass
+from datetime import date
+from typing import Any, Literal
+
+from blockport.converters.formats import native
+from blockport.converters.formats.fast_llm.metadata import Metadata, is_metadata, parse_metadata, section
+from blockport.converters.formats.fast_llm.versions import eras
+from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.errors import ConfigError
+
+Kind = Literal["training", "model", "base_model", "metadata", "native"]
+
+_TRAINING_SECTIONS = {"model", "training", "batch", "data", "optimizer", "pretrained", "run", "schedule"}
+_MODEL_SECTIONS = {"base_model", "distributed", "multi_stage"}
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: Kind
+    document: dict[str, Any]
+    model: Metadata
+    """The model section, whichever kind of document held it."""
+    prefix: str
+    """The path of the model section."""
+    partial: bool = False
+
+    def clues(self, code_date: date | None) -> Clues:
+        index = self.model.index
+        names = {str(key).rpartition("/")[0] for key in index} if isinstance(index, dict) and index else None
+        clues = self.model.clues(
+            code_date, tensor_names=names, written_by_fast_llm=self.kind == "metadata", partial=self.partial
+        )
+        if (
+            self.kind == "training"
+            and isinstance(data := self.document.get("data"), dict)
+            and "micro_batch_size" in data
+        ):
+            clues.since(eras.VERSION_0_4)
+        return clues
+
+
+def leans_on_pretrained(document: dict[str, Any]) -> bool:
+    pretrained = document.get("pretrained")
+    return (
+        isinstance(pretrained, dict)
+        and bool(pretrained.get("path"))
+        and pretrained.get("load_config") not in ("none", False)
+    )
+
+
+def identify(document: dict[str, Any], name: str) -> Source:
+    def model_section(model: dict[str, Any]) -> Metadata:
+        if unknown := [key for key in model if key not in {*_MODEL_SECTIONS, "type"}]:
+            raise ConfigError(
+                f"{name}: expected only {', '.join(sorted(_MODEL_SECTIONS))} and type in the model section, "
+                f"found `{unknown[0]}`. Correct that key, or move it into the section that it belongs to."
+            )
+        return parse_metadata({"config": {"base_model": None, **model}}, name)
+
+    if document.get("model_type") == native.MODEL_TYPE or "blocks" in document:
+        return Source("native", document, model_section({}), "", leans_on_pretrained(document))
+    if "model_type" in document:
+        raise ConfigError(
+            f"{name}: expected a Fast-LLM or native config, found a Hugging Face one. "
+            "Run `blockport convert` on its folder."
+        )
+    if "weight_map" in document:
+        return Source(
+            "metadata",
+            document,
+            parse_metadata(section(document, "metadata", name), name, document["weight_map"]),
+            "config.",
+        )
+    if is_metadata(document):
+        return Source("metadata", document, parse_metadata(document, name), "config.")
+    if _TRAINING_SECTIONS & document.keys():
+        if "model" not in document and not leans_on_pretrained(document):
+            raise ConfigError(
+                f"{name}: expected a training config with a `model` section, found none. "
+                "Add that section, or migrate the file that has it."
+            )
+        return Source(
+            "training",
+            document,
+            model_section(section(document, "model", name)),
+            "model.",
+            leans_on_pretrained(document),
+        )
+    if _MODEL_SECTIONS & document.keys():
+        return Source("model", document, model_section(document), "")
+    if not document:
+        raise ConfigError(f"{name}: expected a config, found no keys. Give a file that describes a model.")
+    return Source("base_model", document, model_section({"base_model": document}), "")

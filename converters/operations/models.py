@@ -1,0 +1,103 @@
+"""Between checkpoints and live models: load one, save one, or write a fresh one."""
+
+import hashlib
+from collections.abc import Mapping
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from blockport.converters.core.checkpoint import Checkpoint, Weights
+from blockport.converters.core.options import ConvertOptions, Progress, ReadOptions, StrPath
+from blockport.converters.core.report import ConversionReport, Origin
+from blockport.converters.core.settings import trace_native
+from blockport.converters.core.table import require_tensors
+from blockport.converters.formats import native, registry
+from blockport.converters.io.documents import read_document
+from blockport.converters.operations.convert import write_checkpoint
+from blockport.converters.operations.destination import Folder
+from blockport.converters.runtime.attachments import attached, read_attachments
+from blockport.converters.tensors.lazy import LazyTensor
+from blockport.errors import UsageError, require_torch
+from blockport.model.config import ModelConfig
+
+if TYPE_CHECKING:
+    import torch
+
+    from blockport.model.language_model import LanguageModel
+
+
+def load(
+    source: StrPath,
+    *,
+    device: "str | torch.device" = "cpu",
+    dtype: "torch.dtype | None" = None,
+    backend: str | None = None,
+    code_date: date | str | None = None,
+) -> "LanguageModel":
+    """Open a checkpoint in any readable format as a torch module in eval mode, by default in float32."""
+    require_torch("Loading a model")
+    checkpoint = registry.read(source, ReadOptions.parse(code_date=code_date).code_date)
+    from blockport.converters.runtime.weights import load_model
+
+    model = load_model(checkpoint, device, dtype, backend)
+    model.attachments = read_attachments(checkpoint.carried, checkpoint.side_files)
+    return model
+
+
+def save(
+    model: "LanguageModel",
+    destination: StrPath,
+    *,
+    to: str = "blockport",
+    max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+) -> ConversionReport:
+    """Write a model's weights, in the types that they have, to any target.
+
+    A loaded model brings its tokenizer, token ids, context length and other side files. It holds them in memory, as it
+    does its weights, so with `overwrite` it can replace the folder that it came from.
+    """
+    options = ConvertOptions.parse(to=to, max_shard_size=max_shard_size)
+    from blockport.converters.runtime.weights import from_torch
+
+    tensors = {name: from_torch(name, tensor) for name, tensor in model.state_dict().items()}
+    checkpoint = _unstored(model.config, tensors, "a torch model")
+    require_tensors(tensors, {name: spec.shape for name, spec in model.config.tensors().items()}, Path("the model"))
+    with attached(checkpoint, model.attachments) as whole:
+        return write_checkpoint(whole, Folder(Path(destination), overwrite), options)
+
+
+def init(
+    config: StrPath | Mapping[str, Any] | ModelConfig,
+    destination: StrPath,
+    *,
+    seed: int = 0,
+    to: str = "blockport",
+    dtype: object = None,
+    max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> ConversionReport:
+    """Write a freshly initialised checkpoint, a strip at a time. Each tensor depends only on its name and the seed."""
+    options = ConvertOptions.parse(to=to, dtype=dtype, max_shard_size=max_shard_size)
+    if type(seed) is not int or seed < 0:
+        raise UsageError(f"The seed must be a whole number from 0, found {seed!r}. Pass one such as 0 or 42.")
+    name, source = "the config", None
+    if isinstance(config, ModelConfig):
+        config = config.model_dump()
+    elif not isinstance(config, Mapping):
+        name, source = str(config), Path(config)
+        config = read_document(source)
+    resolved = native.parse_config(config, name)
+    tensors = {
+        key: LazyTensor.drawn(spec.shape, spec.initialization, (seed, *hashlib.sha256(key.encode()).digest()[:16]))
+        for key, spec in resolved.tensors().items()
+    }
+    folder = Folder(Path(destination), overwrite)
+    folder.check(source, 0)
+    return write_checkpoint(_unstored(resolved, tensors, name), folder, options, progress=progress)
+
+
+def _unstored(config: ModelConfig, tensors: Weights, name: str) -> Checkpoint:
+    origin = Origin(path=name, format=native.MODEL_TYPE, era=str(native.FORMAT_VERSION))
+    return Checkpoint(origin, config, tensors, trace_native(config, name))

@@ -1,0 +1,161 @@
+"""Everything about an output that can be known from headers: its files, byte for byte, as recipes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from blockport.converters.containers.safetensors import encode_header, in_file_order, read_header
+from blockport.converters.core.checkpoint import Checkpoint, Dropped, Files, Output, Weights
+from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.report import Check, TensorMove
+from blockport.converters.formats.registry import Targets, why_no_moments
+from blockport.converters.io.files import Extent, SourceFile
+from blockport.converters.tensors.dtypes import BY_CODE, FLOAT32, WEIGHT_TYPES, DType
+from blockport.converters.tensors.lazy import LazyTensor
+from blockport.converters.tensors.tasks import Content, content_size
+from blockport.errors import CheckpointError, UsageError
+
+
+@dataclass(frozen=True)
+class Plan:
+    output: Output
+    tensors: Weights
+    """By their names in the target, in their final types."""
+    files: Files
+    side_files: dict[str, SourceFile]
+    contents: dict[str, Content]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: content_size(content) for name, content in self.contents.items()}
+
+    def moves(self) -> list[TensorMove]:
+        return [
+            TensorMove(
+                target=name,
+                sources=tensor.sources(),
+                operations=tensor.operations(),
+                dtype=tensor.dtype.name,
+                shape=list(tensor.shape),
+            )
+            for name, tensor in self.tensors.items()
+        ]
+
+    def source_files(self) -> set[SourceFile]:
+        weights = {extent.file for tensor in self.tensors.values() for extent in tensor.extents()}
+        return {*weights, *self.side_files.values(), *self.output.checkpoint.documents}
+
+
+def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
+    keep = options.keep_optimizer or options.to == "fast-llm-resume"
+    output = Targets(_require_moments(checkpoint) if keep else without_moments(checkpoint)).write(options.to)
+    tensors = output.tensors
+    if options.dtype:
+        if keep:
+            raise UsageError(
+                "Training continues from the stored types, so a dtype cannot go with the optimizer state. "
+                "Leave out --dtype."
+            )
+        tensors = _cast(tensors, WEIGHT_TYPES[options.dtype], output)
+    files = output.arrange(tensors, options.max_shard_size)
+
+    contents: dict[str, Content] = {name: [data] for name, data in files.documents.items()}
+    for name, shard in files.shards.items():
+        ordered = in_file_order(shard.tensors)
+        contents[name] = [encode_header(ordered, shard.metadata), *(tensor.node for tensor in ordered.values())]
+    side_files = {}
+    for name, path in output.checkpoint.side_files.items():
+        if (free := _free_name(name, {*contents, *files.reserved})) != name:
+            output.checkpoint.ledger.note(f"The source's {name} is stored as {free}, since the target has its own.")
+        file = side_files[free] = SourceFile.at(path)
+        contents[free] = [LazyTensor.stored((file.size,), BY_CODE["U8"], Extent(file, 0, file.size, name)).node]
+    return Plan(output, tensors, files, side_files, contents)
+
+
+def _free_name(name: str, taken: set[str]) -> str:
+    while name.partition("/")[0] in taken:
+        name = f"source.{name}"
+    return name
+
+
+def without_moments(checkpoint: Checkpoint) -> Checkpoint:
+    names = [name for name in checkpoint.stored if name.endswith(("/exp_avgs", "/exp_avgs_sq"))]
+    if not names:
+        return checkpoint
+    reason = "Adam's state is carried only with --keep-optimizer."
+    dropped = tuple(Dropped(name, reason, checkpoint.stored[name]) for name in names)
+    checkpoint = checkpoint.fork()
+    size = sum(checkpoint.stored[name].nbytes for name in names)
+    checkpoint.ledger.note(f"Left behind the Adam moments ({size:,} bytes) and the optimizer's step count. {reason}")
+    return checkpoint.replace(moments={}, dropped=checkpoint.dropped + dropped)
+
+
+def _require_moments(checkpoint: Checkpoint) -> Checkpoint:
+    if checkpoint.moments:
+        return checkpoint
+    cause = why_no_moments(checkpoint) or "it has none in a form that blockport reads"
+    raise UsageError(
+        f"The optimizer state of {checkpoint.origin.path} cannot be kept: {cause}. "
+        "Convert the weights alone: leave out --keep-optimizer, and choose a target other than fast-llm-resume."
+    )
+
+
+def _cast(tensors: Weights, dtype: DType, output: Output) -> Weights:
+    """A vector that absorbed a setting stays in float32: it costs nothing, and keeps the fold exact."""
+    kept = [name for name, tensor in tensors.items() if tensor.absorbs_a_setting and len(tensor.shape) == 1]
+    kept = [name for name in kept if dtype != FLOAT32 and tensors[name].dtype == FLOAT32 and output.mixed_types]
+    ledger = output.checkpoint.ledger
+    if kept:
+        ledger.note(f"{', '.join(kept)} absorbed a setting and stays in float32.")
+    if narrowed := {
+        str(tensor.dtype) for tensor in tensors.values() if tensor.dtype != dtype and tensor.dtype.size >= dtype.size
+    }:
+        ledger.note(f"Cast from {' and '.join(sorted(narrowed))} to {dtype}, which rounds the weights.")
+    return {name: tensor if name in kept else tensor.cast(dtype) for name, tensor in tensors.items()}
+
+
+def check_plan(plan: Plan) -> Check:
+    """Every byte of every source tensor is in the plan or dropped by name."""
+    checkpoint = plan.output.checkpoint
+    planned = [tensor for shard in plan.files.shards.values() for tensor in shard.tensors.values()]
+    dropped = [item.tensor for item in checkpoint.dropped if item.tensor]
+    covered = _Coverage(extent for tensor in (*planned, *dropped) for extent in tensor.extents())
+    for name, tensor in checkpoint.stored.items():
+        if not all(covered.holds(extent) for extent in tensor.extents()):
+            return Check(status="failed", detail=f"Part of {name} is neither in the output nor dropped by name.")
+    detail = f"Every byte of the {len(checkpoint.stored)} source tensors is in the output"
+    detail += f", apart from the {len(dropped)} tensors dropped by name" if dropped else ""
+    if len(plan.tensors) != len(checkpoint.stored) - len(dropped):
+        detail += f". Joined or split as the target stores them, they make {len(plan.tensors)} tensors"
+    return Check(status="passed", detail=f"{detail}.")
+
+
+def check_written(plan: Plan, folder: Path, planned: Check) -> Check:
+    """The second half of the `tensors` check, once the plan has passed: the written headers match it."""
+    for name, shard in plan.files.shards.items():
+        try:
+            found = read_header(folder / name).tensors
+        except CheckpointError as error:
+            return Check(status="failed", detail=str(error))
+        if _outline(found) != _outline(shard.tensors):
+            return Check(status="failed", detail=f"The header of {name} does not list the planned tensors.")
+    return Check(status="passed", detail=f"{planned.detail.removesuffix('.')}, and the written headers match.")
+
+
+def _outline(tensors: Weights) -> dict[str, object]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+
+
+class _Coverage:
+    def __init__(self, extents: Iterable[Extent]) -> None:
+        self._ranges: dict[tuple[Path, str], list[tuple[int, int]]] = defaultdict(list)
+        for extent in extents:
+            self._ranges[extent.file.path, extent.tensor].append((extent.offset, extent.offset + extent.length))
+
+    def holds(self, extent: Extent) -> bool:
+        reached = extent.offset
+        for start, end in sorted(self._ranges[extent.file.path, extent.tensor]):
+            if start <= reached:
+                reached = max(reached, end)
+        return reached >= extent.offset + extent.length

@@ -1,0 +1,69 @@
+"""`verify`: the parity checks on checkpoints that already exist."""
+
+from datetime import date
+from pathlib import Path
+
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.options import ConvertOptions, Progress, ReadOptions, StrPath
+from blockport.converters.core.report import Check, CheckName, ParityReport
+from blockport.converters.formats import registry
+from blockport.converters.operations.environment import describe_environment
+from blockport.converters.operations.plan import check_plan, make_plan
+from blockport.errors import UsageError, require_torch
+from blockport.model.config.section import known
+
+
+def verify(
+    source: StrPath,
+    other: StrPath | None = None,
+    *,
+    reference: StrPath | None = None,
+    device: object = "cpu",
+    kernels: bool = False,
+    code_date: date | str | None = None,
+    progress: Progress | None = None,
+) -> ParityReport:
+    """Compare a checkpoint with another one, with transformers, or with logits recorded in the file `reference`.
+
+    With `kernels`, also compare each fast back end with the reference one.
+
+    A difference is a `failed` check in the report, and a comparison that could not be made is a `skipped` one.
+    Either way the report is not `verified`. Only input that cannot be checked raises.
+    """
+    day = ReadOptions.parse(code_date=code_date).code_date
+    require_torch("Verifying")
+    first = registry.read(source, day)
+    second = None if other is None else registry.read(other, day)
+    if second is None and reference is None and not kernels and not first.stock:
+        raise UsageError(
+            f"There is nothing to compare with, since {source} is not of a stock transformers type. "
+            "Name another checkpoint, a --reference file, or --kernels."
+        )
+    from blockport.converters.parity.checks import run_checks
+
+    recording, place = None if reference is None else Path(reference), str(device or "cpu")
+    checks: dict[CheckName, Check] = {"tensors": _check_reading([first] if second is None else [first, second])}
+    checks |= run_checks(first, second, reference=recording, kernels=kernels, device=place, progress=progress)
+    same_folder = second is not None and known(first.folder).samefile(known(second.folder))
+    itself = f"{source} was compared with itself, which says nothing about a conversion. Name its source instead."
+    return ParityReport(
+        source=first.origin,
+        other=second and second.origin,
+        reference=None if reference is None else str(reference),
+        same_folder=same_folder,
+        notes=first.ledger.notes,
+        warnings=first.ledger.warnings + [itself] * same_folder,
+        checks=checks,
+        environment=describe_environment(place),
+    )
+
+
+def _check_reading(checkpoints: list[Checkpoint]) -> Check:
+    """No other check can see a byte that the reader skipped. A plan for the native format holds all that it read."""
+    for checkpoint, side in zip(checkpoints, ("source", "other"), strict=False):
+        check = check_plan(make_plan(checkpoint, ConvertOptions(to="blockport")))
+        if check.status != "passed":
+            detail = f"In reading {checkpoint.origin.path}: {check.detail}"
+            return check.model_copy(update={"detail": detail, "side": side})
+    counts = " and ".join(str(len(checkpoint.stored)) for checkpoint in checkpoints)
+    return Check(status="passed", detail=f"Every byte of the {counts} stored tensors is read, or left out by name.")

@@ -1,0 +1,1 @@
+"""This package decides whether two results differ by more than rounding explains."""

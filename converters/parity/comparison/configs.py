@@ -1,0 +1,65 @@
+"""What the configs of two checkpoints show without running either."""
+
+from itertools import chain
+
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.report import Check
+from blockport.converters.parity.comparison.findings import Findings, Place, some
+from blockport.converters.parity.comparison.rounding import differing_settings
+from blockport.converters.parity.comparison.thresholds import differing_thresholds
+from blockport.converters.parity.execution import parts
+from blockport.converters.parity.execution.parts import Sublayer
+from blockport.converters.rewrites.exact import WORDS
+from blockport.model.config import AttentionConfig
+
+_DECISIVE = ("mixer.window_size", "mixer.rotary.theta", "mlp.activation", "mlp.experts_per_token")
+"""No weights make up for a change in one of these, as they may for a scale, a bias or a layout."""
+
+
+def check_sizes(first: Checkpoint, second: Checkpoint) -> Check | None:
+    """Return a failure if the two cannot even be given the same input."""
+    for what, sizes in (
+        ("hidden size", [each.config.hidden_size for each in (first, second)]),
+        ("vocabulary size", [each.config.embeddings.vocab_size for each in (first, second)]),
+    ):
+        if sizes[0] != sizes[1]:
+            detail = f"The two differ in {what}: {sizes[0]} and {sizes[1]}."
+            return Check(status="failed", detail=detail, sublayer="embeddings", tensors=[WORDS])
+    return None
+
+
+def check_configs(first: Checkpoint, second: Checkpoint, skipped: Check) -> Check:
+    """Stand in for a `logits` check that was skipped. Configs can show a difference, but never that there is none."""
+    findings = Findings("The configs of the two", {})
+    settings = differing_settings(parts.embeddings(first), parts.embeddings(second))
+    branches = parts.branches(first), parts.branches(second)
+    for mine, theirs in chain.from_iterable(map(parts.align, *branches)):
+        if mine and theirs:
+            settings += _compare(mine, theirs, findings)
+        elif (alone := mine or theirs) and alone.kind != "output_scale" and not parts.is_filler(alone):
+            findings.fail(Place.of(alone), f"only the {'first' if mine else 'second'} has it")
+    if (counts := [len(each) for each in branches])[0] != counts[1]:
+        findings.fail(Place("head"), f"one has {counts[0]} prediction heads and the other {counts[1]}")
+    if findings.failed:
+        return findings.conclude("")
+
+    settings += [f"head.{each}" for each in differing_settings(parts.heads(first)[0], parts.heads(second)[0])]
+    settings = list(dict.fromkeys(settings))
+    detail = "Only the configs were compared, which cannot show that the two agree."
+    if settings:
+        detail += f" These settings differ, which the weights may or may not make up for: {some(settings, '; ')}."
+    return skipped.model_copy(update={"detail": f"{detail} {skipped.detail}", "settings": settings})
+
+
+def _compare(first: Sublayer, second: Sublayer, findings: Findings) -> list[str]:
+    """Record a difference that is certain, and return all the settings that differ."""
+    if parts.is_filler(first) and parts.is_filler(second):
+        return []
+    settings = differing_settings(first, second)
+    decisive = [path for each in settings if (path := each.partition(":")[0]) in _DECISIVE]
+    # One kind of SSM may be rewritten as another, but none as attention.
+    if isinstance(first.config.mixer, AttentionConfig) != isinstance(second.config.mixer, AttentionConfig):
+        decisive.append("mixer.type")
+    if decisive := decisive + differing_thresholds(first, second):
+        findings.fail(Place.of(first), f"{decisive[0]} is not the same", lambda: ([], settings))
+    return settings

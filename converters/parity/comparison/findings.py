@@ -1,0 +1,105 @@
+"""Collecting the comparisons of one check into its entry in the report."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from blockport.converters.core.checkpoint import Weights
+from blockport.converters.core.report import BlockResult, Check
+from blockport.converters.parity.comparison.measure import Gap, within
+from blockport.converters.parity.comparison.not_finite import blame
+from blockport.converters.parity.execution.parts import Part
+
+
+@dataclass(frozen=True)
+class Place:
+    sublayer: str
+    block: int | None = None
+    block_name: str = ""
+
+    @classmethod
+    def of(cls, part: Part[Any]) -> "Place":
+        return cls(part.kind, part.block, part.block_name)
+
+    def __str__(self) -> str:
+        if self.block is None:
+            return f"the {self.sublayer}"
+        return f"block {self.block} (`{self.block_name}`)" + f", {self.sublayer}" * (self.sublayer != "block")
+
+
+Causes = Callable[[], tuple[list[str], list[str]]]
+"""Finds the tensors and the settings that differ. That reads the weights again, so it waits for a failure."""
+
+
+class Findings:
+    def __init__(self, sides: str, inputs: Mapping[str, Weights]) -> None:
+        """`inputs` has the tensors that are searched if a result is not finite, by a name such as "the source"."""
+        self._sides, self._inputs = sides, inputs
+        self._blocks: dict[int, tuple[float, BlockResult]] = {}
+        self._failure: dict[str, Any] | None = None
+        self.not_exercised: list[str] = []
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
+    def compare(self, place: Place, gap: Gap, tolerance: float, when: str = "", causes: Causes | None = None) -> None:
+        error = gap.relative
+        passed, finite = within(error, tolerance), math.isfinite(error + tolerance)
+        severity = error / tolerance if finite else math.inf
+        if place.block is not None and severity > self._blocks.get(place.block, (-1, None))[0]:
+            result = BlockResult(
+                block=place.block,
+                name=place.block_name,
+                sublayer=place.sublayer,
+                passed=passed,
+                max_error=gap.absolute,
+                relative_error=error,
+                tolerance=tolerance,
+            )
+            self._blocks[place.block] = severity, result
+        if not finite:
+            self.fail_not_finite(place, when, causes)
+        elif not passed:
+            problem = f"the relative error is {error:.2g}, and rounding explains up to {tolerance:.2g}"
+            self.fail(place, f"{when}{', ' * bool(when)}{problem}", causes)
+
+    def fail(self, place: Place, problem: str, causes: Causes | None = None) -> None:
+        self._record(place, lambda: f"{self._sides} first differ in {place}: {problem}.", causes)
+
+    def fail_not_finite(self, place: Place, when: str = "", causes: Causes | None = None) -> None:
+        """Such a result is no sign of a difference, since both sides may give it."""
+        problem = f"{self._sides} cannot be compared in {place}: {when}{', ' * bool(when)}a result is NaN or infinite."
+        self._record(place, lambda: blame(self._inputs, problem), causes)
+
+    def _record(self, place: Place, describe: Callable[[], str], causes: Causes | None) -> None:
+        if place.block in self._blocks:
+            severity, result = self._blocks[place.block]
+            self._blocks[place.block] = severity, result.model_copy(update={"passed": False})
+        if self._failure is None:
+            tensors, settings = causes() if causes else ([], [])
+            detail = describe()
+            detail += f" Tensors that differ there: {some(tensors)}." if tensors else ""
+            detail += f" Settings that differ there: {some(settings, '; ')}." if settings else ""
+            where = {"first_block": place.block, "sublayer": place.sublayer}
+            self._failure = {"detail": detail, "tensors": tensors, "settings": settings, **where}
+
+    def compare_logits(self, error: float, tolerance: float) -> None:
+        if not math.isfinite(error + tolerance):
+            self.fail_not_finite(Place("logits"))
+        elif not within(error, tolerance):
+            self.fail(Place("logits"), f"the largest error is {error:.3g}, and rounding explains up to {tolerance:.2g}")
+
+    def conclude(self, success: str, **fields: Any) -> Check:
+        return Check(
+            status="failed" if self._failure else "passed",
+            blocks=[result for _, (_, result) in sorted(self._blocks.items())],
+            not_exercised=list(dict.fromkeys(self.not_exercised)),
+            **(self._failure or {"detail": success}),
+            **fields,
+        )
+
+
+def some(items: list[str], separator: str = ", ") -> str:
+    return separator.join(items[:6]) + (f" and {len(items) - 6} more" if len(items) > 6 else "")

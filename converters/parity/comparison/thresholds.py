@@ -1,0 +1,32 @@
+"""Settings that act only on values of some size, which no input is sure to bring about. They are compared as numbers.
+
+An inner norm behind a biased projection, say, never sees the small inputs on which its epsilon counts.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from blockport.converters.parity.comparison.measure import EPSILON
+from blockport.converters.parity.execution.parts import Sublayer, is_filler
+
+_NAMES = ("epsilon", "min_step_size", "max_step_size")
+
+
+def _thresholds(sublayer: Sublayer) -> dict[str, float]:
+    def walk(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+        for key, value in section.items():
+            if isinstance(value, dict):
+                yield from walk(value, f"{prefix}{key}.")
+            elif key in _NAMES:
+                yield prefix + key, math.inf if value is None else value
+
+    block = sublayer.config
+    sections = {"mixer": block.mixer, "mlp": block.mlp, **block.norms}
+    return dict(walk({name: section.model_dump() for name, section in sections.items() if section}, ""))
+
+
+def differing_thresholds(first: Sublayer, second: Sublayer) -> list[str]:
+    mine, theirs = _thresholds(first), _thresholds(second)
+    found = [path for path, value in mine.items() if not math.isclose(value, theirs.get(path, value), rel_tol=EPSILON)]
+    return [] if found and is_filler(first) and is_filler(second) else found

@@ -1,0 +1,1 @@
+"""This package runs a model one sublayer at a time, in bounded memory."""

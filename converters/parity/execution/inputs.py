@@ -1,0 +1,155 @@
+"""Inputs chosen from the configs, so that a fault has room to show."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.parity.execution.parts import Sublayer
+from blockport.converters.parity.execution.routing import FEWEST_TOKENS
+from blockport.converters.runtime.text import holds_tokenizer, load_tokenizer
+from blockport.errors import BlockportError
+from blockport.model.config import AttentionConfig, MixerConfig, ModelConfig, MoEConfig
+from blockport.model.config.rotary import StretchedRotaryConfig, ThetaRotaryConfig
+
+LONGEST_SEQUENCE = 1024
+LONGEST_WINDOW = 8192
+"""For the trial of a single sublayer, which costs far less than a pass of the whole model."""
+_KERNEL_CHUNK = 64
+_BEYOND = 16
+_SHORT = 16
+_QUIET = 1e-4
+_FAR = 1 << 17
+
+_TEXT = (
+    "The harbour opened at dawn, and by seven the first crane had lifted 42 containers onto the quay. Nobody asked "
+    'what was inside them. "Count them twice," said the clerk, "and write down where each one came from." Her ledger '
+    "went back to 1987; its oldest pages listed coffee, copper wire and, once, a piano.\n\n"
+    "def total(weights):\n    return sum(w for w in weights if w > 0)\n\n"
+    "Le soir, la marée monte et les bateaux repartent vers le nord. If a ship leaves at 18:30 and sails for nine "
+    "hours, it arrives at half past three in the morning, when the town is still asleep."
+)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: Tensor
+    """[1, time]."""
+    description: str
+    not_exercised: list[str]
+
+
+def _mixers(config: ModelConfig) -> list[MixerConfig]:
+    blocks = {use.name: use.config for use in config.uses()}.values()
+    return [leaf for block in blocks if block.mixer for leaf in block.mixer.leaves().values()]
+
+
+def has_rotary(config: ModelConfig) -> bool:
+    return any(isinstance(getattr(mixer, "rotary", None), ThetaRotaryConfig) for mixer in _mixers(config))
+
+
+def _mixtures(config: ModelConfig) -> list[MoEConfig]:
+    blocks = {use.name: use.config for use in config.uses()}.values()
+    return [
+        leaf for block in blocks if block.mlp for leaf in block.mlp.leaves().values() if isinstance(leaf, MoEConfig)
+    ]
+
+
+def _spans(config: ModelConfig, windows: bool) -> Iterator[tuple[int, str]]:
+    """The lengths that a sequence should exceed."""
+    for mixer in _mixers(config):
+        yield getattr(getattr(mixer, "convolution_layer", None), "kernel_size", 0), "convolution"
+        if not isinstance(mixer, AttentionConfig):
+            yield max(_KERNEL_CHUNK, getattr(mixer, "chunk_size", 0)), "chunk"
+        elif windows and mixer.window_size:
+            yield mixer.window_size, "window"
+
+
+def unreached(config: ModelConfig, length: int, *, windows: bool) -> list[str]:
+    """What a sequence of this length leaves untried."""
+    spans = sorted(set(_spans(config, windows)))
+    gaps = [f"The end of a {what} of {size:,} tokens." for size, what in spans if size >= length]
+    if any(moe.shared_experts and moe.routing == "sinkhorn" for moe in _mixtures(config)):
+        gaps.append("The shared experts, which sinkhorn routing never uses.")
+    return gaps
+
+
+def choose_tokens(checkpoints: Sequence[Checkpoint], *, windows: bool) -> Tokens:
+    """`windows` is false for a check that tries each window by itself."""
+    configs = [checkpoint.config for checkpoint in checkpoints]
+    tables = [
+        each.embeddings.num_position_embeddings for each in configs if each.embeddings.position_embeddings.enabled
+    ]
+    limit = min([LONGEST_SEQUENCE + _BEYOND, *tables])
+    spans = [span for config in configs for span in _spans(config, windows)]
+    length = min(max([_KERNEL_CHUNK, *(size for size, _ in spans if size < limit)]) + _BEYOND, limit)
+    gaps = [gap for config in configs for gap in unreached(config, length, windows=windows)]
+
+    vocabulary = min(config.embeddings.vocab_size for config in configs)
+    text: list[int] = []
+    if folder := next(filter(holds_tokenizer, (each.folder for each in checkpoints if each.folder)), None):
+        try:
+            text = [token for token in load_tokenizer(folder)(_TEXT)["input_ids"] if token < vocabulary]
+        except BlockportError as error:
+            gaps.append(f"Real text: {error}")
+        except Exception as error:  # The tokenizers library raises plain Exception for text that it cannot encode.
+            gaps.append(f"Real text: the tokenizer failed with {error!s:.200}")
+    text = text[: max(length - _BEYOND, length // 2)]
+    drawn = torch.randint(vocabulary, (length - len(text),), generator=torch.Generator().manual_seed(0))
+    description = f"{len(text)} tokens of text and {len(drawn)} random ones" if text else f"{length} random tokens"
+    return Tokens(torch.tensor([text + drawn.tolist()]), description, gaps)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One input for a single sublayer."""
+
+    label: str
+    """Ends the sentence "They differ ..."."""
+    hidden: Tensor
+    stride: int = 1
+    """The distance between positions. Rotary sees only distances, so starting far out would change nothing."""
+    spread: bool = False
+    tail: int = 0
+    """Compare only this many of the last tokens, if any."""
+
+
+def quiet(hidden: Tensor) -> Trial:
+    """A norm's epsilon matters only for inputs that are about as small as its root."""
+    short = hidden[:, :_SHORT]
+    size = short.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-30)
+    return Trial("on very small inputs, where a norm's epsilon counts", short * (_QUIET / size))
+
+
+def _resample(hidden: Tensor, length: int) -> Tensor:
+    picks = torch.randint(hidden.size(1), (length,), generator=torch.Generator().manual_seed(0))
+    return hidden[:, picks.to(hidden.device)]
+
+
+def every_expert(hidden: Tensor, sublayer: Sublayer) -> Trial:
+    mlp = sublayer.config.mlp
+    moe = next(leaf for leaf in (mlp.leaves() if mlp else {}).values() if isinstance(leaf, MoEConfig))
+    length = math.ceil(FEWEST_TOKENS * moe.routed_experts / moe.experts_per_token)
+    return Trial("when every expert is given tokens", _resample(hidden, length), spread=True)
+
+
+def _attention(sublayers: Sequence[Sublayer]) -> list[AttentionConfig]:
+    return [each.config.mixer for each in sublayers if isinstance(each.config.mixer, AttentionConfig)]
+
+
+def windows(sublayers: Sequence[Sublayer]) -> list[int | None]:
+    return [mixer.window_size for mixer in _attention(sublayers)]
+
+
+def far_trials(hidden: Tensor, sublayers: Sequence[Sublayer]) -> Iterator[Trial]:
+    """For the settings of attention that only long sequences bring out."""
+    if rotaries := [each.rotary for each in _attention(sublayers) if isinstance(each.rotary, ThetaRotaryConfig)]:
+        stretched = (each for each in rotaries if isinstance(each, StretchedRotaryConfig))
+        reach = int(max([_FAR, *(each.original_context_length * each.scale_factor for each in stretched)]))
+        yield Trial(f"at positions up to {reach:,}", hidden[:, :_SHORT], stride=reach // (_SHORT - 1))
+    window = min(filter(None, windows(sublayers)), default=0)
+    if hidden.size(1) - _BEYOND < window <= LONGEST_WINDOW:
+        yield Trial(f"beyond a window of {window:,} tokens", _resample(hidden, window + _BEYOND), tail=2 * _BEYOND)

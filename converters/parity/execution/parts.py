@@ -1,0 +1,124 @@
+"""A checkpoint cut into the pieces that are loaded one at a time, and the pairing of two checkpoints' pieces."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Generic, Literal, TypeVar
+
+from blockport.converters.core.checkpoint import Checkpoint, Weights
+from blockport.converters.rewrites.exact import OUTPUT, WORDS
+from blockport.converters.runtime.weights import is_zero
+from blockport.model.config import BlockConfig, EmbeddingsConfig, HeadConfig, MixerConfig, StochasticMixerConfig
+from blockport.model.config.base import Config
+from blockport.model.config.model import BlockUse
+
+Kind = Literal["embeddings", "mixer", "mlp", "output_scale", "head"]
+C = TypeVar("C", bound=Config)
+
+_OUTPUT_LAYER = re.compile(r"(^mixer\.(dense|out_proj|o_proj)|\.layer_2)\.(weight|bias)$")
+
+
+@dataclass(frozen=True)
+class Part(Generic[C]):
+    kind: Kind
+    config: C
+    hidden_size: int
+    tensors: Weights
+    """By their names in the part's own module."""
+    names: dict[str, str]
+    """The name of each in the checkpoint."""
+    block: int | None = None
+    block_name: str = ""
+    spares: dict[str, "Part[C]"] = field(default_factory=dict)
+    """The mixers that a stochastic one holds but does not run."""
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+
+Sublayer = Part[BlockConfig]
+"""Its config is that of a block that has nothing else."""
+
+
+def _part(checkpoint: Checkpoint, kind: Kind, config: C, names: dict[str, str]) -> Part[C]:
+    tensors = {local: checkpoint.tensors[name] for local, name in names.items()}
+    return Part(kind, config, checkpoint.config.hidden_size, tensors, names)
+
+
+def _below(checkpoint: Checkpoint, path: str) -> dict[str, str]:
+    return {name.removeprefix(f"{path}."): name for name in checkpoint.tensors if name.startswith(f"{path}.")}
+
+
+def embeddings(checkpoint: Checkpoint) -> Part[EmbeddingsConfig]:
+    return _part(checkpoint, "embeddings", checkpoint.config.embeddings, _below(checkpoint, "embeddings"))
+
+
+def heads(checkpoint: Checkpoint) -> list[Part[HeadConfig]]:
+    config = checkpoint.config
+    matrix = {"output_weights": WORDS if config.tied_embedding_weight else OUTPUT}
+    return [_part(checkpoint, "head", config.head, _below(checkpoint, path) | matrix) for path in config.head_paths()]
+
+
+def branches(checkpoint: Checkpoint) -> list[list[Sublayer]]:
+    """The sublayers that lead to each head: those of the decoder, and then those of each extra head's block."""
+    uses, depth = checkpoint.config.uses(), len(checkpoint.config.layout)
+    groups = [uses[:depth], *([use] for use in uses[depth:])]
+    return [[each for use in group for each in _sublayers(checkpoint, use)] for group in groups]
+
+
+def every_sublayer(checkpoint: Checkpoint) -> list[Sublayer]:
+    return [each for branch in branches(checkpoint) for main in branch for each in (main, *main.spares.values())]
+
+
+def _sublayers(checkpoint: Checkpoint, use: BlockUse) -> Iterator[Sublayer]:
+    block = use.config
+    unscaled = block.replace(output_scale=block.output_scale.replace(enabled=False))
+
+    def cut(kind: Kind, config: BlockConfig, inner: str = "") -> Sublayer:
+        listed = config.tensors(checkpoint.config.hidden_size)
+        names = {name: f"{use.owner}.{re.sub(r'^mixer[.]', lambda _: f'mixer.{inner}', name)}" for name in listed}
+        return replace(_part(checkpoint, kind, config, names), block=use.index, block_name=use.name)
+
+    if block.mixer:
+        mixers = {
+            prefix: cut("mixer", unscaled.replace(mixer=leaf, mlp=None, pre_mlp_normalization=None), prefix)
+            for prefix, leaf in block.mixer.leaves().items()
+        }
+        main = mixers.pop(_active(block.mixer))
+        yield replace(main, spares={prefix.removeprefix("mixers.")[:-1]: each for prefix, each in mixers.items()})
+    if block.mlp:
+        yield cut("mlp", unscaled.replace(mixer=None, pre_mixer_normalization=None))
+    if block.output_scale.enabled:
+        yield cut("output_scale", block.replace(mixer=None, mlp=None))
+
+
+def _active(mixer: MixerConfig) -> str:
+    if isinstance(mixer, StochasticMixerConfig) and mixer.main_mixer_name:
+        return f"mixers.{mixer.main_mixer_name}.{_active(mixer.mixers[mixer.main_mixer_name])}"
+    return ""
+
+
+def align(first: Sequence[Sublayer], second: Sequence[Sublayer]) -> list[tuple[Sublayer | None, Sublayer | None]]:
+    """Pair sublayers in order, whatever blocks they are grouped in. One left alone must prove to add nothing."""
+    if [(each.block, each.kind) for each in first] == [(each.block, each.kind) for each in second]:
+        return list(zip(first, second, strict=True))
+    pairs: list[tuple[Sublayer | None, Sublayer | None]] = []
+    left, right = list(reversed(first)), list(reversed(second))
+    while left and right:
+        if is_filler(left[-1]):
+            pairs.append((left.pop(), None))
+        elif is_filler(right[-1]):
+            pairs.append((None, right.pop()))
+        elif left[-1].kind == right[-1].kind:
+            pairs.append((left.pop(), right.pop()))
+        else:
+            kinds = left[-1].kind, right[-1].kind
+            surplus = kinds[0] == "output_scale" if "output_scale" in kinds else len(left) >= len(right)
+            pairs.append((left.pop(), None) if surplus else (None, right.pop()))
+    return [*pairs, *((each, None) for each in reversed(left)), *((None, each) for each in reversed(right))]
+
+
+def is_filler(sublayer: Sublayer) -> bool:
+    last = [tensor for name, tensor in sublayer.tensors.items() if _OUTPUT_LAYER.search(name)]
+    return bool(last) and not sublayer.spares and all(map(is_zero, last))

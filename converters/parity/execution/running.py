@@ -1,0 +1,120 @@
+"""Loading and running one part of a model. No more than one part's weights are in memory at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from blockport.converters.parity.execution.parts import Part, Sublayer
+from blockport.converters.parity.execution.routing import CLOSE, Router
+from blockport.converters.runtime.weights import assign, read_rows, row_ranges
+from blockport.model.config import EmbeddingsConfig, HeadConfig, ModelConfig
+from blockport.model.context import Context
+from blockport.model.kernels import Backend
+
+CHUNK_VALUES = 1 << 21
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: Tensor
+    update: Tensor
+    """What was added to the residual stream. Beside a large stream, a fault in it would vanish from `output`."""
+    router_logits: Tensor | None = None
+
+
+class Runner:
+    """A sublayer with its weights. Without a sublayer, it adds nothing."""
+
+    def __init__(self, sublayer: Sublayer | None, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self.router: Router | None = None
+        self._block: nn.Module | None = None
+        # The hook must not refer to this object: a cycle would keep the weights alive until the next collection.
+        updates: list[Tensor] = []
+        self._updates = updates
+        if sublayer is not None:
+            with torch.device("meta"):
+                self._block = block = sublayer.config.build(sublayer.hidden_size)
+            assign(block, sublayer.tensors, device, dtype)
+            self.router, self._scale = Router.find(block), sublayer.config.residual_scale
+            if sublayer.kind != "output_scale":
+                last = getattr(block, f"post_{sublayer.kind}_norm") or getattr(block, sublayer.kind)
+                last.register_forward_hook(lambda _module, _arguments, output: updates.append(output.clone()))
+
+    def __call__(
+        self,
+        hidden: Tensor,
+        context: Context,
+        leader: Outcome | None = None,
+        *,
+        closeness: float = CLOSE,
+        spread: bool = False,
+    ) -> Outcome:
+        if self._block is None:
+            return Outcome(hidden, torch.zeros_like(hidden))
+        if router := self.router:
+            router.leader = None if leader is None else leader.router_logits
+            router.closeness, router.spread = closeness, spread
+        output = self._block(hidden, context)
+        update = self._updates.pop().float() * self._scale if self._updates else output - hidden
+        return Outcome(output, update, router.logits if router else None)
+
+
+def context_for(hidden: Tensor, backend: Backend, stride: int = 1) -> Context:
+    return Context(stride * torch.arange(hidden.size(1), device=hidden.device)[None], backend)
+
+
+def with_position_noise(context: Context) -> Context:
+    """Most other code computes rotary angles in float32, so its error grows with the position."""
+    signs = torch.randn(context.positions.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    noise = torch.finfo(torch.float32).eps / 4 * signs.to(context.positions.device)
+    return replace(context, positions=context.positions * (1 + noise), memo={})
+
+
+def embed(part: Part[EmbeddingsConfig], ids: Tensor, device: torch.device) -> Tensor:
+    """Run the real layer on a table of only the rows that are needed."""
+    tokens, places = torch.unique(ids.cpu(), return_inverse=True)
+    tensors = {
+        name: table.take(tokens.tolist()) if name == "word_embeddings_weight" else table.rows(0, ids.size(1))
+        for name, table in part.tensors.items()
+    }
+    config = part.config.replace(vocab_size=len(tokens), num_position_embeddings=ids.size(1))
+    with torch.device("meta"):
+        layer = config.get_layer(part.hidden_size)
+    assign(layer, tensors, device, torch.float32)
+    hidden: Tensor = layer(places.to(device), Context.start(places.to(device)))
+    return hidden
+
+
+def logit_chunks(part: Part[HeadConfig], states: list[Tensor], tokens: int) -> Iterator[list[Tensor]]:
+    """The logits of each state, in its own type, a range of the vocabulary at a time. `tokens` sizes the ranges."""
+    device, matrix = states[0].device, part.tensors["output_weights"]
+    with torch.device("meta"):
+        head = part.config.get_layer(part.hidden_size, None)
+    assign(head, part.tensors, device, torch.float32)
+    for start, count in row_ranges(matrix, CHUNK_VALUES * part.hidden_size // max(4 * tokens, part.hidden_size)):
+        rows = read_rows(matrix, start, count).to(device)
+        typed = {dtype: rows.to(dtype) for dtype in {state.dtype for state in states}}
+        yield [head(state, typed[state.dtype]).float() for state in states]
+
+
+class Residual:
+    """The residual stream of one pass. Each extra head branches off at the input of the last decoder block."""
+
+    def __init__(self, config: ModelConfig, hidden: Tensor) -> None:
+        self.hidden = hidden
+        self.finals: list[Tensor] = []
+        """What each head reads."""
+        self._last = len(config.layout) - 1
+        self._fork: Tensor | None = None
+
+    def advance(self, sublayer: Sublayer | None, output: Tensor) -> None:
+        if self._fork is None and sublayer is not None and sublayer.block == self._last:
+            self._fork = self.hidden
+        self.hidden = output
+
+    def end_branch(self) -> None:
+        self.finals.append(self.hidden)
+        if self._fork is not None:
+            self.hidden = self._fork

@@ -1,0 +1,1 @@
+"""This package loads checkpoints into torch, and generates text with them."""

@@ -1,0 +1,98 @@
+"""A model together with its tokenizer."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from blockport.converters.core.options import ConvertOptions
+from blockport.converters.formats import registry
+from blockport.converters.formats.huggingface.carried import Carried
+from blockport.converters.formats.huggingface.tokenizer import VOCABULARIES, is_tokenizer_file
+from blockport.converters.io.documents import read_optional
+from blockport.converters.io.hub import locate
+from blockport.converters.runtime.weights import load_model
+from blockport.errors import CheckpointError, MissingDependencyError, UsageError
+from blockport.model.config.section import known
+from blockport.model.language_model import LanguageModel
+
+
+def holds_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARIES)
+
+
+def _names_tokenizer_class(folder: Path) -> bool:
+    return bool(read_optional(folder / "tokenizer_config.json").get("tokenizer_class"))
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """Code that a checkpoint brings is never run."""
+    if not holds_tokenizer(folder):
+        raise UsageError(f"{folder} has no tokenizer ({', '.join(VOCABULARIES)}). Name a folder with --tokenizer.")
+    try:
+        from transformers import AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
+    except ImportError:
+        raise MissingDependencyError("Tokenizers need transformers: run `pip install '.[torch]'` in a clone.") from None
+    logging.getLogger("transformers").setLevel(logging.ERROR)
+    try:
+        if (folder / "tokenizer.json").is_file() and not _names_tokenizer_class(folder):
+            # transformers 4 does not fall back to this class by itself.
+            return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+        # An empty config keeps transformers from reading the model's, whose type it may not know.
+        return AutoTokenizer.from_pretrained(
+            folder, config=PretrainedConfig(), local_files_only=True, trust_remote_code=False
+        )
+    except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
+        raise CheckpointError(
+            f"{folder}: its tokenizer cannot be loaded: {' '.join(str(error).split()).rstrip('.'):.300}. "
+            "Copy its files again, or name another folder with --tokenizer."
+        ) from None
+
+
+@dataclass(frozen=True)
+class TextModel:
+    model: LanguageModel
+    tokenizer: Any
+    stop_tokens: frozenset[int]
+
+    @classmethod
+    def open(cls, source: str, *, tokenizer: str | None, device: str, dtype: str, code_date: str | None) -> Self:
+        options = ConvertOptions.parse(to="blockport", dtype=dtype, code_date=code_date)
+        checkpoint = registry.read(source, options.code_date)
+        folder = locate(tokenizer, is_tokenizer_file) if tokenizer else known(checkpoint.folder)
+        loaded = load_tokenizer(folder)
+        stated = read_optional(folder / "generation_config.json").get("eos_token_id")
+        stated = Carried.of(checkpoint).eos_token_id if stated is None and not tokenizer else stated
+        stops = [*(stated if isinstance(stated, list) else [stated]), loaded.eos_token_id]
+        model = load_model(checkpoint, device, getattr(torch, options.dtype or "float32"), None)
+        return cls(model, loaded, frozenset(token for token in stops if type(token) is int))
+
+    def stream(self, prompt: str, *, chat: bool = False, **sampling: Any) -> Iterator[str]:
+        """The new text, in pieces. Bad arguments are refused here, before the first one is asked for."""
+        if chat:
+            if not self.tokenizer.chat_template:
+                raise UsageError(
+                    "The tokenizer has no chat template. Leave out --chat, or name another with --tokenizer."
+                )
+            turn = [{"role": "user", "content": prompt}]
+            prompt = self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        tokens: list[int] = self.tokenizer(prompt, add_special_tokens=not chat)["input_ids"]
+        return self._pieces(tokens, self.model.stream([tokens], stop_tokens=self.stop_tokens, **sampling))
+
+    def _pieces(self, tokens: list[int], steps: Iterator[list[int | None]]) -> Iterator[str]:
+        """A token's text depends on its neighbours, and a character may span tokens, so the whole text is decoded."""
+
+        def decode() -> str:
+            return str(self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+        tokens, shown = list(tokens), len(decode())
+        for (token,) in steps:
+            if token is not None:
+                tokens.append(token)
+                if not (text := decode()).endswith("\N{REPLACEMENT CHARACTER}"):
+                    yield text[shown:]
+                    shown = len(text)
+        yield decode()[shown:]
