@@ -17,7 +17,7 @@ from harness import BLOCKPORT, EXAMPLE, copy_baseline, describe_machine, folder_
 
 import blockport
 from blockport.service.access.tokens import Tokens
-from blockport.service.storage.embedded import open_data_dir
+from blockport.service.storage.disk.embedded import open_data_dir
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.publishing import Draft, publish

@@ -10,21 +10,21 @@ from typing import Annotated
 import typer
 
 import blockport
-from blockport.cli.batch import batch
-from blockport.cli.convert import convert
-from blockport.cli.generate import generate
-from blockport.cli.init import init
-from blockport.cli.inspect import inspect
-from blockport.cli.migrate_config import migrate_config
+from blockport.cli.commands.batch import batch
+from blockport.cli.commands.convert import convert
+from blockport.cli.commands.generate import generate
+from blockport.cli.commands.init import init
+from blockport.cli.commands.inspect import inspect
+from blockport.cli.commands.migrate_config import migrate_config
+from blockport.cli.commands.pull import pull
+from blockport.cli.commands.push import push
+from blockport.cli.commands.ready import ready
+from blockport.cli.commands.serve import serve
+from blockport.cli.commands.storage import storage
+from blockport.cli.commands.token import token
+from blockport.cli.commands.verify import verify
+from blockport.cli.commands.worker import worker
 from blockport.cli.options import EXIT_REFUSED
-from blockport.cli.pull import pull
-from blockport.cli.push import push
-from blockport.cli.ready import ready
-from blockport.cli.serve import serve
-from blockport.cli.storage import storage
-from blockport.cli.token import token
-from blockport.cli.verify import verify
-from blockport.cli.worker import worker
 
 app = typer.Typer(
     name="blockport",

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from blockport.cli.client import Client, RemoteError, TransferError
-from blockport.cli.transfer import pull, push
 from blockport.converters.core.options import Progress
 from blockport.converters.core.report import REPORT_FILE, BatchItem, ConversionReport
 from blockport.converters.io.publish import check_destination, staged
 from blockport.converters.operations.batch.run import Runner
 from blockport.converters.operations.batch.task import Task, left_behind, own_files
 from blockport.errors import BlockportError
-from blockport.service.jobs.requests import ConversionRequest
+from blockport.service.client.connection import Client, RemoteError, TransferError
+from blockport.service.client.transfer import pull, push
+from blockport.service.jobs.kinds.requests import ConversionRequest
 from blockport.service.jobs.schemas import ConversionResult
 from blockport.service.zoo.names import ModelName, name_from_path
 

@@ -3,18 +3,19 @@
 from fastapi import FastAPI
 
 import blockport
-from blockport.service import configs, health, metrics, problems
+from blockport.service import configs, health, metrics
 from blockport.service.access.gate import Gate
 from blockport.service.access.guard import GUARDED
-from blockport.service.bodies import BodyGuard
+from blockport.service.http import problems
+from blockport.service.http.bodies import BodyGuard
 from blockport.service.hub import read_routes, write_routes
 from blockport.service.jobs import routes as job_routes
-from blockport.service.jobs.engine import Engine
-from blockport.service.jobs.kinds import Reach
+from blockport.service.jobs.engine.engine import Engine
+from blockport.service.jobs.kinds.registry import Reach
 from blockport.service.web.site import add_pages
 from blockport.service.zoo import routes as zoo_routes
-from blockport.service.zoo import upload_routes
 from blockport.service.zoo.catalogue import Zoo
+from blockport.service.zoo.uploads import routes as upload_routes
 
 _DESCRIPTION = """
 Upload a checkpoint, convert it, and download the result with the proof that it computes the same.

@@ -11,9 +11,9 @@ from blockport.converters.core.report import MigrationReport
 from blockport.converters.io.documents import decode_text, dump_json, parse_document
 from blockport.converters.operations.migration.migrate import migrate_text
 from blockport.errors import BlockportError, ConfigError, UsageError
-from blockport.service.limits import Limits
-from blockport.service.problems import declared
-from blockport.service.workspace import name_fields
+from blockport.service.http.problems import declared
+from blockport.service.infra.limits import Limits
+from blockport.service.storage.workspace import name_fields
 from blockport.service.zoo.routes import TheZoo
 
 router = APIRouter(prefix="/v1", tags=["configs"])

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from sqlalchemy import select
 
 from blockport.service.access.guard import Access
-from blockport.service.problems import declared
+from blockport.service.http.problems import declared
 from blockport.service.zoo.routes import TheZoo
 from blockport.service.zoo.tables import ModelRow
 

@@ -15,12 +15,12 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from blockport.service.access.guard import TheCaller
-from blockport.service.database import Database, now
+from blockport.service.http.traffic import REGISTRY
+from blockport.service.infra.database import Database, now
+from blockport.service.infra.presence import ProcessRow, alive
+from blockport.service.jobs.engine.tables import JobRow
+from blockport.service.jobs.engine.tallies import SECONDS_BOUNDS, TallyRow
 from blockport.service.jobs.schemas import UNFINISHED, Queue
-from blockport.service.jobs.tables import JobRow
-from blockport.service.jobs.tallies import SECONDS_BOUNDS, TallyRow
-from blockport.service.presence import ProcessRow, alive
-from blockport.service.traffic import REGISTRY
 from blockport.service.zoo.routes import TheZoo
 from blockport.service.zoo.tables import BlobRow
 

@@ -9,23 +9,23 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
 from blockport.errors import UsageError
-from blockport.service import logs
 from blockport.service.access.gate import Gate
 from blockport.service.access.loopback import is_loopback
 from blockport.service.access.tokens import Tokens
 from blockport.service.app import create_app, create_probes
-from blockport.service.jobs.devices import has_cuda, memory_size
-from blockport.service.jobs.engine import Engine, start_engine
-from blockport.service.jobs.kinds import Reach, handlers
-from blockport.service.jobs.nursery import WITH_TORCH, Nursery
-from blockport.service.jobs.run import Workshop
-from blockport.service.jobs.runner import BackOff, Runner
+from blockport.service.http.listener import HttpServer, listen, url_of
+from blockport.service.infra import logs
+from blockport.service.infra.periodic import repeating
+from blockport.service.infra.settings import Settings
+from blockport.service.jobs.engine.engine import Engine, start_engine
+from blockport.service.jobs.engine.run import Workshop
+from blockport.service.jobs.engine.runner import BackOff, Runner
+from blockport.service.jobs.engine.store import JobStore
+from blockport.service.jobs.kinds.registry import Reach, handlers
+from blockport.service.jobs.process.devices import has_cuda, memory_size
+from blockport.service.jobs.process.fork_server import WITH_TORCH, Nursery
 from blockport.service.jobs.schemas import Queue
-from blockport.service.jobs.store import JobStore
-from blockport.service.listener import HttpServer, listen, url_of
-from blockport.service.periodic import repeating
-from blockport.service.settings import Settings
-from blockport.service.storage.embedded import DATABASE_FILE
+from blockport.service.storage.disk.embedded import DATABASE_FILE
 from blockport.service.storage.opening import open_database, open_storage
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.curation import sweep

@@ -13,7 +13,7 @@ import psutil
 
 from backing import PATIENCE, wait_for
 from blockport.service.access.tokens import Tokens
-from blockport.service.settings import Settings
+from blockport.service.infra.settings import Settings
 from blockport.service.storage.opening import open_database, open_storage
 from support import EXAMPLE, ROOT
 

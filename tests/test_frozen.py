@@ -9,7 +9,7 @@ import pytest
 import blockport
 from backing import program
 from blockport.converters.formats.native import FORMAT_VERSION
-from blockport.service.storage.embedded import open_data_dir
+from blockport.service.storage.disk.embedded import open_data_dir
 from editing import assert_recorded
 from processes import Server
 from support import EXAMPLE_LOGITS, ROOT

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar, get_args
 from pydantic import BaseModel
 from sqlalchemy import ColumnElement, SQLColumnExpression, true
 
-from blockport.service.errors import ForbiddenError, UnreadableError
+from blockport.service.infra.errors import ForbiddenError, UnreadableError
 
 R = TypeVar("R", bound=BaseModel)
 

@@ -9,8 +9,8 @@ from typing import Any
 from blockport.service.access.caller import LOCAL_USER, Caller
 from blockport.service.access.tables import KeyRow
 from blockport.service.access.tokens import Tokens
-from blockport.service.database import Database
-from blockport.service.errors import UnauthorizedError
+from blockport.service.infra.database import Database
+from blockport.service.infra.errors import UnauthorizedError
 
 Claims = dict[str, Any]
 

@@ -9,7 +9,7 @@ import re
 
 from starlette.datastructures import Headers
 
-from blockport.service.errors import ForbiddenError
+from blockport.service.infra.errors import ForbiddenError
 
 _AUTHORITY = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:]+))(?::\d+)?")
 

@@ -6,7 +6,7 @@ from fastapi import Request, Response
 
 from blockport.service.access.caller import Caller
 from blockport.service.access.gate import Gate
-from blockport.service.errors import ForbiddenError, UnauthorizedError
+from blockport.service.infra.errors import ForbiddenError, UnauthorizedError
 
 COOKIE = "blockport_session"
 

@@ -5,7 +5,7 @@ import datetime
 from sqlalchemy import JSON, String
 from sqlalchemy.orm import Mapped, mapped_column
 
-from blockport.service.database import Table, now
+from blockport.service.infra.database import Table, now
 
 
 class TokenRow(Table):

@@ -13,8 +13,8 @@ from sqlalchemy import select
 from blockport.errors import UsageError
 from blockport.service.access.caller import Caller, Right
 from blockport.service.access.tables import TokenRow
-from blockport.service.database import Database, now
-from blockport.service.errors import NotFoundError, UnauthorizedError
+from blockport.service.infra.database import Database, now
+from blockport.service.infra.errors import NotFoundError, UnauthorizedError
 from blockport.service.zoo.names import check_name
 
 SECRET = re.compile(r"bp_[0-9a-f]{64}")

@@ -9,17 +9,17 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 
 from blockport.service.access.caller import Caller
-from blockport.service.bodies import as_file
-from blockport.service.errors import ConflictError, NoFileError, UploadError
+from blockport.service.http.bodies import as_file
 from blockport.service.hub import xet
 from blockport.service.hub.files import EMPTY
+from blockport.service.infra.errors import ConflictError, NoFileError, UploadError
 from blockport.service.storage.blobs import Blob
-from blockport.service.zoo import retention
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.commits import commit
+from blockport.service.zoo.maintenance import retention
 from blockport.service.zoo.names import ModelName, clean_path
-from blockport.service.zoo.resumable import not_uploaded
 from blockport.service.zoo.schemas import MAX_MESSAGE, Revision, Sha256
+from blockport.service.zoo.uploads.resumable import not_uploaded
 
 
 class _Header(BaseModel):

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy.orm import Session
 
-from blockport.service.errors import NoFileError
+from blockport.service.infra.errors import NoFileError
 from blockport.service.storage.blobs import Blob, git_hash
 from blockport.service.zoo.catalogue import Zoo, find_file, find_model, find_newest, find_revision
 from blockport.service.zoo.names import MAIN, ModelName

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Depends, Form, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from blockport.service.access.guard import Access, TheCaller
+from blockport.service.http.paging import MAX_PAGE, PageRequest
 from blockport.service.hub.files import EMPTY, Json, locate, snapshot
-from blockport.service.paging import MAX_PAGE, PageRequest
 from blockport.service.zoo.downloads import file_response
 from blockport.service.zoo.names import MAIN
 from blockport.service.zoo.routes import Name, TheZoo

@@ -10,16 +10,17 @@ from pydantic import BaseModel, Field
 from blockport.errors import UsageError
 from blockport.service.access.caller import Caller, Right
 from blockport.service.access.guard import Access, TheCaller, TheClaims, TheGate
-from blockport.service.bodies import consume
+from blockport.service.http.bodies import consume
 from blockport.service.hub import xet
 from blockport.service.hub.commit import receive_commit
 from blockport.service.hub.files import Json, snapshot
 from blockport.service.hub.read_routes import REPO, Endpoint
 from blockport.service.storage.blobs import SMALL_FILE_SIZE
-from blockport.service.zoo import curation, resumable
+from blockport.service.zoo import curation
 from blockport.service.zoo.names import MAIN, ModelName, clean_path
 from blockport.service.zoo.routes import Name, TheZoo
 from blockport.service.zoo.schemas import Amount, Content, MissingFile, Sha256, Term
+from blockport.service.zoo.uploads import resumable
 
 router = APIRouter(include_in_schema=False)
 

@@ -12,13 +12,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from blockport.service.bodies import as_file
-from blockport.service.errors import TooLargeError, UploadError
+from blockport.service.http.bodies import as_file
 from blockport.service.hub.xet_format import WITHOUT_XET, Segment, chunk_offsets, read_chunk, read_shard, unusable
+from blockport.service.infra.errors import TooLargeError, UploadError
 from blockport.service.storage.blobs import Blob
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.names import ModelName
-from blockport.service.zoo.resumable import keep
+from blockport.service.zoo.uploads.resumable import keep
 
 PURPOSE = "xet"
 # Clients keep both xorbs and shards to about 64 MiB.

@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 
 import lz4.frame
 
-from blockport.service.errors import UploadError
+from blockport.service.infra.errors import UploadError
 
 WITHOUT_XET = "Upload again with HF_HUB_DISABLE_XET=1."
 

@@ -8,18 +8,24 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.sse import EventSourceResponse
 
 from blockport.service.access.guard import TheCaller, TheGate
-from blockport.service.errors import UnauthorizedError
-from blockport.service.jobs.batch_plan import plan_batch
-from blockport.service.jobs.conversion import plan_conversion
-from blockport.service.jobs.engine import Engine
-from blockport.service.jobs.exchange import plan_export, plan_import
-from blockport.service.jobs.kinds import Reach
-from blockport.service.jobs.parity import plan_parity_check
-from blockport.service.jobs.requests import BatchRequest, ConversionRequest, ExportRequest, ImportRequest, ParityRequest
-from blockport.service.jobs.rows import Submission
+from blockport.service.http.paging import Page, Paging
+from blockport.service.http.problems import declared
+from blockport.service.infra.errors import UnauthorizedError
+from blockport.service.jobs.engine.engine import Engine
+from blockport.service.jobs.engine.rows import Submission
+from blockport.service.jobs.kinds.batch_plan import plan_batch
+from blockport.service.jobs.kinds.conversion import plan_conversion
+from blockport.service.jobs.kinds.exchange import plan_export, plan_import
+from blockport.service.jobs.kinds.parity import plan_parity_check
+from blockport.service.jobs.kinds.registry import Reach
+from blockport.service.jobs.kinds.requests import (
+    BatchRequest,
+    ConversionRequest,
+    ExportRequest,
+    ImportRequest,
+    ParityRequest,
+)
 from blockport.service.jobs.schemas import UNFINISHED, Job, Status
-from blockport.service.paging import Page, Paging
-from blockport.service.problems import declared
 from blockport.service.zoo.routes import TheZoo
 
 router = APIRouter(prefix="/v1", tags=["jobs"])

@@ -7,8 +7,14 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, computed_field, field_validator
 
 from blockport.converters.core.report import BatchItem, ConversionReport, ParityReport
-from blockport.service.jobs.requests import BatchRequest, ConversionRequest, ExportRequest, ImportRequest, ParityRequest
-from blockport.service.problems import Problem
+from blockport.service.http.problems import Problem
+from blockport.service.jobs.kinds.requests import (
+    BatchRequest,
+    ConversionRequest,
+    ExportRequest,
+    ImportRequest,
+    ParityRequest,
+)
 from blockport.service.zoo.schemas import RevisionLink
 
 Kind = Literal["conversion", "batch", "parity-check", "import", "export"]

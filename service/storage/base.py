@@ -8,10 +8,10 @@ from pathlib import Path
 
 from sqlalchemy.orm import Session
 
-from blockport.service.database import Database
-from blockport.service.presence import Presence
+from blockport.service.infra.database import Database
+from blockport.service.infra.presence import Presence
 from blockport.service.storage.blobs import Blob, BlobStore, PartStore, StagedBlob
-from blockport.service.workspace import Workspace, open_workspace
+from blockport.service.storage.workspace import Workspace, open_workspace
 
 Discard = Callable[[Session, Collection[Blob]], None]
 

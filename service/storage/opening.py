@@ -8,14 +8,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from blockport.service.database import Database, require_recent_sqlite
-from blockport.service.settings import Settings
+from blockport.service.infra.database import Database, require_recent_sqlite
+from blockport.service.infra.settings import Settings
 from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import BlobStore
-from blockport.service.storage.bucket import ignored_variables
-from blockport.service.storage.embedded import BLOBS_FOLDER, open_data_dir, open_data_dir_database
-from blockport.service.storage.file_blobs import FileBlobs
-from blockport.service.storage.fleet import open_fleet, open_fleet_database
+from blockport.service.storage.bucket.client import ignored_variables
+from blockport.service.storage.bucket.fleet import open_fleet, open_fleet_database
+from blockport.service.storage.disk.blobs import FileBlobs
+from blockport.service.storage.disk.embedded import BLOBS_FOLDER, open_data_dir, open_data_dir_database
 
 
 def open_storage(settings: Settings) -> AbstractContextManager[Storage]:

@@ -7,7 +7,7 @@ from importlib.resources import files
 from fastapi import APIRouter, Response
 
 from blockport.service.access.guard import Access
-from blockport.service.errors import NotFoundError
+from blockport.service.infra.errors import NotFoundError
 
 router = APIRouter()
 

@@ -12,7 +12,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 import blockport
 from blockport.converters.core import display
 from blockport.errors import BlockportError, UsageError
-from blockport.service.problems import Problem
+from blockport.service.http.problems import Problem
 from blockport.service.web import assets, filters
 
 _POLICY = (

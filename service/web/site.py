@@ -5,19 +5,16 @@ import inspect
 from fastapi import APIRouter, FastAPI, Request, Response
 
 from blockport.service.access.guard import Access
-from blockport.service.problems import Problem
-from blockport.service.web import (
-    assets,
-    config_page,
-    convert_page,
-    curation_forms,
-    job_pages,
-    links,
-    model_pages,
-    sign_in,
-    upload_page,
-    zoo_page,
-)
+from blockport.service.http.problems import Problem
+from blockport.service.web import assets
+from blockport.service.web.pages import config as config_page
+from blockport.service.web.pages import convert as convert_page
+from blockport.service.web.pages import curation as curation_forms
+from blockport.service.web.pages import jobs as job_pages
+from blockport.service.web.pages import links, sign_in
+from blockport.service.web.pages import model as model_pages
+from blockport.service.web.pages import upload as upload_page
+from blockport.service.web.pages import zoo as zoo_page
 from blockport.service.web.rendering import render, wants_page
 
 _router = APIRouter()

@@ -10,12 +10,12 @@ from sqlalchemy.orm import Session, selectinload
 from blockport.converters.core.options import ConvertOptions
 from blockport.converters.core.report import Inspection
 from blockport.service.access.caller import Caller
-from blockport.service.errors import NoFileError, NoModelError, NoRevisionError
-from blockport.service.limits import Limits
-from blockport.service.paging import Page, PageRequest
+from blockport.service.http.paging import Page, PageRequest
+from blockport.service.infra.errors import NoFileError, NoModelError, NoRevisionError
+from blockport.service.infra.limits import Limits
 from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import Blob
-from blockport.service.workspace import Workspace
+from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.inspections import Inspector
 from blockport.service.zoo.names import MAIN, ModelName, parse_reference
 from blockport.service.zoo.schemas import File, Lineage, Model, Revision, RevisionSummary, Search, StoredReport

@@ -10,12 +10,12 @@ from sqlalchemy.orm import Session
 
 from blockport.converters.core.report import Inspection
 from blockport.errors import CheckpointError, ConfigError
-from blockport.service.errors import ConflictError, UploadError
+from blockport.service.infra.errors import ConflictError, UploadError
 from blockport.service.storage.blobs import Blob
-from blockport.service.workspace import Workspace
-from blockport.service.zoo import retention
+from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model, find_newest
 from blockport.service.zoo.inspections import record_architecture
+from blockport.service.zoo.maintenance import retention
 from blockport.service.zoo.names import CARD, ModelName
 from blockport.service.zoo.publishing import Draft, add_revision, changed_paths, ensure_model
 from blockport.service.zoo.schemas import Revision

@@ -6,9 +6,9 @@ from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
 
 from blockport.errors import UsageError
-from blockport.service.errors import ConflictError, NoRevisionError
-from blockport.service.zoo import retention
+from blockport.service.infra.errors import ConflictError, NoRevisionError
 from blockport.service.zoo.catalogue import Zoo, describe_model, find_model, find_newest, find_revision
+from blockport.service.zoo.maintenance import retention
 from blockport.service.zoo.names import MAIN, REVISION_ID, ModelName, check_name, parse_reference
 from blockport.service.zoo.publishing import ensure_model
 from blockport.service.zoo.schemas import Model

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from blockport.errors import UsageError
-from blockport.service.errors import UploadError
+from blockport.service.infra.errors import UploadError
 
 MAIN = "main"
 CARD = "README.md"

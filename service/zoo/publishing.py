@@ -11,11 +11,11 @@ from sqlalchemy.orm import Session
 import blockport
 from blockport.converters.core.options import ConvertOptions
 from blockport.converters.core.report import CheckedReport, ConversionReport, Inspection
-from blockport.service.database import now, upsert
+from blockport.service.infra.database import now, upsert
 from blockport.service.storage.blobs import Blob
-from blockport.service.zoo import retention
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model, find_newest
 from blockport.service.zoo.inspections import is_current, record_architecture
+from blockport.service.zoo.maintenance import retention
 from blockport.service.zoo.names import CARD, MAIN, ModelName
 from blockport.service.zoo.schemas import Revision
 from blockport.service.zoo.tables import FileRow, ModelRow, ReportRow, RevisionRow, TagRow

@@ -6,8 +6,8 @@ import anyio
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 
 from blockport.service.access.guard import Access, TheCaller
-from blockport.service.paging import Page, Paging
-from blockport.service.problems import declared
+from blockport.service.http.paging import Page, Paging
+from blockport.service.http.problems import declared
 from blockport.service.zoo import curation
 from blockport.service.zoo.cards import write_card
 from blockport.service.zoo.catalogue import Zoo, shown_to

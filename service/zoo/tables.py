@@ -5,7 +5,7 @@ import datetime
 from sqlalchemy import BigInteger, ForeignKey, String, exists, false, or_
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from blockport.service.database import Document, Table, now
+from blockport.service.infra.database import Document, Table, now
 from blockport.service.storage.blobs import Blob
 from blockport.service.zoo.schemas import Parity
 

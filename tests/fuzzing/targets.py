@@ -18,12 +18,12 @@ import blockport
 from blockport.converters.containers.safetensors import read_header
 from blockport.converters.core.options import TARGETS as FORMATS
 from blockport.converters.formats import registry
-from blockport.service.bodies import as_file
+from blockport.service.http.bodies import as_file
 from blockport.service.hub import xet_format
-from blockport.service.limits import Limits
-from blockport.service.zoo.archives import unpack
-from blockport.service.zoo.form import read_form
+from blockport.service.infra.limits import Limits
 from blockport.service.zoo.names import clean_path
+from blockport.service.zoo.uploads.archives import unpack
+from blockport.service.zoo.uploads.form import read_form
 from fuzzing.damage import Choices, damage_bytes, damage_values, vocabulary
 from support import EXAMPLE, FIXTURES, ROOT
 

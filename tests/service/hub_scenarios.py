@@ -109,9 +109,9 @@ def converted(owner):
     from safetensors.torch import load_file
 
     import blockport
-    from blockport.cli.client import Client
-    from blockport.cli.transfer import push
-    from blockport.service.jobs.requests import ConversionRequest
+    from blockport.service.client.connection import Client
+    from blockport.service.client.transfer import push
+    from blockport.service.jobs.kinds.requests import ConversionRequest
     from blockport.service.zoo.names import ModelName
     from hub_models import INPUT_IDS, assert_close, build, logits_of, pretrained, write_tokenizer
     from support import EXAMPLE, EXAMPLE_LOGITS, fixture

@@ -10,8 +10,8 @@ from blockport.service.access.caller import LOCAL_USER
 from blockport.service.access.gate import Gate
 from blockport.service.access.guard import access_of
 from blockport.service.app import create_app
-from blockport.service.errors import UnauthorizedError
-from blockport.service.storage.embedded import open_data_dir
+from blockport.service.infra.errors import UnauthorizedError
+from blockport.service.storage.disk.embedded import open_data_dir
 from blockport.service.zoo.catalogue import Zoo
 from support import EXAMPLE
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 from obstore.store import S3Store
 
-from blockport.service.storage import bucket
-from blockport.service.storage.bucket import Bucket
+from blockport.service.storage.bucket import client as bucket
+from blockport.service.storage.bucket.client import Bucket
 
 THEIRS = {"AWS_ACCESS_KEY_ID": "theirs", "AWS_SECRET_ACCESS_KEY": "secret", "AWS_SESSION_TOKEN": "session"}
 ROLE = {"AccessKeyId": "role", "SecretAccessKey": "secret", "Token": "session", "Expiration": "2999-01-01T00:00:00Z"}

@@ -6,9 +6,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from blockport.cli import client
 from blockport.errors import UsageError
-from blockport.service.problems import Problem
+from blockport.service.client import connection as client
+from blockport.service.http.problems import Problem
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from alembic.runtime.migration import MigrationContext
 
 from blockport.errors import UsageError
 from blockport.service.access.tables import TokenRow
-from blockport.service.database import Table
-from blockport.service.jobs.tables import JobRow
-from blockport.service.settings import Settings
-from blockport.service.storage.embedded import open_data_dir
+from blockport.service.infra.database import Table
+from blockport.service.infra.settings import Settings
+from blockport.service.jobs.engine.tables import JobRow
+from blockport.service.storage.disk.embedded import open_data_dir
 from blockport.service.storage.opening import open_storage
 from blockport.service.zoo.tables import ModelRow
 

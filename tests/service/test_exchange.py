@@ -8,8 +8,8 @@ import pytest
 
 from blockport.errors import UsageError
 from blockport.service.access.caller import LOCAL_USER
-from blockport.service.jobs.store import JobStore
-from blockport.service.settings import Settings
+from blockport.service.infra.settings import Settings
+from blockport.service.jobs.engine.store import JobStore
 from processes import is_gone
 
 

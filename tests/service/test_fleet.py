@@ -12,8 +12,8 @@ import blockport
 from backing import free_port
 from blockport.converters.core.report import REPORT_FILE
 from blockport.errors import UnavailableError
-from blockport.service.storage.bucket import SEGMENT_SIZE
-from blockport.service.zoo import retention
+from blockport.service.storage.bucket.client import SEGMENT_SIZE
+from blockport.service.zoo.maintenance import retention
 from processes import Server, is_gone
 from support import fixtures
 

@@ -8,8 +8,8 @@ import httpx
 import psutil
 import pytest
 
-from blockport.service.storage.embedded import open_data_dir
-from blockport.service.zoo import retention
+from blockport.service.storage.disk.embedded import open_data_dir
+from blockport.service.zoo.maintenance import retention
 
 # The garbage collector is off, so that only what the server itself lets go of is freed.
 UNCOLLECTED = "import gc; gc.disable(); import runpy; runpy.run_module('blockport', run_name='__main__')"

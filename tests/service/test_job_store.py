@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from blockport.service.access.caller import LOCAL_USER
-from blockport.service.jobs.claim import MAX_CRASHES, ClaimLostError
-from blockport.service.jobs.requests import ConversionRequest
-from blockport.service.jobs.rows import Submission
-from blockport.service.jobs.store import JobStore
+from blockport.service.jobs.engine.claim import MAX_CRASHES, ClaimLostError
+from blockport.service.jobs.engine.rows import Submission
+from blockport.service.jobs.engine.store import JobStore
+from blockport.service.jobs.kinds.requests import ConversionRequest
 from blockport.service.zoo.tables import ModelRow
 
 REQUEST = ConversionRequest(source="team/old", destination="team/new", to="fast-llm")

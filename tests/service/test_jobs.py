@@ -4,10 +4,10 @@ import socket
 
 import pytest
 
-from blockport.service.errors import WorkerLostError
-from blockport.service.jobs.child import Supervisor, call_in_child
-from blockport.service.jobs.nursery import Nursery
-from blockport.service.jobs.store import JobStore
+from blockport.service.infra.errors import WorkerLostError
+from blockport.service.jobs.engine.store import JobStore
+from blockport.service.jobs.process.child import Supervisor, call_in_child
+from blockport.service.jobs.process.fork_server import Nursery
 from processes import is_gone
 
 

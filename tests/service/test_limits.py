@@ -11,12 +11,13 @@ import pytest
 
 from blockport.service.access.caller import LOCAL_USER
 from blockport.service.access.gate import Gate
-from blockport.service.storage.embedded import open_data_dir
-from blockport.service.zoo import resumable, retention
+from blockport.service.storage.disk.embedded import open_data_dir
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.curation import sweep
+from blockport.service.zoo.maintenance import retention
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.schemas import Content
+from blockport.service.zoo.uploads import resumable
 
 LIMITS = {
     "MAX_UPLOAD_SIZE": "6MB",

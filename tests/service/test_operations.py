@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from blockport.errors import UsageError
-from blockport.service.settings import Settings
+from blockport.service.infra.settings import Settings
 from processes import Process, Server
 from support import ROOT
 

@@ -13,15 +13,15 @@ from safetensors.numpy import load_file, save
 from sqlalchemy import select, update
 
 import blockport
-from blockport.service.jobs import parity
-from blockport.service.presence import Presence, ProcessRow, is_served
-from blockport.service.storage.embedded import open_data_dir
+from blockport.service.infra.presence import Presence, ProcessRow, is_served
+from blockport.service.jobs.kinds import parity
+from blockport.service.storage.disk.embedded import open_data_dir
 from blockport.service.zoo.catalogue import describe_revision
 from blockport.service.zoo.tables import RevisionRow
 from support import EXAMPLE_LOGITS, ROOT
 
 WITH_A_FALSE_GPU = (
-    "import runpy, blockport.service.jobs.devices as devices; devices.has_cuda = lambda _: True; "
+    "import runpy, blockport.service.jobs.process.devices as devices; devices.has_cuda = lambda _: True; "
     "runpy.run_module('blockport', run_name='__main__')"
 )
 

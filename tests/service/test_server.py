@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from blockport.errors import UsageError
-from blockport.service.settings import Settings
-from blockport.service.storage.embedded import open_data_dir
+from blockport.service.infra.settings import Settings
+from blockport.service.storage.disk.embedded import open_data_dir
 
 
 def refused_start(*arguments):

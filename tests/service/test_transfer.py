@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
-from blockport.cli.client import Client, RemoteError
-from blockport.cli.transfer import pull, push
 from blockport.errors import CheckpointError, OutputError, UsageError
+from blockport.service.client.connection import Client, RemoteError
+from blockport.service.client.transfer import pull, push
 from blockport.service.zoo.names import ModelName
 from support import EXAMPLE
 

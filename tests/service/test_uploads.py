@@ -12,7 +12,7 @@ import inflate64
 import psutil
 import pytest
 
-from blockport.service.zoo.form import read_form
+from blockport.service.zoo.uploads.form import read_form
 
 
 def tar(files, mode="w"):

@@ -1,8 +1,8 @@
 import pytest
 
 from blockport.errors import CheckpointError
-from blockport.service.storage.file_blobs import FileBlobs
-from blockport.service.workspace import open_workspace
+from blockport.service.storage.disk.blobs import FileBlobs
+from blockport.service.storage.workspace import open_workspace
 
 
 def test_refusals_speak_of_models_files_and_fields(tmp_path):

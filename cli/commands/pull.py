@@ -1,0 +1,36 @@
+"""`blockport pull`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from blockport.cli import options, render
+from blockport.cli.progress import progress_bars
+from blockport.converters.core import display
+
+
+def pull(
+    reference: Annotated[str, typer.Argument(metavar="OWNER/NAME[@REVISION]", help="By default its newest revision.")],
+    destination: Annotated[Path, typer.Argument(metavar="DST", help="The folder for its files.")],
+    server: options.Server = options.DEFAULT_SERVER,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that differ.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Download a revision from a server. Run it again to resume."""
+    from blockport.service.client import transfer
+    from blockport.service.client.connection import Client
+
+    with Client(server, os.environ.get(options.TOKEN_VARIABLE)) as client, progress_bars() as progress:
+        done = transfer.pull(client, reference, destination, overwrite=overwrite, progress=progress)
+    revision = done.revision
+    ours = {file.path.partition("/")[0] for file in revision.files}
+    if others := sorted(path.name for path in destination.glob("[!.]*") if path.name not in ours):
+        listed = ", ".join(map(repr, others[:5])) + (" and more" if len(others) > 5 else "")
+        print(f"warning: {destination} also holds {listed}, which the revision does not.", file=sys.stderr)
+    if as_json:
+        render.print_json(revision)
+    else:
+        print(f"Pulled {revision.reference}: fetched {display.size(done.moved)} of {display.size(revision.size)}.")

@@ -1,0 +1,43 @@
+"""`blockport push`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from blockport.cli import options, render
+from blockport.cli.progress import progress_bars
+from blockport.converters.core import display
+
+
+def push(
+    source: Annotated[Path, typer.Argument(metavar="SRC", help="A checkpoint folder in any readable format.")],
+    model: Annotated[str, typer.Argument(metavar="OWNER/NAME", help="The model that gets the new revision.")],
+    server: options.Server = options.DEFAULT_SERVER,
+    message: Annotated[str | None, typer.Option("--message", "-m", help="A note to store with the revision.")] = None,
+    code_date: options.CodeDate = None,
+    parent: Annotated[
+        str | None,
+        typer.Option(metavar="REVISION", help="The id that SRC was pulled from. A card edited since is not replaced."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Upload a checkpoint to a server. Run it again to resume."""
+    from blockport.converters.core.options import ReadOptions
+    from blockport.service.client import transfer
+    from blockport.service.client.connection import Client
+    from blockport.service.zoo.names import ModelName
+
+    name, date = ModelName.parse(model), ReadOptions.parse(code_date=code_date).code_date
+    with Client(server, os.environ.get(options.TOKEN_VARIABLE)) as client, progress_bars() as progress:
+        done = transfer.push(client, source, name, code_date=date, message=message, parent=parent, progress=progress)
+    if done.kept_card:
+        print(f"note: {name} keeps the card that it had, as README.md.", file=sys.stderr)
+    if as_json:
+        render.print_json(done.revision)
+    else:
+        print(
+            f"Pushed {done.revision.reference}: sent {display.size(done.moved)} of {display.size(done.revision.size)}."
+        )

@@ -1,0 +1,1 @@
+"""This package is a client of the REST API."""

@@ -1,0 +1,247 @@
+"""Moving a folder to and from a server. Only what the other side lacks is sent, and every file's hash is checked."""
+
+import datetime
+import hashlib
+import os
+import shutil
+import threading
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote
+
+from blockport.converters.core.options import Progress
+from blockport.converters.io.disk import EagerWriter, sync
+from blockport.errors import CheckpointError, OutputError, UsageError
+from blockport.service.client.connection import Client, RemoteError, TransferError
+from blockport.service.storage.blobs import BLOCK_SIZE, gather
+from blockport.service.zoo.names import CARD, REVISION_ID, ModelName, clean_path
+from blockport.service.zoo.schemas import MAX_MESSAGE, CommitRequest, Content, File, MissingFile, MissingPart, Revision
+
+_THREADS = 4
+_UNFINISHED = ".blockport-pull"
+_NOT_PUSHED = {".git", ".cache", _UNFINISHED}
+
+
+@dataclass(frozen=True)
+class Transfer:
+    revision: Revision
+    moved: int
+    """The bytes that crossed the network."""
+    kept_card: bool = False
+    """Whether a pushed revision has the model's card, and not one from the folder."""
+
+
+class _Meter:
+    """Counts for all the threads of one stage, and stops them when the stage is abandoned."""
+
+    def __init__(self, progress: Progress | None, stage: str, total: int) -> None:
+        self.done = self.moved = 0
+        self.abandoned = False
+        self._progress, self._stage, self._total = progress, stage, total
+        self._lock = threading.Lock()
+
+    def add(self, count: int, *, moved: bool = True) -> None:
+        if self.abandoned:
+            raise TransferError("The transfer was stopped. Run again to resume.")
+        with self._lock:
+            self.done += count
+            self.moved += count if moved else 0
+            if self._progress:
+                self._progress(self._stage, self.done, self._total)
+
+    @contextmanager
+    def threads(self) -> Iterator[ThreadPoolExecutor]:
+        pool, self.abandoned = ThreadPoolExecutor(_THREADS), False
+        try:
+            yield pool
+        finally:
+            self.abandoned = True
+            pool.shutdown(cancel_futures=True)
+
+
+def push(
+    client: Client,
+    folder: Path,
+    model: ModelName,
+    *,
+    code_date: datetime.date | None = None,
+    message: str | None = None,
+    parent: str | None = None,
+    only: Collection[Path] | None = None,
+    progress: Progress | None = None,
+) -> Transfer:
+    """Make the checkpoint in `folder` the model's newest revision: all its files, or `only` these."""
+    if message is not None and (len(message) > MAX_MESSAGE or not message.replace("\n", "").isprintable()):
+        raise UsageError(f"A message has at most {MAX_MESSAGE:,} printable characters. Shorten or reword it.")
+    if parent is not None and not REVISION_ID.fullmatch(parent):
+        raise UsageError(f"{parent!r} is not a revision id. Give the 40 hex digits that `blockport pull` printed.")
+    try:
+        if folder.is_file():
+            raise CheckpointError(
+                f"{folder} is a file. Name the checkpoint's folder; if this is an archive, unpack it."
+            )
+        paths = dict(_walk(folder, folder) if only is None else _named(folder, only))
+        if not paths:
+            raise CheckpointError(f"{folder}: expected a checkpoint, found no files. Name the checkpoint's folder.")
+        client.begin_uploads(model, [])  # A wrong address or token should show before a terabyte is hashed.
+        contents = _hash_all(paths, progress)
+        sources = {contents[name].sha256: path for name, path in paths.items()}
+        distinct = list({content.sha256: content for content in contents.values()}.values())
+        meter = _Meter(progress, "uploading", sum(content.size for content in distinct))
+        client.persist(partial(_upload_missing, client, model, distinct, sources, meter), lambda: meter.done)
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot read {error.filename or folder}: {error.strerror}. Check the path and its permissions."
+        ) from None
+    files = {name: content.sha256 for name, content in contents.items()}
+    request = CommitRequest(files=files, code_date=code_date, message=message)
+    if parent is not None:  # An older server refuses a field that it does not know, even a null one.
+        request.parent = parent
+    revision = client.commit(model, request)
+    kept_card = any(file.path == CARD and file.sha256 != files.get(CARD) for file in revision.files)
+    return Transfer(revision, meter.moved, kept_card)
+
+
+def _walk(root: Path, folder: Path) -> Iterator[tuple[str, Path]]:
+    """Links to files are followed, since Hugging Face's cache is made of them."""
+    for path in sorted(folder.iterdir()):
+        if path.name in _NOT_PUSHED:
+            continue
+        if path.is_dir() and not path.is_symlink():
+            yield from _walk(root, path)
+        else:
+            yield from _named(root, [path])
+
+
+def _named(root: Path, paths: Collection[Path]) -> Iterator[tuple[str, Path]]:
+    for path in paths:
+        if not path.is_file():
+            raise CheckpointError(
+                f"{path}: expected a file, found a special file or a link to a folder or to nothing. "
+                "Replace it with what it stands for, or move it out of the folder."
+            )
+        if name := clean_path(path.relative_to(root).as_posix()):
+            yield name, path
+
+
+def _hash_all(paths: dict[str, Path], progress: Progress | None) -> dict[str, Content]:
+    meter = _Meter(progress, "hashing", sum(path.stat().st_size for path in paths.values()))
+
+    def measure(path: Path) -> Content:
+        digest, size = hashlib.sha256(), 0
+        with path.open("rb") as file:
+            while block := file.read(BLOCK_SIZE):
+                digest.update(block)
+                size += len(block)
+                meter.add(len(block))
+        return Content(size=size, sha256=digest.hexdigest())
+
+    with meter.threads() as pool:
+        return dict(zip(paths, pool.map(measure, paths.values()), strict=True))
+
+
+def _upload_missing(
+    client: Client, model: ModelName, contents: list[Content], sources: dict[str, Path], meter: _Meter
+) -> None:
+    def send(path: Path, part: MissingPart) -> None:
+        client.send("PUT", part.url, content=_read(path, part, meter), headers={"Content-Length": str(part.size)})
+
+    def complete(file: MissingFile, parts: list[Future[None]]) -> None:
+        for part in parts:
+            part.result()
+        client.send("POST", file.complete_url)
+
+    missing = client.begin_uploads(model, contents).missing
+    meter.done = sum(each.size for each in contents) - sum(part.size for file in missing for part in file.parts)
+    try:
+        with meter.threads() as pool:
+            # The pool starts tasks in order, so a file's parts are under way before anything waits for them.
+            tasks: list[Future[None]] = []
+            for file in missing:
+                parts = [pool.submit(send, sources[file.sha256], part) for part in file.parts]
+                tasks += [*parts, pool.submit(complete, file, parts)]
+            for task in tasks:
+                task.result()
+    except RemoteError as error:
+        # The URLs have expired, or another client has finished the same file. Asking again settles both.
+        if error.problem.status in (401, 409):
+            raise TransferError(str(error)) from None
+        raise
+
+
+def _read(path: Path, part: MissingPart, meter: _Meter) -> Iterator[bytes]:
+    left = part.size
+    with path.open("rb") as file:
+        file.seek(part.offset)
+        while left:
+            if not (block := file.read(min(left, BLOCK_SIZE))):
+                raise CheckpointError(
+                    f"{path} has changed while it was being sent. Run again once nothing writes to it."
+                )
+            left -= len(block)
+            yield block
+            meter.add(len(block))
+
+
+def pull(
+    client: Client, reference: str, folder: Path, *, overwrite: bool = False, progress: Progress | None = None
+) -> Transfer:
+    """Put a revision's files into `folder`. None appears there until all have arrived and been checked."""
+    revision = client.revision(reference)
+    for file in revision.files:
+        if clean_path(file.path) != file.path:
+            raise UsageError(f"The server named a file {file.path!r}, which no revision can have. Check --server.")
+    try:
+        there = {file.path: folder / file.path for file in revision.files if os.path.lexists(folder / file.path)}
+        hashes = _hash_all({name: path for name, path in there.items() if path.is_file()}, progress)
+        wanted = [file for file in revision.files if file.path not in hashes or hashes[file.path].sha256 != file.sha256]
+        if not overwrite and (clash := next((there[file.path] for file in wanted if file.path in there), None)):
+            raise OutputError(f"{clash} exists and differs from the revision's file. Pass --overwrite to replace it.")
+
+        waiting = folder / _UNFINISHED
+        waiting.mkdir(parents=True, exist_ok=True)
+        names = [hashlib.sha256(f"{file.sha256} {file.path}".encode()).hexdigest() for file in wanted]
+        partials = [waiting / name for name in names]
+        meter = _Meter(progress, "downloading", sum(file.size for file in wanted))
+        with meter.threads() as pool:
+            list(pool.map(partial(_download, client, revision, meter), wanted, partials))
+        for file, path in zip(wanted, partials, strict=True):
+            (folder / file.path).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(folder / file.path)
+        shutil.rmtree(waiting)
+        sync(folder)
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write {error.filename2 or error.filename or folder}: {error.strerror}. "
+            "Correct that and run again to resume, or pull into another folder."
+        ) from None
+    return Transfer(revision, meter.moved)
+
+
+def _download(client: Client, revision: Revision, meter: _Meter, file: File, path: Path) -> None:
+    with path.open("a+b") as output:
+        output.seek(0)
+        digest = hashlib.file_digest(output, "sha256")
+        meter.add(output.tell(), moved=False)
+        writer = EagerWriter(output)
+
+        def fetch_rest() -> None:
+            if output.tell() >= file.size or meter.abandoned:
+                return
+            url = f"{revision.url}/files/{quote(file.path)}"
+            with client.stream("GET", url, headers={"Range": f"bytes={output.tell()}-"}) as response:
+                for block in gather(response.iter_bytes()):
+                    digest.update(block)
+                    writer.write(block)
+                    meter.add(len(block))
+
+        client.persist(fetch_rest, output.tell)
+    meter.add(0)  # A file that was abandoned is kept for the next run.
+    if digest.hexdigest() != file.sha256:
+        path.unlink()
+        raise CheckpointError(f"{file.path} arrived with sha256 {digest.hexdigest()}, not {file.sha256}. Run again.")
+    sync(path)

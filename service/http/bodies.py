@@ -1,0 +1,111 @@
+"""Request bodies: none is read before its sender is admitted, none grows past its limit, and large ones stream."""
+
+import asyncio
+import io
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from typing import Any, TypeVar
+
+import anyio
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from blockport.errors import BlockportError
+from blockport.service.access.guard import guard
+from blockport.service.http.problems import EarlyRefusal
+from blockport.service.infra.errors import UploadError
+from blockport.service.infra.limits import Limit, Limits
+from blockport.service.storage.blobs import BLOCK_SIZE
+
+T = TypeVar("T")
+
+
+class BodyGuard:
+    """FastAPI reads and parses a body before it runs any dependency, so these checks sit in `receive`."""
+
+    def __init__(self, app: ASGIApp, limits: Limits) -> None:
+        self._app = app
+        self._limits = limits
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def guarded_receive() -> Message:
+            nonlocal size
+            limit: Limit = scope.get("body_limit", "max_request_size")
+            try:
+                if size == 0:
+                    request = Request(scope)
+                    await guard(request)
+                    self._limits.check(limit, int(request.headers.get("content-length", 0)))
+                message = await receive()
+                size += len(message.get("body", b""))
+                self._limits.check(limit, size)
+            except BlockportError as error:
+                raise EarlyRefusal(error) from None
+            return message
+
+        has_body = scope["type"] == "http" and scope["method"] not in ("GET", "HEAD")
+        await self._app(scope, guarded_receive if has_body else receive, send)
+
+
+async def consume(request: Request, work: Callable[[Iterator[bytes]], T]) -> T:
+    """Run `work` in a thread, on the blocks of a body that may be as large as an upload."""
+    request.scope["body_limit"] = "max_upload_size"
+    with closing(_pull(request, asyncio.get_running_loop())) as blocks:
+        return await run_long(lambda: work(blocks))
+
+
+async def run_long(work: Callable[[], T]) -> T:
+    """Work that may hold its thread for hours must not count against the pool that serves other requests."""
+    return await anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
+
+
+def _pull(request: Request, loop: asyncio.AbstractEventLoop) -> Generator[bytes, None, None]:
+    """The loop receives one batch of blocks while the thread handles the last."""
+    body = request.stream()
+
+    async def receive() -> list[bytes]:
+        blocks, size = [], 0
+        while size < BLOCK_SIZE and (block := await anext(body, b"")):
+            blocks.append(block)
+            size += len(block)
+        return blocks
+
+    pending = asyncio.run_coroutine_threadsafe(receive(), loop)
+    try:
+        while blocks := pending.result():
+            pending = asyncio.run_coroutine_threadsafe(receive(), loop)
+            yield from blocks
+    except ClientDisconnect:
+        raise UploadError("The connection closed before the upload was complete. Send it again.") from None
+    finally:
+        pending.cancel()
+
+
+def as_file(blocks: Iterator[bytes] | Iterator[memoryview]) -> io.BufferedReader:
+    return io.BufferedReader(_BlockReader(blocks))
+
+
+class _BlockReader(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes] | Iterator[memoryview]) -> None:
+        self._blocks = blocks
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        """Fills the buffer unless the blocks end, so that a `peek` sees enough to tell an archive."""
+        filled = 0
+        while filled < len(buffer):
+            if not self._rest:
+                if (block := next(self._blocks, None)) is None:
+                    break
+                self._rest = memoryview(block)
+            count = min(len(buffer) - filled, len(self._rest))
+            buffer[filled : filled + count] = self._rest[:count]
+            filled += count
+            self._rest = self._rest[count:]
+        return filled

@@ -1,0 +1,88 @@
+"""How much a request may ask for."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ByteSize, Field
+
+from blockport.converters.containers.safetensors import MAX_HEADER_BYTES
+from blockport.converters.io.documents import MAX_DEPTH, MAX_DOCUMENT_BYTES, read_document
+from blockport.converters.io.files import SourceFile
+from blockport.errors import ConfigError
+from blockport.service.infra.errors import QueueFullError, TooLargeError
+
+_UNITS = {
+    "max_upload_size": "bytes in an upload",
+    "max_unpacked_size": "bytes in a revision's files",
+    "max_files": "files in an upload",
+    "max_header_size": "bytes in a safetensors header",
+    "max_config_size": "bytes in a config",
+    "max_nesting": "levels of nesting",
+    "max_request_size": "bytes in a request that carries no files",
+    "max_queued_jobs": "queued jobs",
+}
+Limit = Literal[
+    "max_upload_size",
+    "max_unpacked_size",
+    "max_files",
+    "max_header_size",
+    "max_config_size",
+    "max_nesting",
+    "max_request_size",
+    "max_queued_jobs",
+]
+_CONFIGS = ("config.json", "metadata.yaml", "model.safetensors.index.json")
+
+
+class Limits(BaseModel):
+    max_upload_size: ByteSize = Field(default=ByteSize(4 * 10**12), gt=0)
+    max_unpacked_size: ByteSize = Field(default=ByteSize(4 * 10**12), gt=0)
+    max_files: int = Field(default=100_000, gt=0)
+    max_request_size: ByteSize = Field(default=ByteSize(32 * 10**6), gt=0)
+    max_queued_jobs: int = Field(default=10_000, gt=0)
+    # The readers go no further than these three defaults, so they can only be lowered.
+    max_header_size: ByteSize = Field(default=ByteSize(MAX_HEADER_BYTES), gt=0, le=MAX_HEADER_BYTES)
+    max_config_size: ByteSize = Field(default=ByteSize(MAX_DOCUMENT_BYTES), gt=0, le=MAX_DOCUMENT_BYTES)
+    max_nesting: int = Field(default=MAX_DEPTH, gt=0, le=MAX_DEPTH)
+
+    part_size: ByteSize = Field(default=ByteSize(64 * 2**20), ge=1024)
+    upload_seconds: int = Field(default=24 * 3600, gt=0, le=365 * 24 * 3600)
+
+    def check(self, limit: Limit, amount: int, where: str = "") -> None:
+        if amount > getattr(self, limit):
+            raise self.exceeded(limit, where)
+
+    def exceeded(self, limit: Limit, where: str = "") -> TooLargeError | QueueFullError:
+        kind = QueueFullError if limit == "max_queued_jobs" else TooLargeError
+        advice = "Wait for some to end" if limit == "max_queued_jobs" else "Send less"
+        return kind(
+            f"{where}{': ' if where else ''}This server takes at most {getattr(self, limit):,} {_UNITS[limit]} "
+            f"(BLOCKPORT_{limit.upper()}). {advice}, or ask its operator to raise the limit."
+        )
+
+    def check_documents(self, folder: Path) -> None:
+        """Measure what a reader would load from a checkpoint's folder."""
+        for path in filter(Path.is_file, folder.glob("*.safetensors")):
+            file = SourceFile.at(path)
+            with file.open() as stream:
+                length = int.from_bytes(stream.read(8), "little")
+            # A length past the end of the file is damage, which the reader describes better.
+            if length < file.size:
+                self.check("max_header_size", length, path.name)
+        for path in filter(Path.is_file, map(folder.joinpath, _CONFIGS)):
+            self.check("max_config_size", SourceFile.at(path).size, path.name)
+            if self.max_nesting < MAX_DEPTH:
+                self.check("max_nesting", _depth(path), path.name)
+
+
+def _depth(config: Path) -> int:
+    try:
+        level: list[object] = [read_document(config)]
+    except ConfigError:  # The reader will refuse it too.
+        return 0
+    depth = 0
+    while nests := [
+        each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+    ]:
+        level, depth = [item for nest in nests for item in nest], depth + 1
+    return depth

@@ -1,0 +1,162 @@
+"""What an operator can set."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    ByteSize,
+    Field,
+    HttpUrl,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from blockport.errors import UsageError
+from blockport.model.config.section import known
+from blockport.service.infra import logs
+from blockport.service.infra.limits import Limits
+from blockport.service.infra.presence import DEFAULT_TIMEOUT_SECONDS
+
+_PREFIX = "BLOCKPORT_"
+_OF_CLIENTS = ("BLOCKPORT_TOKEN", "BLOCKPORT_SERVER")
+_BUCKET = re.compile(r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/(?!\.\.?(/|$))[\w.-]+)*", re.ASCII)
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+_DAY = 24 * 3600
+
+
+class Settings(BaseSettings, Limits):
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, frozen=True)
+
+    host: str = "127.0.0.1"
+    port: Port = 8000
+    worker_port: Port | None = None
+    public_url: HttpUrl | None = None
+    log_format: logs.Format = "auto"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    data_dir: Path = Path("blockport-data")
+    database_url: SecretStr | None = None
+    database_password: SecretStr | None = None
+    bucket: str | None = None
+    s3_endpoint: HttpUrl | None = None
+    s3_region: str | None = Field(default=None, pattern=r"^[\w-]+$")
+    s3_access_key_id: SecretStr | None = None
+    s3_secret_access_key: SecretStr | None = None
+
+    concurrent_jobs: int = Field(default=2, ge=1)
+    concurrent_gpu_jobs: int = Field(default=1, ge=0)
+    max_job_seconds: float = Field(default=_DAY, gt=0)
+    max_job_memory: ByteSize | None = Field(default=None, gt=0)
+    job_retries: int = Field(default=12, ge=0)
+    retry_seconds: float = Field(default=1, gt=0, le=300)
+    worker_timeout_seconds: float = Field(default=DEFAULT_TIMEOUT_SECONDS, ge=1, le=_DAY)
+    drain_seconds: float = Field(default=60, ge=0, le=7 * _DAY)
+    batch_roots: Annotated[tuple[Path, ...], NoDecode] = ()
+    hub_endpoint: HttpUrl | None = None
+    hub_token: SecretStr | None = None
+
+    @property
+    def is_fleet(self) -> bool:
+        return self.database_url is not None
+
+    @property
+    def postgres_url(self) -> URL:
+        try:
+            url = make_url(known(self.database_url).get_secret_value().strip())
+        except (ArgumentError, ValueError):
+            url = None
+        if url is None or url.drivername not in ("postgres", "postgresql", "postgresql+psycopg") or not url.database:
+            raise UsageError(
+                "BLOCKPORT_DATABASE_URL must look like postgresql://USER@HOST:5432/DATABASE. Write it in that form."
+            )
+        password = self.database_password.get_secret_value() if self.database_password else url.password
+        return url.set(drivername="postgresql+psycopg", password=password)
+
+    def misspellings(self) -> list[str]:
+        """Only warnings, since other programs may have variables with this prefix."""
+        names = [_PREFIX + name.upper() for name in type(self).model_fields]
+        unknown = (name for name in os.environ if name.startswith(_PREFIX) and name not in (*names, *_OF_CLIENTS))
+        return [
+            f"{name} is not a setting, and is ignored. Did you mean {close[0]}?"
+            for name in unknown
+            if (close := difflib.get_close_matches(name, names, 1, 0.85))
+        ]
+
+    @model_validator(mode="after")
+    def _in_pairs(self) -> Self:
+        for pair in (("database_url", "bucket"), ("s3_access_key_id", "s3_secret_access_key")):
+            given, absent = sorted(pair, key=lambda name: getattr(self, name) is None)
+            if getattr(self, given) is not None and getattr(self, absent) is None:
+                raise UsageError(
+                    f"{_PREFIX}{given.upper()} is set, so {_PREFIX}{absent.upper()} must be too. Set both, or neither."
+                )
+        if self.is_fleet:
+            _ = self.postgres_url
+        return self
+
+    @field_validator("log_format", "log_level", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: str) -> str:
+        return value.strip().lower()
+
+    @field_validator("bucket")
+    @classmethod
+    def _bucket_url(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        if not _BUCKET.fullmatch(url := "s3://" + value.strip().removeprefix("s3://").rstrip("/")):
+            raise ValueError("Write it as s3://BUCKET or s3://BUCKET/FOLDER")
+        return url
+
+    @field_validator("batch_roots", mode="before")
+    @classmethod
+    def _existing_folders(cls, value: str | tuple[Path, ...]) -> tuple[Path, ...]:
+        names = filter(None, value.split(os.pathsep)) if isinstance(value, str) else value
+        roots = tuple(Path(os.path.realpath(Path(name).expanduser())) for name in names)
+        if missing := [root for root in roots if not root.is_dir()]:
+            raise ValueError(f"{missing[0]} is not a folder")
+        return roots
+
+    # These two raise UsageError, which pydantic lets through, since its own errors quote the value.
+    @field_validator("hub_endpoint", "s3_endpoint", mode="before")
+    @classmethod
+    def _without_credentials(cls, value: object, info: ValidationInfo) -> object:
+        if "@" in str(value):
+            others = "BLOCKPORT_HUB_TOKEN" if info.field_name == "hub_endpoint" else "BLOCKPORT_S3_ACCESS_KEY_ID"
+            raise UsageError(f"{_PREFIX}{known(info.field_name).upper()} cannot hold credentials. Set {others}.")
+        return value
+
+    @field_validator("hub_token", "s3_access_key_id", "s3_secret_access_key")
+    @classmethod
+    def _fit_for_a_header(cls, value: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        secret = value.get_secret_value().strip() if value else ""
+        if not (secret.isascii() and secret.isprintable()):
+            raise UsageError(
+                f"{_PREFIX}{known(info.field_name).upper()} has characters that no token has. Copy it again."
+            )
+        return SecretStr(secret) if secret else None
+
+    @classmethod
+    def load(cls, **options: Any) -> Self:
+        """Read the environment. An option that is not None takes precedence."""
+        given = {name: value for name, value in options.items() if value is not None}
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            spelling = f"--{name.replace('_', '-')}" if name in given else _PREFIX + name.upper()
+            raise UsageError(
+                f"{spelling} cannot be {first['input']!r}. {first['msg'].removeprefix('Value error, ')}. "
+                "Correct it, or leave it unset."
+            ) from None

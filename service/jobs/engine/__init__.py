@@ -1,0 +1,1 @@
+"""This package queues, claims and finishes jobs of any kind."""

@@ -1,0 +1,113 @@
+"""What a running job may write to its own row."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from sqlalchemy import delete, select, update
+from sqlalchemy.orm import Session
+
+from blockport.errors import BlockportError
+from blockport.service.http.problems import Problem
+from blockport.service.infra.database import Database
+from blockport.service.infra.errors import LostBlobError, WorkerLostError
+from blockport.service.jobs.engine import rows
+from blockport.service.jobs.engine.rows import Ticket
+from blockport.service.jobs.engine.tables import JobRow
+from blockport.service.jobs.engine.tallies import tally
+from blockport.service.jobs.schemas import Job, Progress, Result
+from blockport.service.zoo.tables import ShardRow
+
+MAX_CRASHES = 3
+
+
+class ClaimLostError(Exception):
+    """The job was cancelled, or another run has taken it over."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One run's right to write to a job. Every method raises ClaimLostError once that has ended."""
+
+    database: Database
+    job: Job
+    run: str
+    request_id: str | None
+
+    def check(self) -> None:
+        with self.database.read() as session:
+            if session.scalar(select(JobRow.run).filter_by(id=self.job.id)) != self.run:
+                raise ClaimLostError
+
+    def report(self, progress: Progress) -> None:
+        change = (
+            update(JobRow).filter_by(id=self.job.id, run=self.run).values(progress=progress.model_dump(mode="json"))
+        )
+        with self.database.write() as session:
+            if session.scalar(change.returning(JobRow.serial)) is None:
+                raise ClaimLostError
+
+    def succeed(self, publish: Callable[[Session], Result]) -> Problem | None:
+        """Whatever `publish` writes is committed together with the job's result, and so exactly once.
+
+        Returns the problem that the result has, which fails the job.
+        """
+        with self.edit() as (session, row):
+            result = publish(session)
+            problem = result.problem()
+            row.result = result.model_dump(mode="json")
+            row.error = None if problem is None else problem.model_dump(mode="json")
+            row.progress = row.progress and row.progress | {"done": row.progress["total"]}
+            rows.finish(session, row, "succeeded" if problem is None else "failed")
+        return problem
+
+    def fail(self, error: Exception) -> None:
+        with self.edit() as (session, row):
+            _record_failure(session, row, error)
+
+    def release(self) -> Ticket:
+        """Put the job back as if it had not started."""
+        with self.edit() as (_, row):
+            return rows.requeue(row)
+
+    def crash(self, reason: str) -> Ticket | None:
+        with self.edit() as (session, row):
+            return record_crash(session, row, reason)
+
+    def postpone(self, error: BlockportError, retries: int) -> tuple[Ticket | None, int]:
+        """Put the job back after a fault that may pass, or fail it. Returns the number of earlier faults too."""
+        with self.edit() as (session, row):
+            tally(session, "job_setbacks", "fault")
+            if row.faults >= retries:
+                _record_failure(session, row, error)
+                return None, row.faults
+            # What is lost may be one of its own shards, as after a restore. A store that is starting up gets time.
+            if isinstance(error, LostBlobError) and row.faults >= retries // 2:
+                session.execute(delete(ShardRow).filter_by(job_id=row.id))
+            row.faults += 1
+            return rows.requeue(row, str(error)), row.faults - 1
+
+    @contextmanager
+    def edit(self) -> Iterator[tuple[Session, JobRow]]:
+        with self.database.write() as session:
+            row = session.scalars(select(JobRow).filter_by(id=self.job.id).with_for_update(key_share=True)).one()
+            if row.run != self.run:
+                raise ClaimLostError
+            yield session, row
+
+
+def record_crash(session: Session, row: JobRow, reason: str) -> Ticket | None:
+    """Put the job back, or park it if this keeps happening."""
+    tally(session, "job_setbacks", "crash")
+    # A parent that only waits for its children cannot have been the cause.
+    row.crashes += row.entries is None
+    if row.crashes < MAX_CRASHES:
+        return rows.requeue(row, reason)
+    parked = f"A process died {row.crashes} times while it ran this job, so the job was not started again. {reason}"
+    _record_failure(session, row, WorkerLostError(parked))
+    return None
+
+
+def _record_failure(session: Session, row: JobRow, error: Exception) -> None:
+    row.error = Problem.of(error).model_dump(mode="json")
+    rows.finish(session, row, "failed")

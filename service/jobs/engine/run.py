@@ -1,0 +1,122 @@
+"""What the handler of a job works with."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from sqlalchemy.orm import Session
+
+from blockport.errors import UnavailableError
+from blockport.service.infra.errors import LimitError
+from blockport.service.jobs.engine.claim import Claim
+from blockport.service.jobs.engine.rows import Ticket
+from blockport.service.jobs.engine.store import JobStore
+from blockport.service.jobs.process.child import Parent, Supervisor, call_in_child
+from blockport.service.jobs.process.fork_server import Nursery
+from blockport.service.jobs.schemas import Job, Progress, Result
+from blockport.service.storage.workspace import Workspace
+from blockport.service.zoo.catalogue import Zoo
+
+T = TypeVar("T")
+
+_PATIENCE = (0.5, 1, 2, 4, 8, 15, 30)
+
+
+class WorkerStoppingError(Exception):
+    """The job is to go back in the queue, through no fault of its own."""
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What a process has for all its jobs."""
+
+    zoo: Zoo
+    store: JobStore
+    nursery: Nursery
+    torch_nursery: Nursery
+    max_seconds: float
+    max_memory: int
+    draining: threading.Event = field(default_factory=threading.Event)
+    """No job is to start."""
+    stopping: threading.Event = field(default_factory=threading.Event)
+    """No job is to go on."""
+
+    def persist(self, write: Callable[[], T]) -> T:
+        """Work that is done is worth waiting for the database."""
+        for seconds in _PATIENCE:
+            try:
+                return write()
+            except UnavailableError:
+                if self.stopping.wait(seconds):
+                    raise
+        return write()
+
+
+@dataclass(frozen=True)
+class Run:
+    claim: Claim
+    workspace: Workspace
+    workshop: Workshop
+    _enqueue: Callable[[Ticket], None]
+    _started: float = field(default_factory=time.monotonic)
+
+    @property
+    def job(self) -> Job:
+        return self.claim.job
+
+    @property
+    def zoo(self) -> Zoo:
+        return self.workshop.zoo
+
+    def request(self, shape: type[T]) -> T:
+        assert isinstance(self.job.request, shape)
+        return self.job.request
+
+    def in_child(
+        self, function: Callable[[Parent], T], answer: Callable[..., object] = lambda *_: None, *, torch: bool = False
+    ) -> T:
+        """Do heavy work in a process that a cancellation kills. `function` and its result must pickle."""
+        # A GPU job imports torch itself, since an import that touches CUDA would spoil it for every fork.
+        nursery = self.workshop.torch_nursery if torch and self.job.queue == "cpu" else self.workshop.nursery
+        supervisor = Supervisor(self._check_child, self.report, answer)
+        return call_in_child(nursery, partial(self.workspace.visit, function), supervisor)
+
+    def enqueue_children(self) -> None:
+        for ticket in self.workshop.store.queued(parent=self.job.id):
+            self.check()
+            self._enqueue(ticket)
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        with suppress(UnavailableError):
+            self.claim.report(Progress(stage=stage, done=done, total=total))
+
+    def check(self, after: float = 0) -> None:
+        """Raises if the job is to stop. With `after`, it first waits that many seconds."""
+        # A batch only waits for its children, and another worker can do that just as well.
+        stop = self.workshop.draining if self.job.kind == "batch" else self.workshop.stopping
+        if stop.wait(after):
+            raise WorkerStoppingError
+        with suppress(UnavailableError):  # It can go on, since it cannot publish without the database.
+            self.claim.check()
+
+    def _check_child(self, memory: int) -> None:
+        self.check()
+        seconds, most = self.workshop.max_seconds, self.workshop.max_memory
+        if time.monotonic() - self._started > seconds:
+            raise LimitError(
+                f"The job was stopped after {seconds:g} seconds. Raise BLOCKPORT_MAX_JOB_SECONDS, and retry it."
+            )
+        if memory > most:
+            raise LimitError(
+                f"The job was stopped for using over {most:,} bytes of memory. "
+                "Raise BLOCKPORT_MAX_JOB_MEMORY, and retry it."
+            )
+
+
+Publish = Callable[[Session], Result]
+Handler = Callable[[Run], Publish]
+"""Does a job's work, perhaps more than once. The function that it returns commits once, and gives the job's result."""

@@ -1,0 +1,123 @@
+"""Running one job from its claim to its end, whatever its kind."""
+
+import logging
+import random
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from blockport.errors import BlockportError, DiskFullError, UnavailableError
+from blockport.service.infra.errors import WorkerLostError, as_disk_full
+from blockport.service.infra.logs import labelled
+from blockport.service.jobs.engine.claim import Claim, ClaimLostError
+from blockport.service.jobs.engine.rows import Ticket
+from blockport.service.jobs.engine.run import Handler, Run, WorkerStoppingError, Workshop
+from blockport.service.jobs.schemas import Kind
+from blockport.service.zoo.maintenance.retention import free_unused
+
+_logger = logging.getLogger(__name__)
+_LONGEST_DELAY = 300
+
+Enqueue = Callable[[Ticket, float], None]
+"""Takes the seconds for which the job is to wait, too."""
+
+
+@dataclass(frozen=True)
+class BackOff:
+    retries: int
+    first_seconds: float
+
+    def delay(self, faults: int) -> float:
+        """Jittered, so that the jobs of one outage do not all come back at once."""
+        return min(self.first_seconds * 2.0 ** min(faults, 32), _LONGEST_DELAY) * random.uniform(0.75, 1.25)
+
+
+class Runner:
+    def __init__(self, workshop: Workshop, handlers: Mapping[Kind, Handler], back_off: BackOff) -> None:
+        self.workshop = workshop
+        self._handlers = handlers
+        self._back_off = back_off
+        self._active: Counter[str] = Counter()
+        self._changed = threading.Condition()
+
+    @property
+    def active(self) -> set[str]:
+        """The ids of the jobs that this process is at, from before their claim until after their clean-up."""
+        with self._changed:
+            return set(self._active)
+
+    def run(self, job_id: str, attempt: int, turn: int, enqueue: Enqueue) -> None:
+        """Whatever cannot be recorded is left for `rescue` to find."""
+        rest = 0.0
+        with self._tracked(job_id), labelled(job_id=job_id):
+            try:
+                if claim := self.workshop.store.claim(job_id, attempt, turn, self.workshop.zoo.data.presence.id):
+                    with labelled(request_id=claim.request_id):
+                        rest = self._run(claim, enqueue)
+            except ClaimLostError:
+                _logger.info("The job was cancelled, or has moved to another worker")
+                self._free_shards()
+            except BlockportError as error:
+                _logger.warning("The job's state could not be recorded: %s", error)
+        # If the fault is this machine's own, it would otherwise be first in line for this job and all the others.
+        self.workshop.draining.wait(rest)
+
+    def wait_until(self, condition: Callable[[set[str]], bool], seconds: float) -> bool:
+        """The condition takes `active`."""
+        with self._changed:
+            return self._changed.wait_for(lambda: condition(self.active), seconds)
+
+    def _run(self, claim: Claim, enqueue: Enqueue) -> float:
+        """Returns the seconds for which its slot is to stay empty."""
+        try:
+            if self.workshop.draining.is_set():
+                raise WorkerStoppingError
+            _logger.info("The %s started", claim.job.kind)
+            with self.workshop.zoo.data.staging() as workspace:
+                run = Run(claim, workspace, self.workshop, lambda ticket: enqueue(ticket, 0))
+                publish = self._handlers[claim.job.kind](run)
+                problem = self.workshop.persist(lambda: claim.succeed(publish))
+        except ClaimLostError:
+            raise
+        except Exception as error:
+            return self._settle(claim, as_disk_full(error), enqueue)
+        _logger.info("The job %s", f"failed: {problem.detail}" if problem else "succeeded")
+        return 0
+
+    def _settle(self, claim: Claim, error: Exception, enqueue: Enqueue) -> float:
+        persist, ticket, delay = self.workshop.persist, None, 0.0
+        if isinstance(error, WorkerStoppingError):
+            _logger.info("The job goes back in the queue, since this process is stopping")
+            ticket = persist(claim.release)
+        elif isinstance(error, WorkerLostError):
+            _logger.warning("%s", error)
+            ticket = persist(lambda: claim.crash(str(error)))
+        elif isinstance(error, UnavailableError | DiskFullError):
+            ticket, faults = persist(lambda: claim.postpone(error, self._back_off.retries))
+            delay = self._back_off.delay(faults)
+            _logger.warning("The job %s: %s", f"will be tried again in {delay:.1f} s" if ticket else "failed", error)
+        else:
+            _logger.warning("The job failed: %s", error, exc_info=not isinstance(error, BlockportError) and error)
+            persist(lambda: claim.fail(error))
+        if ticket is None:
+            self._free_shards()
+        else:
+            enqueue(ticket, delay)
+        return 2 * delay if isinstance(error, DiskFullError) else 0
+
+    def _free_shards(self) -> None:
+        with suppress(BlockportError, OSError):  # Then the next sweep does it.
+            free_unused(self.workshop.zoo.data)
+
+    @contextmanager
+    def _tracked(self, job_id: str) -> Iterator[None]:
+        with self._changed:
+            self._active[job_id] += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._active -= Counter([job_id])
+                self._changed.notify_all()

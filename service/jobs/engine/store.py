@@ -1,0 +1,155 @@
+"""Starting, finding, cancelling and claiming jobs, each in one transaction."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import Select, func, select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from blockport.service.access.caller import Caller
+from blockport.service.http.paging import Page, PageRequest
+from blockport.service.infra.database import Database, now
+from blockport.service.infra.errors import ConflictError, NotFoundError
+from blockport.service.infra.limits import Limits
+from blockport.service.jobs.engine import rows
+from blockport.service.jobs.engine.claim import Claim, record_crash
+from blockport.service.jobs.engine.rows import Submission, Ticket, describe
+from blockport.service.jobs.engine.tables import JobOwnerRow, JobRow
+from blockport.service.jobs.schemas import UNFINISHED, Job, Status
+
+
+@dataclass(frozen=True)
+class JobStore:
+    database: Database
+    limits: Limits = field(default_factory=Limits)
+
+    def create(self, caller: Caller, submission: Submission) -> Job:
+        try:
+            return self._create(caller, submission)
+        except IntegrityError:  # An equal request was committed in between, so now there is a job to share.
+            return self._create(caller, submission)
+
+    def _create(self, caller: Caller, submission: Submission) -> Job:
+        row = rows.new_row(submission)
+        _require_control(caller, row)
+        with self.database.write() as session:
+            if live := _find_live(session, row.key):
+                return describe(session, live)
+            if not rows.take_shortcut(session, row, submission):
+                self._queue(session, row)
+            session.add(row)
+            session.flush()
+            return describe(session, row)
+
+    def _queue(self, session: Session, row: JobRow) -> None:
+        # A batch was admitted as one job, so its children neither count nor can be refused.
+        waiting = select(func.count()).where(JobRow.status == "queued", JobRow.parent_serial.is_(None))
+        self.limits.check("max_queued_jobs", session.scalars(waiting).one() + 1)
+        rows.queue(session, row)
+
+    def get(self, caller: Caller, job_id: str) -> Job:
+        with self.database.read() as session:
+            return describe(session, _find(session, job_id, caller))
+
+    def page(self, caller: Caller, page: PageRequest, status: Status | None, parent: str | None = None) -> Page[Job]:
+        query = _visible(caller) if status is None else _visible(caller).where(JobRow.status == status)
+        with self.database.read() as session:
+            if parent is not None:
+                query = query.where(JobRow.parent_serial == _find(session, parent, caller).serial)
+            found, cursor = page.newest_first(session, query, JobRow.serial)
+            return Page(items=[describe(session, row) for row in found], next_cursor=cursor)
+
+    def queued(self, *, job_id: str | None = None, parent: str | None = None, limit: int | None = None) -> list[Ticket]:
+        """In the order in which they are to run."""
+        columns = (JobRow.id, JobRow.attempt, JobRow.turn, JobRow.queue, JobRow.parent_serial.is_not(None))
+        query = select(*columns).filter_by(status="queued").order_by(columns[-1], JobRow.serial).limit(limit)
+        with self.database.read() as session:
+            if job_id is not None:
+                query = query.filter_by(id=job_id)
+            if parent is not None:
+                query = query.filter_by(parent_serial=_find(session, parent).serial)
+            return [Ticket(*fields) for fields in session.execute(query)]
+
+    def cancel(self, caller: Caller, job_id: str) -> Job:
+        with self.database.write() as session:
+            row = _find(session, job_id, caller, lock=True)
+            _require_control(caller, row)
+            if row.status in UNFINISHED:
+                rows.finish(session, row, "cancelled")
+            elif row.status != "cancelled":
+                raise ConflictError(
+                    f"Job {job_id} cannot be cancelled: it has already {row.status}. Look at its outcome."
+                )
+            return describe(session, row)
+
+    def retry(self, caller: Caller, job_id: str) -> Job:
+        with self.database.write() as session:
+            row = _find(session, job_id, caller, lock=True)
+            _require_control(caller, row)
+            if row.status not in ("failed", "cancelled"):
+                raise ConflictError(
+                    f"Only a failed or cancelled job can be retried; {job_id} is `{row.status}`. "
+                    "Follow it, or submit a new one."
+                )
+            if live := _find_live(session, row.key):
+                raise ConflictError(f"Job {live.id} is already doing the same. Follow that one.")
+            self._queue(session, row)
+            row.attempt += 1
+            try:
+                session.flush()
+            except IntegrityError:
+                raise ConflictError("Another job has just begun to do the same. Find it in the list of jobs.") from None
+            return describe(session, row)
+
+    def claim(self, job_id: str, attempt: int, turn: int, worker: str) -> Claim | None:
+        """Begin a run, unless the job has moved on."""
+        with self.database.write() as session:
+            row = _find(session, job_id, lock=True)
+            if (row.status, row.attempt, row.turn) != ("queued", attempt, turn):
+                return None
+            row.status, row.run, row.worker, row.started_at = "running", secrets.token_hex(16), worker, now()
+            return Claim(self.database, Job.model_validate(row), row.run, row.request_id)
+
+    def renew(self, ticket: Ticket) -> Ticket | None:
+        """For a job that is still queued, although its ticket has been used."""
+        with self.database.write() as session:
+            row = _find(session, ticket.job_id, lock=True)
+            return rows.requeue(row, row.setback) if row.status == "queued" and Ticket.of(row) == ticket else None
+
+    def running(self) -> list[tuple[str, str | None, str | None]]:
+        """The id, the run and the worker of each."""
+        with self.database.read() as session:
+            query = select(JobRow.id, JobRow.run, JobRow.worker).filter_by(status="running")
+            return [(job_id, run, worker) for job_id, run, worker in session.execute(query)]
+
+    def take_back(self, job_id: str, run: str | None, crash: str | None) -> Ticket | None:
+        """End a run that nobody is working on. `crash` is the reason, if its process died."""
+        with self.database.write() as session:
+            row = _find(session, job_id, lock=True)
+            if (row.status, row.run) != ("running", run):
+                return None
+            return record_crash(session, row, crash) if crash else rows.requeue(row)
+
+
+def _visible(caller: Caller) -> Select[Any]:
+    return select(JobRow).where(~JobRow.owners.any(~caller.reads(JobOwnerRow.owner_key)))
+
+
+def _require_control(caller: Caller, row: JobRow) -> None:
+    for owner in row.owners:
+        caller.require(owner.rights, owner.owner_key)
+
+
+def _find_live(session: Session, key: str | None) -> JobRow | None:
+    return None if key is None else session.scalar(select(JobRow).filter_by(live_key=key))
+
+
+def _find(session: Session, job_id: str, caller: Caller | None = None, *, lock: bool = False) -> JobRow:
+    """To a caller who may not read all its owners, a job does not exist."""
+    query = (select(JobRow) if caller is None else _visible(caller)).filter_by(id=job_id)
+    row = session.scalar(query.with_for_update(key_share=True) if lock else query) if job_id.isalnum() else None
+    if row is None:
+        raise NotFoundError(f"There is no job {job_id!r}. Look for its id in the list of jobs.")
+    return row

@@ -1,0 +1,66 @@
+"""The tables of jobs. They, and not the job engine, are the truth about a job."""
+
+import datetime
+
+from sqlalchemy import JSON, ForeignKey, String
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from blockport.service.access.caller import Right
+from blockport.service.infra.database import Document, Table, now
+
+
+class JobRow(Table):
+    __tablename__ = "jobs"
+
+    serial: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(String(32), unique=True)
+    kind: Mapped[str]
+    status: Mapped[str] = mapped_column(index=True)
+    queue: Mapped[str]
+
+    parent_serial: Mapped[int | None] = mapped_column(ForeignKey("jobs.serial"), index=True)
+    parent_row: Mapped["JobRow | None"] = relationship(remote_side=serial)
+    # A parent's list of checkpoints and their jobs, written together with its children.
+    entries: Mapped[list[Document] | None] = mapped_column(JSON(none_as_null=True), deferred=True)
+
+    # Equal requests have the same key. It is also in `live_key` until the job ends, so only one of them is ever live.
+    key: Mapped[str | None] = mapped_column(String(64))
+    live_key: Mapped[str | None] = mapped_column(String(64), unique=True)
+    inputs: Mapped[list[str]] = mapped_column(JSON)
+    owners: Mapped[list["JobOwnerRow"]] = relationship()
+
+    # A user's retry begins a new attempt. Within one, each return to the queue is a new turn, and each start a new run.
+    # Only the run named here may write to the row, so one that was cancelled or replaced cannot publish.
+    attempt: Mapped[int] = mapped_column(default=1)
+    turn: Mapped[int] = mapped_column(default=0, server_default="0")
+    run: Mapped[str | None] = mapped_column(String(32))
+    worker: Mapped[str | None]
+    # How often a process died under it, how often it met a passing fault, and the last of either.
+    crashes: Mapped[int] = mapped_column(default=0)
+    faults: Mapped[int] = mapped_column(default=0, server_default="0")
+    setback: Mapped[str | None]
+    request_id: Mapped[str | None]
+
+    created_at: Mapped[datetime.datetime] = mapped_column(default=now)
+    started_at: Mapped[datetime.datetime | None]
+    finished_at: Mapped[datetime.datetime | None]
+
+    request: Mapped[Document]
+    warnings: Mapped[list[str]] = mapped_column(JSON)
+    progress: Mapped[Document | None]
+    result: Mapped[Document | None]
+    error: Mapped[Document | None]
+
+    @property
+    def parent(self) -> str | None:
+        return None if self.parent_row is None else self.parent_row.id
+
+
+class JobOwnerRow(Table):
+    """An owner whose models a job reads or writes."""
+
+    __tablename__ = "job_owners"
+
+    job_serial: Mapped[int] = mapped_column(ForeignKey("jobs.serial"), primary_key=True)
+    owner_key: Mapped[str] = mapped_column(primary_key=True)
+    rights: Mapped[Right] = mapped_column(String)

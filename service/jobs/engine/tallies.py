@@ -1,0 +1,52 @@
+"""Running totals of what jobs have done. They are in the database, so they cover every worker and outlive each."""
+
+import json
+from collections import Counter
+
+from sqlalchemy import Double, event
+from sqlalchemy.orm import Mapped, Session, mapped_column
+
+from blockport.service.infra.database import Table, insert
+from blockport.service.jobs.engine.tables import JobRow
+
+SECONDS_BOUNDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, 4 * 3600, float("inf"))
+
+
+class TallyRow(Table):
+    __tablename__ = "tallies"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    # A JSON list of the labels' values.
+    labels: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[float] = mapped_column(Double)
+
+
+def tally(session: Session, name: str, *labels: str, amount: float = 1) -> None:
+    """Added as the session commits, last and in one order, so that these rows are locked briefly and never deadlock."""
+    if "tallies" not in session.info:
+        session.info["tallies"] = Counter()
+        event.listen(session, "before_commit", _add)
+    session.info["tallies"][name, json.dumps(labels)] += amount
+
+
+def _add(session: Session) -> None:
+    session.flush()
+    amounts = sorted(session.info["tallies"].items())
+    new = insert(session, TallyRow)
+    adding = new.on_conflict_do_update(
+        index_elements=["name", "labels"], set_={"value": TallyRow.value + new.excluded.value}
+    )
+    session.execute(adding, [{"name": name, "labels": labels, "value": value} for (name, labels), value in amounts])
+
+
+def tally_ending(session: Session, row: JobRow) -> None:
+    tally(session, "jobs_ended", row.kind, row.status)
+    if row.started_at and row.finished_at:
+        seconds = max((row.finished_at - row.started_at).total_seconds(), 0)
+        tally(session, "job_seconds", row.kind, str(next(bound for bound in SECONDS_BOUNDS if seconds <= bound)))
+        tally(session, "job_seconds", row.kind, "sum", amount=seconds)
+    if report := (row.result or row.error or {}).get("report"):
+        for name, check in report["checks"].items():
+            tally(session, "parity_checks", name, check["status"])
+        if row.kind == "conversion" and row.status == "succeeded":
+            tally(session, "converted_bytes", report["target"], amount=sum(report["files"].values()))

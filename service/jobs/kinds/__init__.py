@@ -1,0 +1,1 @@
+"""This package describes each kind of job."""

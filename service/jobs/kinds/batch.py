@@ -1,0 +1,116 @@
+"""Batch jobs: a parent makes a child for each checkpoint, waits for them, and sums them up."""
+
+from contextlib import suppress
+from functools import partial
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from blockport.converters.operations.batch.task import left_behind
+from blockport.errors import UnavailableError, UsageError
+from blockport.service.jobs.engine import rows
+from blockport.service.jobs.engine.run import Publish, Run
+from blockport.service.jobs.engine.tables import JobRow
+from blockport.service.jobs.kinds.batch_plan import Planned, plan_children
+from blockport.service.jobs.kinds.folders import Roots
+from blockport.service.jobs.kinds.requests import BatchRequest
+from blockport.service.jobs.schemas import BatchEntry, BatchResult, ConversionResult, Job
+from blockport.service.zoo.catalogue import find_newest
+from blockport.service.zoo.names import ModelName
+from blockport.service.zoo.tables import RevisionRow
+
+_POLL_SECONDS = 0.25
+
+
+def run_batch_job(roots: Roots, run: Run) -> Publish:
+    with run.claim.edit() as (_, row):
+        stored = row.entries
+    entries = _create_children(run, _plan(roots, run)) if stored is None else [BatchEntry(**each) for each in stored]
+    run.report("checkpoints", done := len(entries) - _count_unfinished(run), len(entries))
+    run.enqueue_children()
+    while done < len(entries):
+        run.check(after=_POLL_SECONDS)
+        previous = done
+        with suppress(UnavailableError):  # To fail here would cancel every child.
+            done = len(entries) - _count_unfinished(run)
+        if done != previous:
+            run.report("checkpoints", max(done, 0), len(entries))
+    with run.zoo.data.database.read() as session:
+        result = BatchResult(items=list(map(partial(_outcome, session), entries)))
+    return lambda _: result
+
+
+def _plan(roots: Roots, run: Run) -> list[Planned]:
+    request, planned, taken = run.request(BatchRequest), list[Planned](), dict[str, str]()
+    run.report("searching", 0, 0)
+    for entry, child in plan_children(run.zoo, roots, request, run.job.warnings):
+        run.check()
+        output = child and child.request.model_dump()["destination"].lower()
+        if output and (rival := taken.setdefault(output, entry.path)) != entry.path:
+            error = f"Its output would be {output}, as that of {rival} is. Rename one of them."
+            planned.append((entry.model_copy(update={"status": "failed", "error": error}), None))
+        else:
+            planned.append((entry, child))
+    if not planned:
+        raise UsageError(f"No checkpoint under {request.folder} matches. Check `folder`, `include` and `exclude`.")
+    return planned
+
+
+def _create_children(run: Run, planned: list[Planned]) -> list[BatchEntry]:
+    """In one transaction, so that after a crash there are all of them or none."""
+    entries = []
+    with run.claim.edit() as (session, parent):
+        for entry, submission in planned:
+            update = {}
+            if submission is not None:
+                row = rows.new_row(submission)
+                output = ModelName.parse(submission.request.model_dump()["destination"])
+                before = find_newest(session, output)
+                if rows.take_shortcut(session, row, submission):
+                    update["status"] = "unchanged"
+                    if before and before is not find_newest(session, output):  # It was copied from another model.
+                        update["replaced"] = before.reference
+                else:
+                    rows.queue(session, row)
+                row.parent_serial, update["job"] = parent.serial, row.id
+                session.add(row)
+            entries.append(entry.model_copy(update=update))
+        parent.entries = [entry.model_dump(mode="json") for entry in entries]
+    return entries
+
+
+def _count_unfinished(run: Run) -> int:
+    with run.zoo.data.database.read() as session:
+        parent = session.scalars(select(JobRow.serial).filter_by(id=run.job.id)).one()
+        return session.scalars(rows.unfinished_children(parent).with_only_columns(func.count())).one()
+
+
+def _outcome(session: Session, entry: BatchEntry) -> BatchEntry:
+    if entry.job is None:
+        return entry
+    child = Job.model_validate(session.scalars(select(JobRow).filter_by(id=entry.job)).one())
+    if not isinstance(child.result, ConversionResult):
+        error = child.error.detail if child.error else "Its job was cancelled. Submit the batch again to convert it."
+        return entry.model_copy(update={"status": "failed", "error": error})
+    report, unchanged = child.result.report, entry.status == "unchanged"
+    left = left_behind(item.name for item in report.dropped)
+    return entry.model_copy(
+        update={
+            "status": "unchanged" if unchanged else "converted",
+            "replaced": entry.replaced if unchanged else _predecessor(session, child.result.revision),
+            "destination": child.result.reference,
+            "format": report.source.format,
+            "era": report.source.era,
+            "verified": report.verified,
+            "warnings": list(dict.fromkeys(report.warnings + child.warnings + left)),
+        }
+    )
+
+
+def _predecessor(session: Session, revision: str) -> str | None:
+    """Return the revision that was the model's newest until this one came. It stays in the model's history."""
+    if (row := session.scalar(select(RevisionRow).filter_by(id=revision))) is None:
+        return None
+    older = select(RevisionRow).filter_by(model_serial=row.model_serial).where(RevisionRow.serial < row.serial)
+    found = session.scalar(older.order_by(RevisionRow.serial.desc()).limit(1))
+    return found.reference if found else None

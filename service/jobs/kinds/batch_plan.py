@@ -1,0 +1,164 @@
+"""Which checkpoints a batch takes, and the conversion of each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from sqlalchemy import select
+
+from blockport.converters.operations.batch.discover import Found
+from blockport.converters.operations.batch.run import UNFINISHED, Selection
+from blockport.converters.operations.batch.task import survey
+from blockport.errors import BlockportError, UsageError
+from blockport.service.access.caller import Caller
+from blockport.service.infra.errors import ForbiddenError, NotFoundError
+from blockport.service.jobs.engine.rows import EVERY_OWNER, Submission
+from blockport.service.jobs.kinds.conversion import digest, recipe_of, reuse, settle
+from blockport.service.jobs.kinds.folders import Roots
+from blockport.service.jobs.kinds.requests import BatchRequest, ConversionRequest
+from blockport.service.jobs.schemas import BatchEntry
+from blockport.service.zoo.catalogue import Zoo, find_revision
+from blockport.service.zoo.names import MAIN, ModelName, check_name, name_from_path, parse_reference
+from blockport.service.zoo.tables import ModelRow, RevisionRow, TagRow
+
+Planned = tuple[BatchEntry, Submission | None]
+
+
+def plan_batch(zoo: Zoo, roots: Roots, caller: Caller, request: BatchRequest) -> Submission:
+    """Models are fixed at their present revisions. A folder may be vast, so searching it is left to the job."""
+    caller.require("write", check_name(request.destination, "an owner"))
+    check_name(f"model{request.suffix}", "a name that `suffix` may give")
+    if request.folder is not None:
+        if not caller.may("admin", EVERY_OWNER):
+            raise ForbiddenError(
+                "Reading the server's folders needs a token with `admin` rights to all owners. "
+                "Use such a token, or upload the checkpoints with `blockport batch --server`."
+            )
+        request = request.model_copy(update={"folder": str(roots.folder(request.folder))})
+    else:
+        request = _fix_models(zoo, caller, request)
+    request, warnings = settle(zoo, caller, request)
+    return Submission(
+        "batch",
+        request,
+        inputs=[*(request.models or ()), *filter(None, [request.tokenizer])],
+        writes=[request.destination],
+        warnings=warnings,
+        key=digest(["batch", request.model_dump(mode="json")]),
+        administers=[] if request.folder is None else [EVERY_OWNER],
+    )
+
+
+def _selection(request: BatchRequest) -> Selection:
+    return Selection(tuple(request.include), tuple(request.exclude), request.latest, request.code_dates)
+
+
+def _as_found(reference: str) -> Found:
+    path = PurePosixPath(reference.partition("@")[0])
+    return Found(path, Path(path), path)
+
+
+def _output_of(reference: str, request: BatchRequest) -> ModelName:
+    return ModelName(request.destination, parse_reference(reference)[0].name + request.suffix)
+
+
+def _fix_models(zoo: Zoo, caller: Caller, request: BatchRequest) -> BatchRequest:
+    references = list(dict.fromkeys(_expand(zoo, caller, request)))
+    # A model gives one revision, so `latest` has nothing to choose between.
+    selection = replace(_selection(request), latest=False)
+    chosen = {each.path for each in selection.choose(list(map(_as_found, references)), "among the models")}
+    sources: dict[str, str] = {}
+    for reference in (each for each in references if _as_found(each).path in chosen):
+        output = _output_of(reference, request)
+        if output.key == parse_reference(reference)[0].key:
+            raise UsageError(f"{output} would be its own output. Name another `destination`, or add a `suffix`.")
+        if (rival := sources.setdefault(output.key, reference)) != reference:
+            raise UsageError(f"{rival} and {reference} would both become {output}. Put them in separate batches.")
+    if not sources:
+        raise UsageError("`include` and `exclude` leave none of the models. Write patterns that match `owner/name`.")
+    return request.model_copy(update={"models": list(sources.values())})
+
+
+def _expand(zoo: Zoo, caller: Caller, request: BatchRequest) -> Iterator[str]:
+    with zoo.data.database.read() as session:
+        for entry in dict.fromkeys(request.models or ()):
+            if not entry.endswith("/*"):
+                model, revision = parse_reference(entry)
+                caller.require("read", model.owner)
+                yield find_revision(session, model, revision).reference
+                continue
+            caller.require("read", owner := check_name(entry.removesuffix("/*"), "an owner"))
+            newest = (
+                select(ModelRow.key, ModelRow.id, RevisionRow.id)
+                .join(ModelRow.tags)
+                .join(TagRow.revision)
+                .where(ModelRow.owner_key == owner.lower(), TagRow.name == MAIN)
+            )
+            found = {key: f"{name}@{id_}" for key, name, id_ in session.execute(newest.order_by(ModelRow.key))}
+            if not found:
+                raise NotFoundError(f"The owner {owner!r} has no models. Check its name, or upload a model first.")
+            # What an earlier run of this batch wrote is not to be converted in its turn.
+            same_owner = request.suffix and owner.lower() == request.destination.lower()
+            outputs = {key + request.suffix.lower() for key in found} if same_owner else set()
+            yield from (reference for key, reference in found.items() if key not in outputs)
+
+
+def plan_children(zoo: Zoo, roots: Roots, request: BatchRequest, warnings: Sequence[str]) -> Iterator[Planned]:
+    if request.folder is None:
+        return (_plan_model(zoo, request, reference, warnings) for reference in request.models or ())
+    found = _selection(request).find(roots.folder(request.folder), [roots.data_dir], follow_links=False)
+    return (_plan_folder(zoo, roots, request, each, warnings) for each in found)
+
+
+def _plan_model(zoo: Zoo, batch: BatchRequest, reference: str, warnings: Sequence[str]) -> Planned:
+    with zoo.data.database.read() as session:
+        row = find_revision(session, *parse_reference(reference))
+        size, format_, stored_date = row.size, row.format, row.code_date
+    found = _as_found(reference)
+    request = _child_request(batch, found, reference, _output_of(reference, batch))
+    request = request.model_copy(update={"code_date": request.code_date or stored_date})
+    entry = BatchEntry(path=str(found.path), status="ready", size=size, format=format_)
+    return entry, _child(zoo, request, [reference], recipe_of(request), warnings)
+
+
+def _plan_folder(zoo: Zoo, roots: Roots, batch: BatchRequest, found: Found, warnings: Sequence[str]) -> Planned:
+    entry = partial(BatchEntry, path=str(found.path))
+    if found.error:
+        return entry(status="failed", error=found.error), None
+    if not str(found.folder).isprintable():
+        return entry(status="failed", error="Its path is not UTF-8, or has control characters. Rename it."), None
+    if found.unreadable:
+        size, _ = survey(found.folder, batch.options)
+        return entry(status="unreadable", size=size, error=found.unreadable), None
+    try:
+        roots.files(found.folder)
+    except BlockportError as error:
+        return entry(status="failed", error=str(error)), None
+    # Named from the root down, so that two batches over different runs do not both write to `checkpoint.1000`.
+    output = ModelName(batch.destination, name_from_path(roots.relative(found.folder), batch.suffix))
+    request = _child_request(batch, found, str(found.folder), output)
+    size, fingerprint = survey(found.folder, request.options)
+    if found.unfinished:
+        return entry(status="unfinished", size=size, error=UNFINISHED), None
+    child = _child(zoo, request, [], recipe_of(request, fingerprint), warnings)
+    return entry(status="ready", size=size), replace(child, administers=[EVERY_OWNER])
+
+
+def _child_request(batch: BatchRequest, found: Found, source: str, output: ModelName) -> ConversionRequest:
+    options = _selection(batch).options_for(found, batch.options)
+    return ConversionRequest(**dict(options), source=source, destination=str(output), tokenizer=batch.tokenizer)
+
+
+def _child(zoo: Zoo, request: ConversionRequest, inputs: list[str], recipe: str, warnings: Sequence[str]) -> Submission:
+    output = ModelName.parse(request.destination)
+    # The token that asked is no longer at hand, so earlier outputs are looked for only where it could write.
+    caller = Caller(None, "batch", "write", frozenset([output.owner.lower()]))
+    return Submission(
+        "conversion",
+        request,
+        inputs=[*inputs, *filter(None, [request.tokenizer])],
+        writes=[output.owner],
+        warnings=warnings,
+        shortcut=partial(reuse, zoo, caller, output, recipe),
+    )

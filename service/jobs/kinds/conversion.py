@@ -1,0 +1,156 @@
+"""Conversion jobs: checking a request before it is queued, and running it."""
+
+import hashlib
+import json
+from functools import partial
+from typing import TypeVar
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+import blockport
+from blockport.converters.core.report import ConversionReport
+from blockport.converters.operations.batch.task import survey
+from blockport.converters.operations.convert import run_conversion
+from blockport.errors import MissingDependencyError, require_torch
+from blockport.service.access.caller import Caller
+from blockport.service.jobs.engine.rows import Submission
+from blockport.service.jobs.engine.run import Publish, Run
+from blockport.service.jobs.kinds.conversion_work import IntoStore, convert
+from blockport.service.jobs.kinds.folders import Roots
+from blockport.service.jobs.kinds.requests import ConversionFields, ConversionRequest
+from blockport.service.jobs.kinds.shards import finished_shards, keep_shard
+from blockport.service.jobs.schemas import ConversionResult
+from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest
+from blockport.service.zoo.names import CARD, ModelName, parse_reference
+from blockport.service.zoo.publishing import Derivation, Draft, ensure_model, has_own_card, publish, publish_copy
+from blockport.service.zoo.schemas import Revision
+from blockport.service.zoo.tables import ModelRow, RevisionRow
+
+F = TypeVar("F", bound=ConversionFields)
+
+_UNVERIFIED = "The output's logits are not verified, because torch is not installed on the server."
+
+
+def plan_conversion(zoo: Zoo, caller: Caller, request: ConversionRequest) -> Submission:
+    """Refuse what the headers show cannot work, and leave nothing in the request open."""
+    destination = ModelName.parse(request.destination)
+    caller.require("write", destination.owner)
+    source = readable(zoo, caller, request.source)
+    request, warnings = settle(zoo, caller, request)
+    code_date = request.code_date or source.code_date
+    request = request.model_copy(update={"source": source.reference, "code_date": code_date})
+
+    recipe = recipe_of(request)
+    with zoo.data.database.read() as session:
+        known = _find_output(session, caller, destination, recipe) is not None
+    if not known:
+        with zoo.data.workspace() as workspace:
+            folder = zoo.check_out(source.reference, workspace)
+            tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
+            # Looking for the device would import torch, so that is left to the job.
+            options = request.options.model_copy(update={"device": "cpu"})
+            output = IntoStore(workspace, workspace.reserve(request.destination))
+            run_conversion(folder, output, options, tokenizer=tokenizer, dry_run=True)
+    return Submission(
+        "conversion",
+        request,
+        inputs=[source.reference, *filter(None, [request.tokenizer])],
+        writes=[destination.owner],
+        warnings=warnings,
+        key=digest([recipe, destination.key]),
+        shortcut=partial(reuse, zoo, caller, destination, recipe),
+    )
+
+
+def settle(zoo: Zoo, caller: Caller, request: F) -> tuple[F, list[str]]:
+    """With the tokenizer's revision fixed, and `verify` as it will really be. The rest are warnings."""
+    tokenizer = None if request.tokenizer is None else readable(zoo, caller, request.tokenizer).reference
+    verify, warnings = request.verify, []
+    # A GPU worker has its own torch.
+    if verify and request.device == "cpu":
+        try:
+            require_torch("Verifying a conversion")
+        except MissingDependencyError:
+            if "verify" in request.model_fields_set:
+                raise
+            verify, warnings = False, [_UNVERIFIED]
+    return request.model_copy(update={"tokenizer": tokenizer, "verify": verify}), warnings
+
+
+def readable(zoo: Zoo, caller: Caller, reference: str) -> Revision:
+    model, revision = parse_reference(reference)
+    caller.require("read", model.owner)
+    return zoo.revision(model, revision)
+
+
+def recipe_of(request: ConversionRequest, fingerprint: str | None = None) -> str:
+    """A folder can change, so it comes with the `fingerprint` of its files."""
+    options = request.options.model_dump(mode="json")
+    return digest([request.source, fingerprint, request.tokenizer, options, blockport.__version__])
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _find_output(session: Session, caller: Caller, destination: ModelName, recipe: str) -> RevisionRow | None:
+    """Of an equal conversion, in `destination` if there is one."""
+    query = select(RevisionRow).filter_by(recipe=recipe).join(RevisionRow.model).where(caller.reads(ModelRow.owner_key))
+    return session.scalar(query.order_by(ModelRow.key != destination.key, RevisionRow.serial.desc()).limit(1))
+
+
+def reuse(
+    zoo: Zoo, caller: Caller, destination: ModelName, recipe: str, session: Session
+) -> tuple[ConversionResult, list[str]] | None:
+    row = _find_output(session, caller, destination, recipe)
+    if row is None:
+        return None
+    wrote_a_card = CARD in _result(describe_revision(row)).report.files
+    if row.model.key != destination.key:
+        if wrote_a_card and has_own_card(session, row):  # That model's card has taken the place of the output's.
+            return None
+        ensure_model(session, destination)  # An equal request may hold this lock, to make the same copy.
+        row = _find_output(session, caller, destination, recipe) or row
+    if row.model.key != destination.key:
+        return _result(publish_copy(zoo, session, row, destination, with_card=wrote_a_card)), []
+    behind = f"{row.reference} is the output of this conversion. `main` stays at the model's newer revision."
+    return _result(describe_revision(row)), [] if row is find_newest(session, destination) else [behind]
+
+
+def _result(revision: Revision) -> ConversionResult:
+    report = next(each.report for each in revision.reports if isinstance(each.report, ConversionReport))
+    return ConversionResult(model=revision.model, revision=revision.revision, report=report)
+
+
+def run_conversion_job(roots: Roots, run: Run) -> Publish:
+    request, workspace, zoo = run.request(ConversionRequest), run.workspace, run.zoo
+    # Only a batch makes a job with a path for its source: no model's name begins with a slash.
+    if request.source.startswith("/"):
+        place = roots.folder(request.source)
+        recipe, source = recipe_of(request, survey(place, request.options)[1]), roots.label(place)
+        folder = workspace.assemble(source, roots.files(place))
+    else:
+        recipe, source, folder = recipe_of(request), request.source, zoo.check_out(request.source, workspace)
+    tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
+    destination = workspace.reserve(request.destination)
+    work = partial(convert, workspace, folder, destination, tokenizer, request.options, finished_shards(run, recipe))
+    output = run.in_child(work, partial(keep_shard, run, recipe), torch=request.options.verify)
+
+    report = output.report.model_copy(update={"warnings": output.report.warnings + run.job.warnings})
+    draft = Draft(
+        ModelName.parse(request.destination),
+        output.files,
+        output.architecture,
+        derivation=Derivation(source, request.tokenizer, request.options, recipe, report),
+    )
+
+    def publish_once(session: Session) -> ConversionResult:
+        # The children of batches share no job, so an equal conversion may have ended while this one ran.
+        ensure_model(session, draft.model)
+        newest = find_newest(session, draft.model)
+        return _result(
+            describe_revision(newest) if newest and newest.recipe == recipe else publish(zoo, session, draft)
+        )
+
+    return publish_once

@@ -1,0 +1,70 @@
+"""The part of a conversion job that runs in the child process. It imports no web framework and no database."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.report import ConversionReport, Inspection
+from blockport.converters.operations.convert import run_conversion
+from blockport.converters.operations.plan import Plan
+from blockport.converters.tensors.tasks import content_size
+from blockport.service.jobs.process.child import Parent
+from blockport.service.storage.blobs import Blob, StagedBlob
+from blockport.service.storage.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class IntoStore:
+    """Writes one file after another into the store, and gives the checks a folder that refers to them."""
+
+    workspace: Workspace
+    path: Path
+    finished: Mapping[str, Blob] = field(default_factory=dict)
+    """The shards that an earlier run of the same conversion wrote."""
+    keep: Callable[[str, StagedBlob], Blob] = lambda _, blob: blob
+    """Records a shard for a later run."""
+    files: dict[str, Blob] = field(default_factory=dict)
+
+    def check(self, source: Path | None, size: int) -> None:
+        """The store tells whether it has room as each file is written."""
+
+    @contextmanager
+    def open(self) -> Iterator[Path]:
+        self.path.mkdir()
+        yield self.path
+
+    def write(self, plan: Plan, folder: Path, advance: Callable[[int], None]) -> None:
+        for name, content in plan.contents.items():
+            if (done := self.finished.get(name)) and done.size == content_size(content):
+                self.files[name] = done
+                advance(done.size)
+                continue
+            blob = self.workspace.blobs.stage_content(self.workspace.root, content, advance)
+            self.files[name] = self.keep(name, blob) if name in plan.files.shards else blob
+        self.workspace.place(folder, self.files)
+
+    def keep_report(self, report: ConversionReport, folder: Path) -> None:
+        """It goes beside the revision: it has timings, and equal conversions should have equal content."""
+
+
+@dataclass(frozen=True)
+class Output:
+    report: ConversionReport
+    files: dict[str, Blob]
+    architecture: Inspection | str
+
+
+def convert(
+    workspace: Workspace,
+    source: Path,
+    destination: Path,
+    tokenizer: Path | None,
+    options: ConvertOptions,
+    finished: Mapping[str, Blob],
+    parent: Parent,
+) -> Output:
+    output = IntoStore(workspace, destination, finished, parent.ask)
+    report = run_conversion(source, output, options, tokenizer=tokenizer, progress=parent.report)
+    return Output(workspace.relabel(report), output.files, workspace.describe(destination))

@@ -1,0 +1,22 @@
+"""The part of a parity check that runs in the child process. It imports no web framework and no database."""
+
+import datetime
+from pathlib import Path
+
+from blockport.converters.core.report import ParityReport
+from blockport.converters.operations.verification import verify
+from blockport.service.jobs.process.child import Parent
+
+
+def compare(
+    source: Path,
+    other: Path | None,
+    reference: Path | None,
+    kernels: bool,
+    device: str,
+    code_date: datetime.date | None,
+    parent: Parent,
+) -> ParityReport:
+    return verify(
+        source, other, reference=reference, kernels=kernels, device=device, code_date=code_date, progress=parent.report
+    )

@@ -1,0 +1,33 @@
+"""The files that a conversion has finished, from which it resumes on any worker."""
+
+import logging
+
+from sqlalchemy import select
+
+from blockport.service.jobs.engine.run import Run
+from blockport.service.storage.blobs import Blob, StagedBlob
+from blockport.service.zoo.maintenance import retention
+from blockport.service.zoo.tables import ShardRow
+
+
+def finished_shards(run: Run, recipe: str) -> dict[str, Blob]:
+    """None count if the source or blockport's version has changed since, as the recipe then has."""
+    with run.zoo.data.database.read() as session:
+        rows = session.scalars(select(ShardRow).filter_by(job_id=run.job.id, recipe=recipe))
+        shards = {row.path: row.blob.content for row in rows}
+    if shards:
+        logging.getLogger(__name__).info("The conversion resumes after %d finished shards", len(shards))
+    return shards
+
+
+def keep_shard(run: Run, recipe: str, path: str, blob: StagedBlob) -> Blob:
+    """Returns it as it is in the store, which may have had the same content already."""
+
+    def record() -> Blob:
+        with run.claim.edit() as (session, row):
+            row.faults = 0  # Only faults with no progress between them add up to a failure.
+            stored = retention.store(session, run.zoo.data, [blob])
+            session.merge(ShardRow(job_id=run.job.id, path=path, recipe=recipe, sha256=blob.sha256))
+        return stored[blob.sha256]
+
+    return run.workshop.persist(record)

@@ -1,0 +1,41 @@
+"""What this machine has for jobs."""
+
+import ctypes
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from blockport.errors import BlockportError, require_torch
+from blockport.service.jobs.process.child import Parent, Supervisor, call_in_child
+from blockport.service.jobs.process.fork_server import Nursery
+
+
+def memory_size() -> int:
+    """Of the machine, or of the container if that has less."""
+    sizes = [psutil.virtual_memory().total]
+    with suppress(OSError, ValueError):
+        sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return int(min(sizes))
+
+
+def has_cuda(nursery: Nursery) -> bool:
+    """Asked in a child, so that the server holds neither torch nor a CUDA context."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:  # Without a driver, start-up is spared the seconds that importing torch takes.
+        return False
+    try:
+        return call_in_child(nursery, _look_for_cuda, Supervisor())
+    except (BlockportError, OSError, RuntimeError) as error:
+        logging.getLogger(__name__).warning("There is a CUDA driver, but GPU jobs will not run here: %s", error)
+        return False
+
+
+def _look_for_cuda(_: Parent) -> bool:
+    require_torch("A GPU job")
+    from blockport.converters.runtime.weights import find_device
+
+    find_device("cuda")
+    return True

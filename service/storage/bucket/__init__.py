@@ -1,0 +1,1 @@
+"""This package stores a zoo in Postgres and an S3 bucket."""

@@ -1,0 +1,1 @@
+"""This package stores a zoo in one data directory."""

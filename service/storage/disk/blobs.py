@@ -1,0 +1,114 @@
+"""Blobs as plain files, named by their sha256."""
+
+import hashlib
+import secrets
+import shutil
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from blockport.converters.io.disk import EagerWriter, sync
+from blockport.converters.tensors.stream import write_files
+from blockport.converters.tensors.tasks import Content, content_size
+from blockport.errors import DiskFullError
+from blockport.service.infra.errors import lost_blob
+from blockport.service.storage.blobs import SMALL_FILE_SIZE, Blob, Blocks, StagedBlob, gather, git_hash
+
+_HASH_BACKLOG = 4
+_SYNC_BLOCKS = 32
+# In a download, each chunk costs a hop to a thread and back.
+_CHUNK_SIZE = 4 * 2**20
+
+
+def staged_at(path: Path, sha256: str | None = None) -> StagedBlob:
+    sync(path)
+    if sha256 is None:
+        with path.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    size = path.stat().st_size
+    return StagedBlob(
+        size, sha256, git_sha1=git_hash(path.read_bytes()) if size <= SMALL_FILE_SIZE else None, path=path
+    )
+
+
+@dataclass(frozen=True)
+class FileBlobs:
+    root: Path
+
+    def stage(self, area: Path, blocks: Blocks) -> StagedBlob:
+        """Writing and hashing take about as long as each other, so they run side by side."""
+        path, digest = _new_path(area), hashlib.sha256()
+        with path.open("xb") as file, ThreadPoolExecutor(1) as hasher, ThreadPoolExecutor(1) as syncer:
+            writer = EagerWriter(file)
+            pending: deque[Future[None]] = deque()
+            syncing: Future[None] | None = None
+            for number, block in enumerate(gather(blocks), start=1):
+                pending.append(hasher.submit(digest.update, block))
+                writer.write(block)
+                if len(pending) > _HASH_BACKLOG:
+                    pending.popleft().result()
+                # A disk empties its own cache only when told to, which would otherwise all happen at the end.
+                if number % _SYNC_BLOCKS == 0 and (syncing is None or (syncing.done() and not syncing.exception())):
+                    syncing = syncer.submit(sync, path)
+            if syncing is not None:
+                syncing.result()
+        return staged_at(path, digest.hexdigest())
+
+    def stage_content(self, area: Path, content: Content, advance: Callable[[int], None]) -> StagedBlob:
+        # The database is on this disk too, so it is not filled to find out.
+        if shutil.disk_usage(area).free < content_size(content):
+            raise DiskFullError
+        write_files({(path := _new_path(area)): content}, advance)
+        return staged_at(path)
+
+    def stage_file(self, area: Path, path: Path) -> StagedBlob:
+        return staged_at(path.rename(_new_path(area)))
+
+    def locate(self, blob: Blob) -> Path:
+        if isinstance(blob, StagedBlob) and blob.path is not None:
+            return blob.path
+        return self._home(blob.sha256)
+
+    def read(self, blob: Blob, start: int, end: int) -> Iterator[bytes]:
+        with suppress(FileNotFoundError), self.locate(blob).open("rb") as file:
+            file.seek(start)
+            while block := file.read(min(_CHUNK_SIZE, end - start)):
+                start += len(block)
+                yield block
+        if start < end:
+            raise lost_blob(blob.sha256)
+
+    def add(self, blobs: Iterable[StagedBlob], replacing: Container[str]) -> None:
+        """Move staged files in. A blob is there whole or not at all."""
+        folders = {self.root}
+        for blob in blobs:
+            path = self._home(blob.sha256)
+            folders.add(path.parent)
+            # A transaction that is tried again finds some of its files moved already.
+            if self.locate(blob).exists() if blob.sha256 in replacing else not path.exists():
+                path.parent.mkdir(exist_ok=True)
+                self.locate(blob).rename(path)
+                path.chmod(0o444)
+        for folder in folders:
+            sync(folder)
+
+    def remove(self, sha256: str, trash: Path) -> None:
+        """Moving a large file is quick, where freeing it is not."""
+        with suppress(FileNotFoundError):
+            self._home(sha256).rename(trash / sha256)
+
+    def places(self) -> Iterator[str]:
+        return (str(path) for path in self.root.glob("*/*"))
+
+    def has(self, sha256: str) -> bool:
+        return self._home(sha256).exists()
+
+    def _home(self, sha256: str) -> Path:
+        return self.root / sha256[:2] / sha256
+
+
+def _new_path(area: Path) -> Path:
+    return area / f"blob-{secrets.token_hex(8)}"

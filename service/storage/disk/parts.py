@@ -1,0 +1,111 @@
+"""Unfinished uploads on a disk.
+
+An upload is a folder of named pieces. A file sent in parts is written in place, so finishing it copies nothing; an
+empty piece named by a part's number records that the part is on disk.
+"""
+
+import fcntl
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from blockport.converters.io.disk import EagerWriter, sync
+from blockport.service.infra.errors import upload_ended
+from blockport.service.storage.blobs import StagedBlob, gather
+from blockport.service.storage.disk.blobs import staged_at
+
+_CONTENT = "content"
+
+
+@dataclass(frozen=True)
+class FileParts:
+    root: Path
+
+    def write_part(self, upload: str, number: int, offset: int, blocks: Iterable[bytes]) -> None:
+        folder = self._folder(upload)
+        with _unless_ended(), os.fdopen(os.open(folder / _CONTENT, os.O_RDWR | os.O_CREAT, 0o644), "r+b") as file:
+            (folder / str(number)).unlink(missing_ok=True)
+            file.seek(offset)
+            writer = EagerWriter(file)
+            for block in gather(blocks):
+                # Locked a block at a time, so that a stalled sender cannot hold up the one that replaced it.
+                with _locked(file, folder / _CONTENT, fcntl.LOCK_SH):
+                    writer.write(block)
+                    file.flush()
+            os.fsync(file.fileno())
+            with _locked(file, folder / _CONTENT, fcntl.LOCK_SH):
+                (folder / str(number)).touch()
+
+    @contextmanager
+    def finish(self, upload: str, area: Path) -> Iterator[StagedBlob]:
+        path = self.root / upload / _CONTENT
+        if not path.exists():  # A process died after it had moved the content, and the parts only seem to be there.
+            self.discard(upload)
+        with _unless_ended(), path.open("rb") as file, _locked(file, path, fcntl.LOCK_EX):
+            blob = staged_at(path)
+            try:
+                yield blob
+            finally:
+                self.discard(upload)
+
+    def put(self, upload: str, name: str, blocks: Iterable[bytes]) -> None:
+        partial = self._folder(upload) / f".{secrets.token_hex(8)}"
+        try:
+            with _unless_ended():
+                with partial.open("xb") as file:
+                    file.writelines(blocks)
+                sync(partial)
+                partial.rename(partial.with_name(name))
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def open(self, upload: str, name: str) -> IO[bytes]:
+        with _unless_ended():
+            return (self.root / upload / name).open("rb")
+
+    def drop(self, upload: str, name: str) -> None:
+        (self.root / upload / name).unlink(missing_ok=True)
+
+    def pieces(self, upload: str) -> list[str]:
+        return [path.name for path in (self.root / upload).glob("*")]
+
+    def find(self, prefix: str, name: str) -> str | None:
+        return next((path.parent.name for path in self.root.glob(f"{prefix}*/{name}")), None)
+
+    def discard(self, upload: str) -> None:
+        shutil.rmtree(self.root / upload, ignore_errors=True)
+
+    def discard_idle(self, seconds: float) -> None:
+        for folder in self.root.iterdir():
+            with suppress(FileNotFoundError):
+                if folder.stat().st_mtime < time.time() - seconds:
+                    self.discard(folder.name)
+
+    def _folder(self, upload: str) -> Path:
+        (self.root / upload).mkdir(exist_ok=True)
+        return self.root / upload
+
+
+@contextmanager
+def _locked(file: IO[bytes], path: Path, mode: int) -> Iterator[None]:
+    fcntl.flock(file, mode)
+    try:
+        if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            raise FileNotFoundError
+        yield
+    finally:
+        fcntl.flock(file, fcntl.LOCK_UN)
+
+
+@contextmanager
+def _unless_ended() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise upload_ended() from None

@@ -1,0 +1,1 @@
+"""This package holds the routes of the pages."""

@@ -1,0 +1,48 @@
+"""Following, stopping and retrying jobs of any kind."""
+
+from fastapi import APIRouter, Request, Response
+
+from blockport.converters.core.report import CheckedReport
+from blockport.service.access.guard import TheCaller
+from blockport.service.http.paging import Paging
+from blockport.service.jobs.routes import TheEngine, TheJob
+from blockport.service.jobs.schemas import Job, Status
+from blockport.service.web.plot import plots_of
+from blockport.service.web.rendering import redirect, render
+
+router = APIRouter(prefix="/jobs")
+
+
+@router.get("")
+def show_jobs(
+    request: Request, engine: TheEngine, caller: TheCaller, page: Paging, status: Status | None = None
+) -> Response:
+    return render(request, "jobs.html", page=engine.store.page(caller, page, status), status=status)
+
+
+@router.get("/{id}")
+def show_job(request: Request, engine: TheEngine, caller: TheCaller, job: TheJob, page: Paging) -> Response:
+    children = engine.store.page(caller, page, None, job.id)
+    return render(request, "job.html", job=job, report=_report(job), children=children)
+
+
+@router.get("/{id}/report")
+def show_job_report(request: Request, job: TheJob) -> Response:
+    if (report := _report(job)) is None:
+        return redirect(f"/jobs/{job.id}")
+    return render(request, "job_report.html", job=job, report=report, plots=plots_of(report))
+
+
+@router.post("/{id}/cancel")
+def submit_cancellation(engine: TheEngine, caller: TheCaller, job: TheJob) -> Response:
+    return redirect(f"/jobs/{engine.cancel(caller, job.id).id}")
+
+
+@router.post("/{id}/retry")
+def submit_retry(engine: TheEngine, caller: TheCaller, job: TheJob) -> Response:
+    return redirect(f"/jobs/{engine.retry(caller, job.id).id}")
+
+
+def _report(job: Job) -> CheckedReport | None:
+    """A conversion that failed a check published nothing, so its report is only in its error."""
+    return getattr(job.result, "report", None) or (job.error.report if job.error else None)

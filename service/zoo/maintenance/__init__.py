@@ -1,0 +1,1 @@
+"""This package checks stored files, and frees those that nothing uses."""

@@ -1,0 +1,1 @@
+"""This package receives files and turns them into revisions."""
