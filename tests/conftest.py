@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 import torch
 
-from backing import Backing
-from support import lacking
+from support.backing import Backing
+from support.checkpoints import lacking
 
 # Tests run side by side, and so do the processes that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -7,12 +7,12 @@ import tarfile
 import pytest
 
 import blockport
-from backing import program
 from blockport.converters.formats.native import FORMAT_VERSION
 from blockport.service.storage.disk.embedded import open_data_dir
-from editing import assert_recorded
-from processes import Server
-from support import EXAMPLE_LOGITS, ROOT
+from support.backing import program
+from support.checkpoints import EXAMPLE_LOGITS, ROOT
+from support.editing import assert_recorded
+from support.processes import Server
 
 FROZEN = ROOT / "tests" / "frozen"
 

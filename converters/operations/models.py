@@ -13,9 +13,9 @@ from blockport.converters.core.settings import trace_native
 from blockport.converters.core.table import require_tensors
 from blockport.converters.formats import native, registry
 from blockport.converters.io.documents import read_document
+from blockport.converters.operations.attachments import attached, read_attachments
 from blockport.converters.operations.convert import write_checkpoint
 from blockport.converters.operations.destination import Folder
-from blockport.converters.runtime.attachments import attached, read_attachments
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.errors import UsageError, require_torch
 from blockport.model.config import ModelConfig

@@ -7,14 +7,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from blockport.service.access.guard import Access
 from blockport.service.http.problems import Problem
 from blockport.service.web import assets
-from blockport.service.web.pages import config as config_page
-from blockport.service.web.pages import convert as convert_page
-from blockport.service.web.pages import curation as curation_forms
-from blockport.service.web.pages import jobs as job_pages
-from blockport.service.web.pages import links, sign_in
-from blockport.service.web.pages import model as model_pages
-from blockport.service.web.pages import upload as upload_page
-from blockport.service.web.pages import zoo as zoo_page
+from blockport.service.web.pages import config, convert, curation, jobs, links, model, sign_in, upload, zoo
 from blockport.service.web.rendering import render, wants_page
 
 _router = APIRouter()
@@ -28,7 +21,7 @@ def show_docs(request: Request) -> Response:
 
 def add_pages(app: FastAPI) -> None:
     """Call it last: the short links match any two names, and errors are drawn from the application's own answers."""
-    pages = (zoo_page, model_pages, convert_page, curation_forms, upload_page, job_pages, config_page, sign_in, assets)
+    pages = (zoo, model, convert, curation, upload, jobs, config, sign_in, assets)
     for router in (_router, *(page.router for page in pages), links.router):
         app.include_router(router, include_in_schema=False)
 

@@ -50,14 +50,14 @@ __all__ = [
 
 # These load on first use, which keeps `import blockport` and `blockport --help` quick.
 _HOMES = {
-    "batch": "converters.batch.run",
-    "migrate_config": "converters.migration.migrate",
-    "convert": "converters.convert",
-    "inspect": "converters.inspection",
-    "init": "converters.models",
-    "load": "converters.models",
-    "save": "converters.models",
-    "verify": "converters.verification",
+    "batch": "converters.operations.batch.run",
+    "migrate_config": "converters.operations.migration.migrate",
+    "convert": "converters.operations.convert",
+    "inspect": "converters.operations.inspection",
+    "init": "converters.operations.models",
+    "load": "converters.operations.models",
+    "save": "converters.operations.models",
+    "verify": "converters.operations.verification",
     "ModelConfig": "model.config",
 }
 

@@ -15,7 +15,7 @@ from blockport.converters.core.options import dtype_name
 from blockport.converters.formats import native
 from blockport.converters.formats.huggingface.carried import CONTEXT_KEY, TOKEN_KEYS
 from blockport.converters.io.documents import dump_json
-from blockport.converters.runtime.attachments import read_attachments
+from blockport.converters.operations.attachments import read_attachments
 from blockport.errors import CheckpointError, UsageError
 from blockport.model.attachments import Attachments
 from blockport.model.cache import Cache, KeyValueCache

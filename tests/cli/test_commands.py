@@ -12,8 +12,8 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import blockport
-from editing import assert_recorded, copy, edit_tensors, perturbed
-from support import EXAMPLE, EXAMPLE_LOGITS, ROOT, fixture
+from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS, ROOT, fixture
+from support.editing import assert_recorded, copy, edit_tensors, perturbed
 
 # Runs the command as if these packages were not installed.
 WITHOUT = "import sys; sys.modules.update(dict.fromkeys(sys.argv.pop(1).split())); import blockport.__main__"

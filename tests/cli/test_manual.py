@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT
+from support.checkpoints import ROOT
 
 
 def blocks(page, language):

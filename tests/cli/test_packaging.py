@@ -6,7 +6,7 @@ import subprocess
 import sys
 import zipfile
 
-from support import EXAMPLE, ROOT
+from support.checkpoints import EXAMPLE, ROOT
 
 FOLDERS = ("cli", "service", "converters", "model")
 

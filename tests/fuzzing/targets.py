@@ -25,7 +25,7 @@ from blockport.service.zoo.names import clean_path
 from blockport.service.zoo.uploads.archives import unpack
 from blockport.service.zoo.uploads.form import read_form
 from fuzzing.damage import Choices, damage_bytes, damage_values, vocabulary
-from support import EXAMPLE, FIXTURES, ROOT
+from support.checkpoints import EXAMPLE, FIXTURES, ROOT
 
 _INDEXES = ("state_index", "weight_map")
 _YAML = {"Loader": yaml.CSafeLoader}

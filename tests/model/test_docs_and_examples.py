@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from blockport.model.cache import Cache
 from blockport.model.config import MixerConfig, ModelConfig
 from blockport.model.config.schema import json_schema
-from support import ROOT
+from support.checkpoints import ROOT
 
 MANUAL = (ROOT / "docs" / "model-config.md").read_text()
 SCHEMA = json.loads((ROOT / "docs" / "model-config.schema.json").read_text())

@@ -5,8 +5,8 @@ import uuid
 
 import pytest
 
-from processes import Server
-from support import EXAMPLE
+from support.checkpoints import EXAMPLE
+from support.processes import Server
 
 
 @pytest.fixture(scope="session", params=["embedded", "fleet"])

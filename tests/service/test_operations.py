@@ -8,8 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from blockport.errors import UsageError
 from blockport.service.infra.settings import Settings
-from processes import Process, Server
-from support import ROOT
+from support.checkpoints import ROOT
+from support.processes import Process, Server
 
 FLEET = {"DATABASE_URL": "postgresql://me:secret@127.0.0.1/zoo", "BUCKET": "s3://zoo"}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import EXAMPLE
+from support.checkpoints import EXAMPLE
 
 
 @pytest.fixture

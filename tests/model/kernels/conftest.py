@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from blockport.model.kernels import get_backend, loaders
-from support import lacking
+from support.checkpoints import lacking
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 PACKAGES = {"torch": [], "triton": ["triton"], "mamba_ssm": ["triton", "mamba_ssm", "causal_conv1d"]}

@@ -1,0 +1,106 @@
+"""Imports and exports, with a second server as the Hub."""
+
+import contextlib
+import json
+import signal
+
+import pytest
+
+from blockport.errors import UsageError
+from blockport.service.access.caller import LOCAL_USER
+from blockport.service.infra.settings import Settings
+from blockport.service.jobs.engine.store import JobStore
+from support.processes import is_gone
+
+
+@pytest.fixture(scope="module")
+def secret(guarded):
+    return guarded.token("write", "upstream")[1]
+
+
+@pytest.fixture(scope="module")
+def local(new_server, guarded, secret):
+    # The login of the server's user would reach more than the operator's token, were it used.
+    server = new_server(
+        BLOCKPORT_HUB_ENDPOINT=guarded.url, BLOCKPORT_HUB_TOKEN=secret + "\n", HF_TOKEN=guarded.token("admin")[1]
+    )
+    with contextlib.closing(server.start()):
+        yield server
+
+
+def run(server, route, **body):
+    response = server.http.post(f"/v1/{route}", json=body)
+    assert response.status_code == 202, response.text
+    return server.finished(response.json()["id"])
+
+
+def test_a_model_goes_to_the_hub_and_comes_back(local, guarded, owner):
+    files = local.upload_folder(f"{owner}/old")["files"]
+
+    sent = run(local, "exports", source=f"{owner}/old", destination=f"hf://upstream/{owner}", message="First")
+    there = guarded.http.get(f"/v1/models/upstream/{owner}/revisions/main").json()
+    assert (there["files"], there["message"]) == (files, "First")
+    assert sent["result"] == {"destination": f"hf://upstream/{owner}@{there['revision']}", "removed": []}
+
+    for _ in range(2):
+        fetched = run(local, "imports", source=f"upstream/{owner}", destination=f"{owner}/back")
+        assert fetched["result"]["source"] == sent["result"]["destination"]
+    back = local.http.get(f"/v1/models/{owner}/back/revisions/main").json()
+    assert (back["files"], back["format"]) == (files, "fast_llm")
+    assert local.history(f"{owner}/back") == [fetched["result"]["revision"]]
+    assert local.scratch == []
+
+
+def test_an_export_lists_what_it_removed_and_keeps_the_rest(local, guarded, owner, example_files):
+    kept = [("model.gguf", b"quantised"), ("training_args.bin", b"arguments")]
+    guarded.upload(f"upstream/{owner}", [*example_files, *kept, ("model.safetensors", b"old")]).raise_for_status()
+    files = local.upload_folder(f"{owner}/model")["files"]
+
+    job = run(local, "exports", source=f"{owner}/model", destination=f"upstream/{owner}")
+    there = guarded.http.get(f"/v1/models/upstream/{owner}/revisions/main").json()["files"]
+    assert {file["path"] for file in there} == {file["path"] for file in files} | set(dict(kept))
+    assert job["result"]["removed"] == ["model.safetensors"]
+    assert "new weights: model.safetensors" in local.http.get(f"/jobs/{job['id']}").text
+
+
+def test_the_hubs_refusal_fails_the_job_and_shows_no_token(local, guarded, secret, owner):
+    guarded.upload_folder(f"{owner}/private")
+    job = run(local, "imports", source=f"{owner}/private", destination=f"{owner}/copy")
+
+    assert "refused access" in job["error"]["detail"]
+    assert secret not in json.dumps(job) + local.log
+    assert not local.has_stored(secret)
+
+
+def test_an_export_whose_job_was_cancelled_unnoticed_commits_nothing(local, guarded, owner):
+    local.upload_folder(f"{owner}/model")
+    body = {"source": f"{owner}/model", "destination": f"upstream/{owner}"}
+    local.arm()
+    job_id = local.http.post("/v1/exports", json=body).json()["id"]
+    child = local.frozen_child()
+    local.process.send_signal(signal.SIGSTOP)
+    try:
+        with local.database() as database:
+            JobStore(database).cancel(LOCAL_USER, job_id)
+        child.resume()
+        local.wait_for(lambda: f"upstream/{owner}/preupload" in guarded.log)
+    finally:
+        local.process.send_signal(signal.SIGCONT)
+
+    local.wait_for(lambda: is_gone(child))
+    assert guarded.history(f"upstream/{owner}") == []
+
+
+def test_a_request_cannot_choose_the_hub(local, server, guarded, refusal):
+    body = {"source": "upstream/model", "destination": "team/copy"}
+    for change in ({"endpoint": guarded.url}, {"token": "x"}, {"source": f"{guarded.url}/a/b"}, {"source": "a/../b"}):
+        refusal(local.http.post("/v1/imports", json=body | change), 422, "invalid-request")
+    assert "BLOCKPORT_HUB_ENDPOINT" in refusal(server.http.post("/v1/imports", json=body), 422, "invalid-request")
+
+
+@pytest.mark.parametrize(("name", "value"), [("TOKEN", "secret\nvalue"), ("ENDPOINT", "http://me:secret@127.0.0.1")])
+def test_a_bad_setting_is_refused_without_being_shown(monkeypatch, name, value):
+    monkeypatch.setenv(f"BLOCKPORT_HUB_{name}", value)
+    with pytest.raises(UsageError, match=f"BLOCKPORT_HUB_{name}") as caught:
+        Settings.load()
+    assert "secret" not in str(caught.value)
