@@ -54,7 +54,7 @@ class FeedForwardConfig(MLPBaseConfig):
         return known(self.intermediate_size)
 
     @property
-    def first_width(self) -> int:
+    def layer_1_size(self) -> int:
         return self.width * (2 if self.gated else 1)
 
     def with_defaults(self, defaults: Defaults) -> Self:
@@ -77,7 +77,7 @@ class MLPConfig(FeedForwardConfig):
     def tensors(self, hidden_size: int) -> Tensors:
         return self.gather(
             {
-                "layer_1": self.layer_1.tensors(hidden_size, self.first_width),
+                "layer_1": self.layer_1.tensors(hidden_size, self.layer_1_size),
                 "layer_2": self.layer_2.tensors(self.width, hidden_size),
                 **self.norm_tensors(hidden_size),
             }
@@ -159,7 +159,7 @@ class MoEConfig(FeedForwardConfig):
         size, down, up = self.latent_size or hidden_size, self.latent_input_layer, self.latent_output_layer
         return self.gather(
             {
-                "layer_1": self.layer_1.tensors(size, self.first_width, (self.experts,)),
+                "layer_1": self.layer_1.tensors(size, self.layer_1_size, (self.experts,)),
                 "layer_2": self.layer_2.tensors(self.width, size, (self.experts,)),
                 "latent_in": down.tensors(hidden_size, size) if down else None,
                 "latent_out": up.tensors(size, hidden_size) if up else None,

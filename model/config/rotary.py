@@ -66,7 +66,7 @@ class LinearRotaryConfig(ThetaRotaryConfig):
         return [value / self.scale_factor for value in super().frequencies(head_size)]
 
 
-class StretchedRotaryConfig(ThetaRotaryConfig):
+class ScaledRotaryConfig(ThetaRotaryConfig):
     """Slow frequencies are divided by `scale_factor`, fast ones are kept, and those between are blended."""
 
     scale_factor: Positive = 8.0
@@ -77,7 +77,7 @@ class StretchedRotaryConfig(ThetaRotaryConfig):
         return frequency * (kept + (1 - kept) / self.scale_factor)
 
 
-class Llama3RotaryConfig(StretchedRotaryConfig):
+class Llama3RotaryConfig(ScaledRotaryConfig):
     type: Literal["llama3"] = "llama3"
     low_frequency_factor: Positive = 1.0
     high_frequency_factor: Positive = 4.0
@@ -94,7 +94,7 @@ class Llama3RotaryConfig(StretchedRotaryConfig):
         ]
 
 
-class YarnRotaryConfig(StretchedRotaryConfig):
+class YarnRotaryConfig(ScaledRotaryConfig):
     type: Literal["yarn"] = "yarn"
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0

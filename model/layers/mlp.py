@@ -11,7 +11,7 @@ class MLP(nn.Module):
     def __init__(self, config: MLPConfig, hidden_size: int) -> None:
         super().__init__()
         self.config = config
-        self.layer_1 = config.layer_1.get_layer(hidden_size, config.first_width)
+        self.layer_1 = config.layer_1.get_layer(hidden_size, config.layer_1_size)
         self.layer_2 = config.layer_2.get_layer(config.width, hidden_size)
         self.pre_norm = optional_norm(config.pre_norm, hidden_size)
         self.post_norm = optional_norm(config.post_norm, hidden_size)

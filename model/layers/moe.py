@@ -20,7 +20,7 @@ class MixtureOfExperts(nn.Module):
         self.router_per_expert_scale = config.router_per_expert_scale.get_parameter(config.experts)
         self.router_selection_bias = config.router_selection_bias.get_parameter(config.routed_experts)
         size, down, up = config.latent_size or hidden_size, config.latent_input_layer, config.latent_output_layer
-        self.layer_1 = config.layer_1.get_layer(size, config.first_width, (config.experts,))
+        self.layer_1 = config.layer_1.get_layer(size, config.layer_1_size, (config.experts,))
         self.layer_2 = config.layer_2.get_layer(config.width, size, (config.experts,))
         self.latent_in = down.get_layer(hidden_size, size) if down else None
         self.latent_out = up.get_layer(size, hidden_size) if up else None

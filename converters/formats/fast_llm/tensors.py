@@ -244,7 +244,7 @@ class FastLLMTable(Table):
         self._layer("post_norm")
         if isinstance(mlp, FeedForwardConfig):
             experts = mlp.experts if isinstance(mlp, MoEConfig) else 1
-            runs = [mlp.width] * (experts * mlp.first_width // mlp.width)
+            runs = [mlp.width] * (experts * mlp.layer_1_size // mlp.width)
             self._tensor("layer_1.weight", self.whole(f"{native}.layer_1.weight"), split=runs)
             self._tensor("layer_1.bias", split=runs)
             # Fast-LLM stores this one matrix as [in, out].

@@ -13,7 +13,7 @@ from blockport.converters.parity.execution.routing import FEWEST_TOKENS
 from blockport.converters.runtime.text import holds_tokenizer, load_tokenizer
 from blockport.errors import BlockportError
 from blockport.model.config import AttentionConfig, MixerConfig, ModelConfig, MoEConfig
-from blockport.model.config.rotary import StretchedRotaryConfig, ThetaRotaryConfig
+from blockport.model.config.rotary import ScaledRotaryConfig, ThetaRotaryConfig
 
 LONGEST_SEQUENCE = 1024
 LONGEST_WINDOW = 8192
@@ -147,7 +147,7 @@ def windows(sublayers: Sequence[Sublayer]) -> list[int | None]:
 def far_trials(hidden: Tensor, sublayers: Sequence[Sublayer]) -> Iterator[Trial]:
     """For the settings of attention that only long sequences bring out."""
     if rotaries := [each.rotary for each in _attention(sublayers) if isinstance(each.rotary, ThetaRotaryConfig)]:
-        stretched = (each for each in rotaries if isinstance(each, StretchedRotaryConfig))
+        stretched = (each for each in rotaries if isinstance(each, ScaledRotaryConfig))
         reach = int(max([_FAR, *(each.original_context_length * each.scale_factor for each in stretched)]))
         yield Trial(f"at positions up to {reach:,}", hidden[:, :_SHORT], stride=reach // (_SHORT - 1))
     window = min(filter(None, windows(sublayers)), default=0)
