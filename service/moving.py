@@ -16,7 +16,7 @@ from blockport.service.jobs.engine.tables import JobRow
 from blockport.service.jobs.engine.tallies import TallyRow
 from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import Blob
-from blockport.service.storage.bucket.tables import AreaRow
+from blockport.service.storage.tables import AreaRow
 from blockport.service.zoo.maintenance import retention
 from blockport.service.zoo.maintenance.audit import all_blobs, total_size
 from blockport.service.zoo.names import ModelName
