@@ -5,7 +5,7 @@ from fastapi import FastAPI
 import blockport
 from blockport.service import configs, health, metrics
 from blockport.service.access.gate import Gate
-from blockport.service.access.guard import GUARDED
+from blockport.service.access.guard import GUARDED, guard
 from blockport.service.http import problems
 from blockport.service.http.bodies import BodyGuard
 from blockport.service.hub import read_routes, write_routes
@@ -51,7 +51,7 @@ def create_app(zoo: Zoo, engine: Engine, gate: Gate, reach: Reach, public_url: s
     app.state.gate = gate
     app.state.reach = reach
     app.state.public_url = public_url
-    app.add_middleware(BodyGuard, zoo.limits)
+    app.add_middleware(BodyGuard, zoo.limits, guard)
     problems.install_handlers(app)
     # The Hub's routes come last, since some of them begin with any owner's name.
     for router in (

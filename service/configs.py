@@ -14,7 +14,7 @@ from blockport.errors import BlockportError, ConfigError, UsageError
 from blockport.service.http.problems import declared
 from blockport.service.infra.limits import Limits
 from blockport.service.storage.workspace import name_fields
-from blockport.service.zoo.routes import TheZoo
+from blockport.service.zoo.dependencies import TheZoo
 
 router = APIRouter(prefix="/v1", tags=["configs"])
 

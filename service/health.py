@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from blockport.service.access.guard import Access
 from blockport.service.http.problems import declared
-from blockport.service.zoo.routes import TheZoo
+from blockport.service.zoo.dependencies import TheZoo
 from blockport.service.zoo.tables import ModelRow
 
 router = APIRouter(tags=["health"])

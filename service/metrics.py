@@ -21,8 +21,8 @@ from blockport.service.infra.presence import ProcessRow, alive
 from blockport.service.jobs.engine.tables import JobRow
 from blockport.service.jobs.engine.tallies import SECONDS_BOUNDS, TallyRow
 from blockport.service.jobs.schemas import UNFINISHED, Queue
-from blockport.service.zoo.routes import TheZoo
-from blockport.service.zoo.tables import BlobRow
+from blockport.service.storage.tables import BlobRow
+from blockport.service.zoo.dependencies import TheZoo
 
 router = APIRouter(tags=["health"])
 

@@ -9,18 +9,18 @@ from sqlalchemy.orm import Session
 from blockport.converters.core.options import Progress
 from blockport.converters.tensors.sequence import in_order
 from blockport.errors import CheckpointError, UsageError
-from blockport.service.access.tables import KeyRow
 from blockport.service.infra.database import Table
+from blockport.service.infra.keys import KeyRow
 from blockport.service.infra.presence import ProcessRow, alive
 from blockport.service.jobs.engine.tables import JobRow
 from blockport.service.jobs.engine.tallies import TallyRow
 from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import Blob
-from blockport.service.storage.tables import AreaRow
+from blockport.service.storage.tables import AreaRow, BlobRow
 from blockport.service.zoo.maintenance import retention
 from blockport.service.zoo.maintenance.audit import all_blobs, total_size
 from blockport.service.zoo.names import ModelName
-from blockport.service.zoo.tables import BlobRow, HoldRow, ModelRow
+from blockport.service.zoo.tables import HoldRow, ModelRow
 
 _HOLDER = ModelName("blockport", "being-moved")
 _HOLD = datetime.timedelta(days=30)

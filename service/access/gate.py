@@ -7,10 +7,10 @@ import time
 from typing import Any
 
 from blockport.service.access.caller import LOCAL_USER, Caller
-from blockport.service.access.tables import KeyRow
 from blockport.service.access.tokens import Tokens
 from blockport.service.infra.database import Database
 from blockport.service.infra.errors import UnauthorizedError
+from blockport.service.infra.keys import signing_key
 
 Claims = dict[str, Any]
 
@@ -20,7 +20,7 @@ class Gate:
         self._tokens = Tokens(database)
         self._may_be_open = loopback
         with database.read() as session:
-            self._key = bytes.fromhex(session.get_one(KeyRow, "signing").secret)
+            self._key = signing_key(session)
 
     def is_open(self) -> bool:
         """The first token closes a running server, for good."""

@@ -1,4 +1,4 @@
-"""The tables of tokens and of the key that signs URLs."""
+"""This table holds each token's hash and rights."""
 
 import datetime
 
@@ -18,12 +18,3 @@ class TokenRow(Table):
     owners: Mapped[list[str] | None] = mapped_column(JSON(none_as_null=True))
     created_at: Mapped[datetime.datetime] = mapped_column(default=now)
     revoked_at: Mapped[datetime.datetime | None]
-
-
-class KeyRow(Table):
-    """In the database, so that every process that shares it accepts the same signatures."""
-
-    __tablename__ = "keys"
-
-    name: Mapped[str] = mapped_column(primary_key=True)
-    secret: Mapped[str]

@@ -15,7 +15,7 @@ from blockport.service.access.caller import Caller, Right
 from blockport.service.access.tables import TokenRow
 from blockport.service.infra.database import Database, now
 from blockport.service.infra.errors import NotFoundError, UnauthorizedError
-from blockport.service.zoo.names import check_name
+from blockport.service.infra.names import check_name
 
 SECRET = re.compile(r"bp_[0-9a-f]{64}")
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import io
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -12,21 +12,28 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from blockport.errors import BlockportError
-from blockport.service.access.guard import guard
 from blockport.service.http.problems import EarlyRefusal
 from blockport.service.infra.errors import UploadError
 from blockport.service.infra.limits import Limit, Limits
-from blockport.service.storage.blobs import BLOCK_SIZE
 
 T = TypeVar("T")
+
+BYTES = {"type": "string", "format": "binary"}
+_BATCH_SIZE = 2**20
+
+
+def raw_body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
+    """Return the OpenAPI entry for a body that the handler reads itself."""
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
 class BodyGuard:
     """FastAPI reads and parses a body before it runs any dependency, so these checks sit in `receive`."""
 
-    def __init__(self, app: ASGIApp, limits: Limits) -> None:
+    def __init__(self, app: ASGIApp, limits: Limits, authorize: Callable[[Request], Awaitable[None]]) -> None:
         self._app = app
         self._limits = limits
+        self._authorize = authorize
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         size = 0
@@ -37,7 +44,7 @@ class BodyGuard:
             try:
                 if size == 0:
                     request = Request(scope)
-                    await guard(request)
+                    await self._authorize(request)
                     self._limits.check(limit, int(request.headers.get("content-length", 0)))
                 message = await receive()
                 size += len(message.get("body", b""))
@@ -68,7 +75,7 @@ def _pull(request: Request, loop: asyncio.AbstractEventLoop) -> Generator[bytes,
 
     async def receive() -> list[bytes]:
         blocks, size = [], 0
-        while size < BLOCK_SIZE and (block := await anext(body, b"")):
+        while size < _BATCH_SIZE and (block := await anext(body, b"")):
             blocks.append(block)
             size += len(block)
         return blocks

@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from blockport.service.access.guard import Access, TheCaller
 from blockport.service.http.paging import MAX_PAGE, PageRequest
 from blockport.service.hub.files import EMPTY, Json, locate, snapshot
+from blockport.service.zoo.dependencies import Name, TheZoo
 from blockport.service.zoo.downloads import file_response
 from blockport.service.zoo.names import MAIN
-from blockport.service.zoo.routes import Name, TheZoo
 from blockport.service.zoo.schemas import Model, Parity, RevisionSummary, Search, Term
 
 router = APIRouter(include_in_schema=False)

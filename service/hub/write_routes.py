@@ -17,8 +17,8 @@ from blockport.service.hub.files import Json, snapshot
 from blockport.service.hub.read_routes import REPO, Endpoint
 from blockport.service.storage.blobs import SMALL_FILE_SIZE
 from blockport.service.zoo import curation
+from blockport.service.zoo.dependencies import Name, TheZoo
 from blockport.service.zoo.names import MAIN, ModelName, clean_path
-from blockport.service.zoo.routes import Name, TheZoo
 from blockport.service.zoo.schemas import Amount, Content, MissingFile, Sha256, Term
 from blockport.service.zoo.uploads import resumable
 

@@ -26,7 +26,7 @@ from blockport.service.jobs.kinds.requests import (
     ParityRequest,
 )
 from blockport.service.jobs.schemas import UNFINISHED, Job, Status
-from blockport.service.zoo.routes import TheZoo
+from blockport.service.zoo.dependencies import TheZoo
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 

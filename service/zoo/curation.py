@@ -7,9 +7,10 @@ from sqlalchemy.orm import Session
 
 from blockport.errors import UsageError
 from blockport.service.infra.errors import ConflictError, NoRevisionError
+from blockport.service.infra.names import check_name
 from blockport.service.zoo.catalogue import Zoo, describe_model, find_model, find_newest, find_revision
 from blockport.service.zoo.maintenance import retention
-from blockport.service.zoo.names import MAIN, REVISION_ID, ModelName, check_name, parse_reference
+from blockport.service.zoo.names import MAIN, REVISION_ID, ModelName, parse_reference
 from blockport.service.zoo.publishing import ensure_model
 from blockport.service.zoo.schemas import Model
 from blockport.service.zoo.tables import FileRow, InspectionRow, ModelRow, PinRow, ReportRow, RevisionRow, TagRow

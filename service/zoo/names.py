@@ -7,23 +7,11 @@ from typing import Self
 
 from blockport.errors import UsageError
 from blockport.service.infra.errors import UploadError
+from blockport.service.infra.names import NAME, NAME_RULE
 
 MAIN = "main"
 CARD = "README.md"
 REVISION_ID = re.compile("[0-9a-f]{40}")
-
-# The Hugging Face Hub's rule, so that its clients can name every model.
-_NAME = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]{0,94}\w)?", re.ASCII)
-_RULE = (
-    "1 to 96 letters, digits, `_`, `-` and `.`, with no `-` or `.` at either end, no `--` or `..`, and no `.git` at "
-    "the end"
-)
-
-
-def check_name(name: str, what: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise UsageError(f"{name!r} is not {what}. Use {_RULE}.")
-    return name
 
 
 @dataclass(frozen=True)
@@ -32,8 +20,8 @@ class ModelName:
     name: str
 
     def __post_init__(self) -> None:
-        if not (_NAME.fullmatch(self.owner) and _NAME.fullmatch(self.name)):
-            raise UsageError(f"{str(self)!r} is not a model name. Give the owner and the name each {_RULE}.")
+        if not (NAME.fullmatch(self.owner) and NAME.fullmatch(self.name)):
+            raise UsageError(f"{str(self)!r} is not a model name. Give the owner and the name each {NAME_RULE}.")
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -54,7 +42,7 @@ class ModelName:
 def name_from_path(path: str, suffix: str = "") -> str:
     """`run/export/100` becomes `run.export.100`. If more than the slashes has to change, a hash keeps names apart."""
     name = path.replace("/", ".")
-    if _NAME.fullmatch(name + suffix):
+    if NAME.fullmatch(name + suffix):
         return name + suffix
     digest = hashlib.sha256(path.encode(errors="backslashreplace")).hexdigest()[:10]
     words = "-".join(re.findall(r"\w+", name, re.ASCII))[len(suffix) - 85 :].lstrip("-")
@@ -64,7 +52,7 @@ def name_from_path(path: str, suffix: str = "") -> str:
 def parse_reference(text: str) -> tuple[ModelName, str]:
     """Split `owner/name[@revision]`."""
     model, at, revision = text.partition("@")
-    if at and not _NAME.fullmatch(revision):
+    if at and not NAME.fullmatch(revision):
         raise UsageError(f"{text!r} names no revision. After `@`, write a revision id or a tag.")
     return ModelName.parse(model), revision or MAIN
 

@@ -1,55 +1,27 @@
 """The routes under /v1/models."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import anyio
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 
 from blockport.service.access.guard import Access, TheCaller
+from blockport.service.http.bodies import BYTES, raw_body
 from blockport.service.http.paging import Page, Paging
 from blockport.service.http.problems import declared
 from blockport.service.zoo import curation
 from blockport.service.zoo.cards import write_card
-from blockport.service.zoo.catalogue import Zoo, shown_to
+from blockport.service.zoo.catalogue import shown_to
+from blockport.service.zoo.dependencies import CARD_CONFLICT, Name, Parent, TheZoo
 from blockport.service.zoo.downloads import BINARY, TAR, archive_response, file_response
-from blockport.service.zoo.names import ModelName
-from blockport.service.zoo.schemas import (
-    PARENT_DESCRIPTION,
-    Model,
-    Revision,
-    RevisionId,
-    RevisionSummary,
-    Search,
-    TagRequest,
-)
+from blockport.service.zoo.schemas import Model, Revision, RevisionSummary, Search, TagRequest
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
-
-async def _zoo(request: Request) -> Zoo:
-    zoo: Zoo = request.app.state.zoo
-    return zoo
-
-
-async def _model_name(owner: str, name: str) -> ModelName:
-    return ModelName(owner, name)
-
-
-TheZoo = Annotated[Zoo, Depends(_zoo)]
-Name = Annotated[ModelName, Depends(_model_name)]
 IdOrTag = Annotated[str, Path(description="A revision id, or a tag such as `main`.")]
-Parent = Annotated[RevisionId | None, Query(description=PARENT_DESCRIPTION)]
-
-CARD_CONFLICT = declared({409: "Someone else has changed the card since `parent`."})
 _REVISION = "/{owner}/{name}/revisions/{revision}"
 _MISSING = declared({404: "No such model, revision or file."})
 _IN_USE = _MISSING | declared({409: "A queued or running job reads it."})
-BYTES = {"type": "string", "format": "binary"}
-
-
-def raw_body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
-    """The OpenAPI entry for a body that the handler reads itself."""
-    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
 async def _search(search: Annotated[Search, Query()]) -> Search:

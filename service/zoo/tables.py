@@ -2,11 +2,11 @@
 
 import datetime
 
-from sqlalchemy import BigInteger, ForeignKey, String, exists, false, or_
+from sqlalchemy import BigInteger, ForeignKey, String, exists, or_
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from blockport.service.infra.database import Document, Table, now
-from blockport.service.storage.blobs import Blob
+from blockport.service.storage.tables import BlobRow
 from blockport.service.zoo.schemas import Parity
 
 
@@ -82,21 +82,6 @@ class TagRow(Table):
     revision_serial: Mapped[int] = mapped_column(ForeignKey("revisions.serial"), index=True)
 
     revision: Mapped[RevisionRow] = relationship(lazy="joined")
-
-
-class BlobRow(Table):
-    __tablename__ = "blobs"
-
-    sha256: Mapped[str] = mapped_column(String(64), primary_key=True)
-    size: Mapped[int] = mapped_column(BigInteger)
-    git_sha1: Mapped[str | None] = mapped_column(String(40))
-    key: Mapped[str | None] = mapped_column(index=True)
-    # As the last check found it. The next upload of the same content then replaces it.
-    damaged: Mapped[bool] = mapped_column(default=False, server_default=false())
-
-    @property
-    def content(self) -> Blob:
-        return Blob(self.size, self.sha256, self.key)
 
 
 class FileRow(Table):

@@ -13,13 +13,14 @@ from blockport.converters.operations.batch.task import survey
 from blockport.errors import BlockportError, UsageError
 from blockport.service.access.caller import Caller
 from blockport.service.infra.errors import ForbiddenError, NotFoundError
+from blockport.service.infra.names import check_name
 from blockport.service.jobs.engine.rows import EVERY_OWNER, Submission
 from blockport.service.jobs.kinds.conversion import digest, recipe_of, reuse, settle
 from blockport.service.jobs.kinds.folders import Roots
 from blockport.service.jobs.kinds.requests import BatchRequest, ConversionRequest
 from blockport.service.jobs.schemas import BatchEntry
 from blockport.service.zoo.catalogue import Zoo, find_revision
-from blockport.service.zoo.names import MAIN, ModelName, check_name, name_from_path, parse_reference
+from blockport.service.zoo.names import MAIN, ModelName, name_from_path, parse_reference
 from blockport.service.zoo.tables import ModelRow, RevisionRow, TagRow
 
 Planned = tuple[BatchEntry, Submission | None]

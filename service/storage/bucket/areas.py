@@ -16,8 +16,7 @@ from blockport.errors import UnavailableError
 from blockport.service.infra.database import Database, batches, clock, upsert
 from blockport.service.infra.presence import Presence
 from blockport.service.storage.bucket.client import Bucket
-from blockport.service.storage.tables import AreaRow
-from blockport.service.zoo.tables import BlobRow
+from blockport.service.storage.tables import AreaRow, BlobRow
 
 _WATCH_FOR_THE_DEAD = datetime.timedelta(days=1)
 

@@ -14,8 +14,8 @@ from sqlalchemy.orm import Session
 
 from blockport.errors import UnavailableError, UsageError
 from blockport.model.config.section import known
-from blockport.service.access.tables import KeyRow
 from blockport.service.infra.database import Database, upsert
+from blockport.service.infra.keys import KeyRow
 from blockport.service.infra.presence import Presence
 from blockport.service.infra.settings import Settings
 from blockport.service.storage.base import Discard, Storage

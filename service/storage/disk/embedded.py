@@ -21,7 +21,7 @@ from blockport.service.storage.blobs import Blob, StagedBlob
 from blockport.service.storage.disk.blobs import FileBlobs
 from blockport.service.storage.disk.journal import Journal
 from blockport.service.storage.disk.parts import FileParts
-from blockport.service.zoo.tables import BlobRow
+from blockport.service.storage.tables import BlobRow
 
 DATABASE_FILE = "blockport.db"
 BLOBS_FOLDER = "blobs"

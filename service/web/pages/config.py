@@ -9,7 +9,7 @@ from blockport.errors import BlockportError, UsageError
 from blockport.service.configs import migrate_body
 from blockport.service.web import examples
 from blockport.service.web.rendering import Fields, refused, render
-from blockport.service.zoo.routes import TheZoo
+from blockport.service.zoo.dependencies import TheZoo
 
 router = APIRouter()
 

@@ -12,7 +12,7 @@ from blockport.service.jobs.routes import TheEngine
 from blockport.service.web.pages.model import PREFIX, TheView
 from blockport.service.web.rendering import Fields, redirect, refused, render
 from blockport.service.zoo.catalogue import Zoo
-from blockport.service.zoo.routes import TheZoo
+from blockport.service.zoo.dependencies import TheZoo
 from blockport.service.zoo.schemas import Revision
 
 router = APIRouter(prefix=PREFIX)

@@ -10,8 +10,8 @@ from blockport.service.web.pages.model import PREFIX
 from blockport.service.web.rendering import Fields, redirect, refused
 from blockport.service.zoo import curation
 from blockport.service.zoo.cards import read_card, write_card
+from blockport.service.zoo.dependencies import Name, TheZoo
 from blockport.service.zoo.names import MAIN
-from blockport.service.zoo.routes import Name, TheZoo
 
 router = APIRouter(prefix=PREFIX)
 

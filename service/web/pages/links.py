@@ -5,7 +5,7 @@ from starlette.convertors import StringConvertor, register_url_convertor
 
 from blockport.service.web.filters import model_url
 from blockport.service.web.rendering import redirect
-from blockport.service.zoo.routes import Name, TheZoo
+from blockport.service.zoo.dependencies import Name, TheZoo
 
 
 class _OutsideTheApis(StringConvertor):

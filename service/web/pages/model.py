@@ -17,8 +17,8 @@ from blockport.service.web.rendering import render
 from blockport.service.web.snippets import loading_snippets
 from blockport.service.zoo.cards import read_card
 from blockport.service.zoo.catalogue import Zoo, shown_to
+from blockport.service.zoo.dependencies import Name, TheZoo
 from blockport.service.zoo.names import MAIN
-from blockport.service.zoo.routes import Name, TheZoo
 from blockport.service.zoo.schemas import Model, Revision, Term
 
 PREFIX = "/models/{owner}/{name}"

@@ -14,8 +14,8 @@ from blockport.service.web import examples
 from blockport.service.web.filters import model_url
 from blockport.service.web.rendering import redirect, refused, render, wants_page
 from blockport.service.zoo.catalogue import Zoo
+from blockport.service.zoo.dependencies import TheZoo
 from blockport.service.zoo.names import MAIN, ModelName
-from blockport.service.zoo.routes import TheZoo
 from blockport.service.zoo.schemas import Revision
 from blockport.service.zoo.uploads.form import Part, read_form
 from blockport.service.zoo.uploads.upload import receive_upload

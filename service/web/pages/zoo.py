@@ -7,7 +7,7 @@ from blockport.errors import UsageError
 from blockport.service.access.guard import TheCaller
 from blockport.service.http.paging import Paging
 from blockport.service.web.rendering import refused, render
-from blockport.service.zoo.routes import TheZoo
+from blockport.service.zoo.dependencies import TheZoo
 from blockport.service.zoo.schemas import Search
 
 router = APIRouter()

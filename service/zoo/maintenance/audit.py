@@ -11,8 +11,8 @@ from blockport.converters.tensors.sequence import in_order
 from blockport.service.infra.database import Database
 from blockport.service.infra.errors import LostBlobError
 from blockport.service.storage.blobs import Blob, BlobStore
-from blockport.service.storage.tables import AreaRow
-from blockport.service.zoo.tables import BLOB_IN_USE, BlobRow, FileRow, ModelRow, RevisionRow
+from blockport.service.storage.tables import AreaRow, BlobRow
+from blockport.service.zoo.tables import BLOB_IN_USE, FileRow, ModelRow, RevisionRow
 
 _PAGE = 1000
 

@@ -15,8 +15,9 @@ from blockport.service.infra.database import batches, now, upsert
 from blockport.service.infra.errors import ConflictError
 from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import Blob, StagedBlob
+from blockport.service.storage.tables import BlobRow
 from blockport.service.zoo.names import ModelName
-from blockport.service.zoo.tables import BLOB_IN_USE, BlobRow, FileRow, HoldRow, ModelRow, RevisionRow
+from blockport.service.zoo.tables import BLOB_IN_USE, FileRow, HoldRow, ModelRow, RevisionRow
 
 
 def store(session: Session, data: Storage, wanted: Collection[Blob]) -> dict[str, Blob]:

@@ -5,11 +5,11 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Request, Response
 
 from blockport.service.access.guard import Access, TheCaller, TheClaims, TheGate
-from blockport.service.http.bodies import consume, run_long
+from blockport.service.http.bodies import BYTES, consume, raw_body, run_long
 from blockport.service.http.problems import declared
 from blockport.service.zoo.catalogue import shown_to
+from blockport.service.zoo.dependencies import CARD_CONFLICT, Name, Parent, TheZoo
 from blockport.service.zoo.downloads import BINARY
-from blockport.service.zoo.routes import BYTES, CARD_CONFLICT, Name, Parent, TheZoo, raw_body
 from blockport.service.zoo.schemas import CommitRequest, Revision, UploadPlan, UploadRequest
 from blockport.service.zoo.uploads import resumable
 from blockport.service.zoo.uploads.form import read_form

@@ -9,7 +9,8 @@ import sys
 
 import pytest
 
-from blockport.service.zoo.names import check_name, name_from_path
+from blockport.service.infra.names import check_name
+from blockport.service.zoo.names import name_from_path
 from support.checkpoints import EXAMPLE
 
 
