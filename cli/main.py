@@ -52,7 +52,7 @@ def _root(
 ) -> None:
     """Move attention, SSM and hybrid language models between checkpoint formats, and prove that nothing changed.
 
-    Exit status: 0 done, 1 a check failed, 2 the input was refused.
+    Exit status: 0 done, 1 a check failed or could not be made, 2 the input was refused.
     """
 
 

@@ -50,13 +50,26 @@ def has_all_of(found, recorded):
     return found == recorded
 
 
+def only_stored(answer):
+    """Leave out the parts of an architecture that the running code works out again."""
+    if isinstance(answer, list):
+        return list(map(only_stored, answer))
+    if not isinstance(answer, dict):
+        return answer
+    kept = {key: only_stored(value) for key, value in answer.items()}
+    if kept.get("architecture"):
+        for key in ("targets", "notes", "warnings"):
+            del kept["architecture"][key]
+    return kept
+
+
 def check_zoo(server, folder):
     """Each was frozen by killing its server with one job running and one queued."""
     recorded = json.loads((folder / "recorded.json").read_text())
     try:
         server.start().http.headers["Authorization"] = f"Bearer {recorded['token']}"
         for url, answer in recorded["answers"].items():
-            assert has_all_of(server.http.get(url).json(), answer), url
+            assert has_all_of(server.http.get(url).json(), only_stored(answer)), url
         assert server.command("storage", "check").returncode == 0
         assert [server.finished(job_id)["error"] for job_id in recorded["unfinished"]] == [None, None]
         for name in ("current", "running", "queued"):

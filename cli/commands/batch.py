@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -71,4 +72,13 @@ def batch(
             runner=runner,
         )
     render.print_json(report) if as_json else print(render.batch(report))
-    raise typer.Exit(options.EXIT_FAILED if report.failed and not dry_run else 0)
+    if dry_run:
+        return
+    unchecked = [item.path for item in report.items if verify and item.status == "converted" and not item.verified]
+    for path in unchecked:
+        print(
+            f"{path}: its output was kept, but the logits check could not be made. "
+            "Follow the advice in the output's blockport_report.json, and run the batch again.",
+            file=sys.stderr,
+        )
+    raise typer.Exit(options.EXIT_FAILED if report.failed or unchecked else 0)

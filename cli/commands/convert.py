@@ -1,3 +1,4 @@
+import sys
 from typing import Annotated
 
 import typer
@@ -47,4 +48,10 @@ def convert(
     except blockport.VerificationError as error:
         report = error.report
     render.print_json(report) if as_json else print(render.conversion(report))
-    raise typer.Exit(options.EXIT_FAILED if report.failed else 0)
+    if unchecked := verify and not (dry_run or report.failed or report.verified):
+        print(
+            f"The output was kept, but the logits check could not be made. {report.checks['logits'].detail} "
+            "To check this output, run `blockport verify` on the source and the output.",
+            file=sys.stderr,
+        )
+    raise typer.Exit(options.EXIT_FAILED if report.failed or unchecked else 0)

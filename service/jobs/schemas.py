@@ -40,6 +40,9 @@ class ParityResult(RevisionLink, Result):
         for name, check in self.report.checks.items():
             if check.status == "failed":
                 return Problem.named(422, "verification-failed", f"The {name} check failed. {check.detail}")
+        for name in self.report.unfinished:
+            detail = f"The {name} check could not be made. {self.report.checks[name].detail}"
+            return Problem.named(422, "verification-failed", detail)
         return None
 
 

@@ -57,7 +57,11 @@ class RevisionSummary(RevisionLink):
     format: str | None
     parameters: int | None
     mixers: list[str] = Field(description="The types of mixer in its blocks.")
-    parity: Parity = Field(description="The verdict of the newest report that compared its logits.")
+    parity: Parity = Field(
+        description="The verdict of the newest report that compared its logits with the revision that it was converted "
+        "from, with recorded logits, or with transformers alone. A skipped check leaves it unchanged. So does any "
+        "other comparison, unless that shows that blockport misreads the revision itself."
+    )
 
     @computed_field(description="Whether `parity` is `passed`.")  # type: ignore[prop-decorator]
     @property

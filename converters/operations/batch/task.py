@@ -14,7 +14,7 @@ import blockport
 from blockport.converters.containers.folder import is_weight_file, some
 from blockport.converters.containers.foreign import possible_weights
 from blockport.converters.core.options import ConvertOptions, Progress
-from blockport.converters.core.report import REPORT_FILE, BatchItem
+from blockport.converters.core.report import REPORT_FILE, BatchItem, ConversionReport
 from blockport.converters.formats import registry
 from blockport.converters.operations.convert import write_checkpoint
 from blockport.converters.operations.destination import Folder
@@ -70,6 +70,13 @@ def earlier_report(destination: Path) -> dict[str, Any] | None:
     return None
 
 
+def _is_verified(report: dict[str, Any]) -> bool:
+    """Judge a stored report by its checks. Its own `verified` may be true though the logits were never compared."""
+    with suppress(ValueError):
+        return ConversionReport.model_validate(report).verified
+    return False
+
+
 def describe_output(destination: Path, report: dict[str, Any] | None) -> str | None:
     """Say what would be lost if this folder were replaced. `report` is its `earlier_report`."""
     if destination.is_file():
@@ -79,9 +86,7 @@ def describe_output(destination: Path, report: dict[str, Any] | None) -> str | N
     )
     if report is not None:
         with suppress(LookupError, TypeError):
-            output = (
-                f"the {'verified ' * bool(report['verified'])}{report['target']} output of {report['source']['path']}"
-            )
+            output = f"the {'verified ' * _is_verified(report)}{report['target']} output of {report['source']['path']}"
             added = [name for name in names if name not in report["files"] and name != REPORT_FILE]
             return f"{output}, and what was added to it: {some(added)}" if added else output
     return f"files that no batch wrote: {some(names)}" if names else None
@@ -98,13 +103,13 @@ def already_done(task: Task, report: dict[str, Any] | None) -> BatchItem | None:
         return None
     with suppress(OSError, LookupError, TypeError, AttributeError, ValueError):
         whole = all(Path(task.destination, name).stat().st_size == size for name, size in report["files"].items())
-        if whole and (report["verified"] or not task.options.verify):
+        if whole and (_is_verified(report) or not task.options.verify):
             return task.item(
                 status="unchanged",
                 destination=task.destination,
                 format=report["source"]["format"],
                 era=report["source"]["era"],
-                verified=report["verified"],
+                verified=_is_verified(report),
                 warnings=report["warnings"] + left_behind(item["name"] for item in report["dropped"]),
             )
     return None

@@ -1,6 +1,7 @@
 """A report and an exit status claim no more than was checked, and blame the side that is at fault."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 import blockport
 from blockport.cli.main import app
 from blockport.converters.core.report import Check, ConversionReport, ParityReport
+from blockport.converters.operations.batch.task import perform
 from blockport.converters.parity import checks
 from blockport.converters.parity.execution import session
 from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS, fixtures
@@ -84,6 +86,38 @@ def test_a_check_that_was_asked_for_and_skipped_exits_with_1(shop, source, stock
         assert (status, report["verified"], statuses(report)) == (1, False, ("skipped", "skipped")), arguments
     shown = CliRunner().invoke(app, ["verify", str(source), str(stock)]).stdout
     assert "Unfinished: logits did not run" in shown
+
+
+@pytest.mark.parametrize("arguments", [["convert"], ["batch", "--jobs", "1"]], ids=lambda each: each[0])
+def test_an_output_that_could_not_be_checked_is_kept_and_exits_with_1(shop, source, no_memory, monkeypatch, arguments):
+    # A batch's work stays in this process, since a child would see the machine's real memory.
+    in_process = SimpleNamespace(run=lambda task, _: perform(task, lambda *_: None), close=lambda: None)
+    monkeypatch.setattr("blockport.converters.operations.batch.run.Worker", lambda _: in_process)
+
+    def run(*flags):
+        return CliRunner().invoke(app, [*arguments, str(source), str(output), "--to", "fast-llm", *flags])
+
+    output = shop.path()
+    assert run("--verify", "--dry-run").exit_code == 0
+    result = run("--verify", "--json")
+    assert (result.exit_code, bool(json.loads(result.stdout))) == (1, True)
+    assert "output was kept, but the logits check could not be made" in result.stderr
+    assert len(list(output.rglob("metadata.yaml"))) == 1
+    assert run("--overwrite").exit_code == 0
+
+
+def test_a_rerun_does_not_trust_a_stored_verified(shop, source):
+    def rerun(**options):
+        (item,) = blockport.batch(source, output, to="fast-llm", jobs=1, **options).items
+        return item.status, item.verified
+
+    output = shop.path()
+    assert rerun() == ("converted", False)
+    (path,) = output.rglob("blockport_report.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"verified": True}))
+    assert rerun() == ("unchanged", False)
+    assert rerun(verify=True) == ("converted", True)
+    assert rerun(verify=True) == ("unchanged", True)
 
 
 def test_kernels_and_a_comparison_with_itself_verify_nothing(source, tmp_path):

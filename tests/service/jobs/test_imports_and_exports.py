@@ -104,3 +104,19 @@ def test_a_bad_setting_is_refused_without_being_shown(monkeypatch, name, value):
     with pytest.raises(UsageError, match=f"BLOCKPORT_HUB_{name}") as caught:
         Settings.load()
     assert "secret" not in str(caught.value)
+
+
+def test_an_import_keeps_the_models_card_unless_it_brings_one(local, guarded, owner, example_files):
+    model = f"{owner}/model"
+
+    def card_after_importing(*extra_files):
+        guarded.upload(f"upstream/{owner}", [*example_files, *extra_files]).raise_for_status()
+        revision = run(local, "imports", source=f"upstream/{owner}", destination=model)["result"]["revision"]
+        assert local.history(model)[0] == revision
+        assert {name for name, _ in extra_files} <= set(local.files(model))
+        return local.http.get(f"/v1/models/{model}/revisions/main/files/README.md").text
+
+    local.upload_folder(model)
+    local.http.put(f"/v1/models/{model}/card", content="Written here").raise_for_status()
+    assert card_after_importing(("notes.txt", b"1")) == "Written here"
+    assert card_after_importing(("README.md", b"From the Hub")) == "From the Hub"

@@ -95,6 +95,18 @@ def test_only_its_source_or_other_code_decides_a_revisions_parity(server, owner,
     assert server.http.get(f"/v1/models/{old}/revisions/main").json()["parity"] == "unverified"
 
 
+def test_a_check_that_could_not_be_made_fails_the_job_and_decides_nothing(server, owner, tmp_path):
+    blocks = {"unused": {"mixer": {"type": "attention", "heads": 2}}}
+    config = {"hidden_size": 16, "embeddings": {"vocab_size": 30}, "blocks": blocks, "num_blocks": 0}
+    blockport.init(config, tmp_path / "no blocks")
+    model = server.upload_folder(f"{owner}/empty", tmp_path / "no blocks")["model"]
+    job = server.finished(check(server, source=model, kernels=True).json()["id"])
+    assert job["status"] == "failed"
+    assert job["error"]["detail"].startswith("The kernels check could not be made. A model without blocks")
+    revision = server.http.get(f"/v1/models/{model}/revisions/main").json()
+    assert (revision["parity"], len(revision["reports"])) == ("unverified", 1)
+
+
 def test_transformers_passes_a_revision_only_when_it_is_what_was_asked_for(tmp_path):
     blockport.convert(make_llama(tmp_path / "old", 1), stock := tmp_path / "new", to="hf:llama")
     reports = [blockport.verify(stock), blockport.verify(stock, stock), blockport.verify(stock, kernels=True)]

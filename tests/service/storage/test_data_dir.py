@@ -1,3 +1,5 @@
+import importlib
+import pkgutil
 import sqlite3
 from contextlib import closing
 
@@ -5,14 +7,12 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
+from blockport import service
 from blockport.errors import UsageError
-from blockport.service.access.tables import TokenRow
 from blockport.service.infra.database import Table
 from blockport.service.infra.settings import Settings
-from blockport.service.jobs.engine.tables import JobRow
 from blockport.service.storage.disk.embedded import open_data_dir
 from blockport.service.storage.opening import open_storage
-from blockport.service.zoo.tables import ModelRow
 
 
 def refusal_of(path):
@@ -22,7 +22,10 @@ def refusal_of(path):
 
 
 def test_the_migrations_build_exactly_the_tables(new_server):
-    assert {JobRow.__table__, ModelRow.__table__, TokenRow.__table__} <= set(Table.metadata.tables.values())
+    # A table is declared when its module is imported. Alembic's `env` runs only inside a migration.
+    for module in pkgutil.walk_packages(service.__path__, f"{service.__name__}."):
+        if ".migrations" not in module.name:
+            importlib.import_module(module.name)
     with new_server().database() as database, database.engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Table.metadata) == []
 
