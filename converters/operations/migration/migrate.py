@@ -1,4 +1,4 @@
-"""`migrate-config`: a config of any era, in the spelling of any Fast-LLM target or of the native format."""
+"""This module rewrites a config of any era for one of Fast-LLM's versions, or in the native format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -61,11 +61,11 @@ def migrate_config(
 class _Result:
     document: dict[str, Any]
     settings: Draft
-    """The target's settings, at their paths in the document."""
+    """This holds the target's settings, at the paths that they have in the document."""
 
 
 def migrate_text(text: str, name: str, options: MigrateOptions, *, as_json: bool | None = None) -> MigrationReport:
-    """By default JSON stays JSON, and YAML stays YAML."""
+    """Migrate the text of a config. Unless `as_json` is given, JSON stays JSON and YAML stays YAML."""
     source = identify(parse_document(text, name), name)
     if source.kind == "native" and source.partial:
         return _leave_partial(source, text, options)
@@ -93,10 +93,10 @@ def migrate_text(text: str, name: str, options: MigrateOptions, *, as_json: bool
     elif as_json or was_json:
         new = dump_json(jsonable(document)) if as_json else dump_yaml(document)
     else:
-        heirs: dict[str, list[str]] = {}
+        moves: dict[str, list[str]] = {}
         for change in changes:
-            heirs.setdefault(change.source or "", []).extend(filter(None, [change.target]))
-        new = splice.rewrite(text, document, "model" if source.kind == "training" and dialect else None, heirs)
+            moves.setdefault(change.source or "", []).extend(filter(None, [change.target]))
+        new = splice.rewrite(text, document, moves, replace=["model" if source.kind == "training" and dialect else ""])
     return MigrationReport(
         source=checkpoint.origin,
         target=options.to,
@@ -113,14 +113,14 @@ def migrate_text(text: str, name: str, options: MigrateOptions, *, as_json: bool
 def _leave_partial(source: Source, text: str, options: MigrateOptions) -> MigrationReport:
     if options.to != "blockport":
         raise ConfigError(
-            f"{source.model.name}: a partial native config cannot be migrated; use the one it was made from."
+            f"{source.model.name}: a partial native config cannot be migrated. Migrate the one it was made from."
         )
     origin = Origin(path=source.model.name, format=source.kind, era=str(native.FORMAT_VERSION))
     return MigrationReport(source=origin, target=options.to, partial=True, text=text, config=jsonable(source.document))
 
 
 def _read(source: Source, code_date: date | None) -> tuple[Checkpoint, Draft]:
-    """A checkpoint whose tensors are only shapes, and the rest of the model section."""
+    """Return the model as a checkpoint of placeholder tensors, and the keys of its section beside `base_model`."""
     name, model = source.model.name, source.model
     if source.kind == "native":
         document = source.document
@@ -166,8 +166,9 @@ def _to_fast_llm(source: Source, spelled: Spelled, runtime: Draft, dialect: Dial
     if source.partial:
         keep_stated(base_model)
         ledger.note(
-            "The config leans on a pretrained model, so it states only what it did before. Convert that model to the "
-            "same target, and check that the blocks named here are those that `inspect` shows for it."
+            "This config takes its architecture from `pretrained`, so only the keys that it sets were migrated. "
+            "Convert that model to the same target, and check that the blocks named here are those that `inspect` "
+            "shows for it."
         )
     if source.kind == "base_model":
         return _Result(base_model.plain(), base_model)
@@ -243,13 +244,14 @@ def _to_native(source: Source, checkpoint: Checkpoint, runtime: Draft) -> _Resul
         keep_stated(settings)
         header["pretrained"] = source.document["pretrained"]
         settings.ledger.warn(
-            "The config leans on a pretrained model, so it is not whole: `convert` that model to get one that is."
+            "This config takes its architecture from `pretrained`, so the result is incomplete. "
+            "Run `blockport convert` on that model to get a complete config."
         )
     return _Result({**header, **settings.plain()}, settings)
 
 
 def _is_current(source: Source, checkpoint: Checkpoint, dialect: Dialect | None, settings: Draft) -> bool:
-    """Whether the source already is in the target's spelling, and so is best left exactly as it is."""
+    """Return whether the source is already written for the target, in which case its text is left as it is."""
     if dialect is None or source.kind == "native":
         return dialect is None and source.kind == "native"
     hybrid = any(key.endswith("hybrid_block_layout") for key in checkpoint.ledger.source)
