@@ -1,15 +1,22 @@
-"""Lists are paged by key, so a page costs the same anywhere and new rows never shift it."""
+"""Lists are paged by key, so that a page costs the same anywhere and new rows never shift it.
 
+The key is a row's serial number, which counts the rows of every owner. A cursor is therefore that number encrypted.
+"""
+
+import hmac
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, TypeVar
 
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from fastapi import Depends, Query
 from pydantic import BaseModel, Field
 from sqlalchemy import Select
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from blockport.errors import UsageError
+from blockport.service.infra.keys import signing_key
 
 T = TypeVar("T")
 
@@ -29,14 +36,26 @@ class PageRequest:
     def newest_first(
         self, session: Session, query: Select[Any], serial: InstrumentedAttribute[int]
     ) -> tuple[Sequence[Any], str | None]:
-        """One page of rows, and the cursor of the next."""
+        """Return one page of rows, and the cursor of the next page."""
         if self.cursor:
-            if not self.cursor.isdecimal() or len(self.cursor) > 18:
-                raise UsageError(f"cursor: {self.cursor!r} is not the `next_cursor` of a page of this list.")
-            query = query.where(serial < int(self.cursor))
+            try:
+                last = int.from_bytes(_cipher(session, serial).decrypt(bytes.fromhex(self.cursor), None))
+            except (ValueError, InvalidTag):
+                raise UsageError(
+                    f"cursor: {self.cursor!r} is not the `next_cursor` of a page of this list. "
+                    "Leave it out to start from the first page."
+                ) from None
+            query = query.where(serial < last)
         rows = session.scalars(query.order_by(serial.desc()).limit(self.limit + 1)).all()
-        more = len(rows) > self.limit
-        return rows[: self.limit], str(getattr(rows[self.limit - 1], serial.key)) if more else None
+        if len(rows) <= self.limit:
+            return rows, None
+        last = getattr(rows[self.limit - 1], serial.key)
+        return rows[: self.limit], _cipher(session, serial).encrypt(last.to_bytes(8), None).hex()
+
+
+def _cipher(session: Session, serial: InstrumentedAttribute[int]) -> AESSIV:
+    """Each table has a key of its own, so that a cursor of one table is refused by the lists of another."""
+    return AESSIV(hmac.digest(signing_key(session), f"cursor {serial}".encode(), "sha256"))
 
 
 Paging = Annotated[PageRequest, Depends()]

@@ -36,6 +36,22 @@ def test_search_and_paging(server, owner, refusal):
     assert "limit" in refusal(server.http.get("/v1/models?limit=0"), 422, "invalid-request")
 
 
+def test_a_cursor_is_no_row_number_and_outlives_its_row(server, owner, refusal):
+    for name in "abc":
+        server.upload_folder(f"{owner}/{name}")
+    url = f"/v1/models?owner={owner}"
+    after_c, after_b = (server.http.get(f"{url}&limit={limit}").json()["next_cursor"] for limit in (1, 2))
+
+    assert len(after_c) == len(after_b)
+    assert sum(one != other for one, other in zip(after_c, after_b, strict=True)) > len(after_c) / 2
+    for guess in ("1", "1000", after_c[:-2], "0" * len(after_c)):
+        assert "first page" in refusal(server.http.get(f"{url}&cursor={guess}"), 422, "invalid-request")
+    refusal(server.http.get(f"/v1/jobs?cursor={after_c}"), 422, "invalid-request")
+
+    assert server.http.delete(f"/v1/models/{owner}/b").is_success
+    assert [model["id"] for model in server.http.get(f"{url}&cursor={after_b}").json()["items"]] == [f"{owner}/a"]
+
+
 def test_the_archive_holds_every_file_and_knows_its_length(server, owner, example_files):
     files = dict(example_files) | {f"notes/{'é' * 100}.txt": b"long name", "empty": b""}
     url = server.upload(f"{owner}/model", files.items()).json()["archive_url"]
