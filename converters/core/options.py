@@ -66,8 +66,9 @@ def _read_size(value: object, parse: Callable[[object], ByteSize]) -> ByteSize:
     )
 
 
+Size = Annotated[ByteSize, WrapValidator(_read_size)]
+"""A size is a whole number of bytes, or a number with a unit."""
 PositiveSize = Annotated[ByteSize, Field(gt=0), WrapValidator(_read_size)]
-"""A whole number of bytes, or a number with a unit."""
 
 _ADVICE = {
     "code_date": " Write the date as YYYY-MM-DD.",

@@ -6,21 +6,12 @@ from typing import Literal
 from pydantic import BaseModel, ByteSize, Field
 
 from blockport.converters.containers.safetensors import MAX_HEADER_BYTES
+from blockport.converters.core.options import PositiveSize
 from blockport.converters.io.documents import MAX_DEPTH, MAX_DOCUMENT_BYTES, read_document
 from blockport.converters.io.files import SourceFile
 from blockport.errors import ConfigError
 from blockport.service.infra.errors import QueueFullError, TooLargeError
 
-_UNITS = {
-    "max_upload_size": "bytes in an upload",
-    "max_unpacked_size": "bytes in a revision's files",
-    "max_files": "files in an upload",
-    "max_header_size": "bytes in a safetensors header",
-    "max_config_size": "bytes in a config",
-    "max_nesting": "levels of nesting",
-    "max_request_size": "bytes in a request that carries no files",
-    "max_queued_jobs": "queued jobs",
-}
 Limit = Literal[
     "max_upload_size",
     "max_unpacked_size",
@@ -31,33 +22,44 @@ Limit = Literal[
     "max_request_size",
     "max_queued_jobs",
 ]
+_UNITS_AND_ADVICE: dict[Limit, tuple[str, str]] = {
+    "max_upload_size": ("bytes in an upload", "Leave out files that the model does not need"),
+    "max_unpacked_size": ("bytes in a revision's files", "Leave out files that the model does not need"),
+    "max_files": ("files in an upload", "Send only the checkpoint's own files"),
+    "max_header_size": ("bytes in a safetensors header", "Split the tensors over more files"),
+    "max_config_size": ("bytes in a config", "Shorten the config"),
+    "max_nesting": ("levels of nesting", "Use fewer levels"),
+    "max_request_size": ("bytes in a request that carries no files", "Send a shorter request"),
+    "max_queued_jobs": ("queued jobs", "Wait for some to end"),
+}
+_CEILINGS = {"max_header_size": MAX_HEADER_BYTES, "max_config_size": MAX_DOCUMENT_BYTES, "max_nesting": MAX_DEPTH}
 _CONFIGS = ("config.json", "metadata.yaml", "model.safetensors.index.json")
 
 
 class Limits(BaseModel):
-    max_upload_size: ByteSize = Field(default=ByteSize(4 * 10**12), gt=0)
-    max_unpacked_size: ByteSize = Field(default=ByteSize(4 * 10**12), gt=0)
+    max_upload_size: PositiveSize = ByteSize(4 * 10**12)
+    max_unpacked_size: PositiveSize = ByteSize(4 * 10**12)
     max_files: int = Field(default=100_000, gt=0)
-    max_request_size: ByteSize = Field(default=ByteSize(32 * 10**6), gt=0)
+    max_request_size: PositiveSize = ByteSize(32 * 10**6)
     max_queued_jobs: int = Field(default=10_000, gt=0)
     # The readers go no further than these three defaults, so they can only be lowered.
-    max_header_size: ByteSize = Field(default=ByteSize(MAX_HEADER_BYTES), gt=0, le=MAX_HEADER_BYTES)
-    max_config_size: ByteSize = Field(default=ByteSize(MAX_DOCUMENT_BYTES), gt=0, le=MAX_DOCUMENT_BYTES)
+    max_header_size: PositiveSize = Field(default=ByteSize(MAX_HEADER_BYTES), le=MAX_HEADER_BYTES)
+    max_config_size: PositiveSize = Field(default=ByteSize(MAX_DOCUMENT_BYTES), le=MAX_DOCUMENT_BYTES)
     max_nesting: int = Field(default=MAX_DEPTH, gt=0, le=MAX_DEPTH)
 
-    part_size: ByteSize = Field(default=ByteSize(64 * 2**20), ge=1024)
+    part_size: PositiveSize = Field(default=ByteSize(64 * 2**20), ge=1024)
     upload_seconds: int = Field(default=24 * 3600, gt=0, le=365 * 24 * 3600)
 
     def check(self, limit: Limit, amount: int, where: str = "") -> None:
-        if amount > getattr(self, limit):
-            raise self.exceeded(limit, where)
-
-    def exceeded(self, limit: Limit, where: str = "") -> TooLargeError | QueueFullError:
-        kind = QueueFullError if limit == "max_queued_jobs" else TooLargeError
-        advice = "Wait for some to end" if limit == "max_queued_jobs" else "Send less"
-        return kind(
-            f"{where}{': ' if where else ''}This server takes at most {getattr(self, limit):,} {_UNITS[limit]} "
-            f"(BLOCKPORT_{limit.upper()}). {advice}, or ask its operator to raise the limit."
+        """Refuse an amount above the limit. `where` names the file that has it."""
+        if amount <= (most := getattr(self, limit)):
+            return
+        units, advice = _UNITS_AND_ADVICE[limit]
+        if most != _CEILINGS.get(limit):
+            advice += ", or ask the server's operator to raise the limit"
+        raise (QueueFullError if limit == "max_queued_jobs" else TooLargeError)(
+            f"{where}{': ' if where else ''}This server takes at most {most:,} {units} (BLOCKPORT_{limit.upper()}). "
+            f"{advice}."
         )
 
     def check_documents(self, folder: Path) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    ByteSize,
     Field,
     HttpUrl,
     SecretStr,
@@ -20,6 +19,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
+from blockport.converters.core.options import PositiveSize
 from blockport.errors import UsageError
 from blockport.model.config.section import known
 from blockport.service.infra import logs
@@ -56,7 +56,7 @@ class Settings(BaseSettings, Limits):
     concurrent_jobs: int = Field(default=2, ge=1)
     concurrent_gpu_jobs: int = Field(default=1, ge=0)
     max_job_seconds: float = Field(default=_DAY, gt=0)
-    max_job_memory: ByteSize | None = Field(default=None, gt=0)
+    max_job_memory: PositiveSize | None = None
     job_retries: int = Field(default=12, ge=0)
     retry_seconds: float = Field(default=1, gt=0, le=300)
     worker_timeout_seconds: float = Field(default=DEFAULT_TIMEOUT_SECONDS, ge=1, le=_DAY)

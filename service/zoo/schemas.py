@@ -3,9 +3,9 @@
 import datetime
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, computed_field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
-from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.options import ConvertOptions, Size
 from blockport.converters.core.report import ConversionReport, Inspection, ParityReport
 
 MAX_MESSAGE = 1000
@@ -19,7 +19,7 @@ Parity = Literal["passed", "failed", "unverified"]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 RevisionId = Annotated[str, Field(pattern="^[0-9a-f]{40}$")]
 Amount = Annotated[int, Field(ge=0, le=_MAX_AMOUNT)]
-Size = Annotated[ByteSize, Field(le=_MAX_AMOUNT)]
+SizeBound = Annotated[Size, Field(le=_MAX_AMOUNT)]
 Term = Annotated[str, Field(max_length=200, pattern=_NO_NUL)]
 
 
@@ -110,8 +110,8 @@ class Search(BaseModel):
     format: Term | None = None
     mixer: list[Term] = Field(default=[], max_length=20, description="A type of mixer. Repeat it to ask for several.")
     parity: Parity | None = None
-    min_size: Size | None = Field(default=None, description="In bytes, or with a unit: `2GB`.")
-    max_size: Size | None = None
+    min_size: SizeBound | None = Field(default=None, description="In bytes, or with a unit: `2GB`.")
+    max_size: SizeBound | None = None
     min_parameters: Amount | None = None
     max_parameters: Amount | None = None
 

@@ -1,7 +1,9 @@
-"""Sizes and lengths, as people type them into a request or a form."""
+"""Sizes and lengths, as people type them into a request, a form or a setting."""
 
 import pytest
 
+from blockport.errors import UsageError
+from blockport.service.infra.settings import Settings
 from support.checkpoints import EXAMPLE
 
 
@@ -33,3 +35,21 @@ def test_the_form_needs_a_unit_and_plain_digits(server, model):
         assert words in page.text
     job = server.job(post(max_shard_size=" 1.5 GB").headers["location"].rpartition("/")[2])
     assert job["request"]["max_shard_size"] == 1_500_000_000
+
+
+def test_a_search_takes_zero_but_no_comma(server, model, owner, refusal):
+    url = f"/v1/models?owner={owner}"
+    assert len(server.http.get(f"{url}&min_size=0&max_size=1.5GB").json()["items"]) == 1
+    for query in ("min_size=1,5GB", "max_size=1,5GB"):
+        assert "dot for decimals" in refusal(server.http.get(f"{url}&{query}"), 422, "invalid-request")
+    refusal(server.http.get(f"{url}&max_size=99EB"), 422, "invalid-request")
+
+
+@pytest.mark.parametrize("name", [*(name for name in Settings.model_fields if "_size" in name), "max_job_memory"])
+def test_a_setting_takes_no_comma(monkeypatch, name):
+    monkeypatch.setenv(variable := f"BLOCKPORT_{name.upper()}", "1.5MB")
+    assert getattr(Settings.load(), name) == 1_500_000
+    for wrong in ("1,5MB", "2048,5MB", "0"):
+        monkeypatch.setenv(variable, wrong)
+        with pytest.raises(UsageError, match=f"{variable} cannot be '{wrong}'.*dot for decimals"):
+            Settings.load()

@@ -11,6 +11,8 @@ import pytest
 
 from blockport.service.access.caller import LOCAL_USER
 from blockport.service.access.gate import Gate
+from blockport.service.infra.errors import TooLargeError
+from blockport.service.infra.limits import Limits
 from blockport.service.storage.disk.embedded import open_data_dir
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.curation import sweep
@@ -78,6 +80,13 @@ def test_an_upload_past_a_limit_is_told_which(limited, refusal, case):
     limit, files = UPLOADS[case]
     assert f"BLOCKPORT_{limit}" in refusal(limited.upload("team/refused", files()), 413, "too-large")
     assert limited.scratch == []
+
+
+def test_raising_a_limit_is_advised_only_where_it_can_be_raised():
+    with pytest.raises(TooLargeError, match=r"Shorten the config\.$"):
+        Limits().check("max_config_size", 10**12)
+    with pytest.raises(TooLargeError, match=r"Shorten the config, or ask .* to raise the limit\.$"):
+        Limits(max_config_size=1000).check("max_config_size", 1001)
 
 
 def test_a_declared_size_is_refused_before_a_byte_is_sent(limited, refusal):
