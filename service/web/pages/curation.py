@@ -27,7 +27,8 @@ def submit_card(request: Request, zoo: TheZoo, model: Name, fields: Fields) -> R
             "Someone else changed the card while you were editing it, so yours was not saved. "
             "Merge their changes into your text, and save again."
         )
-        return refused(request, "card_conflict.html", error, newest=newest, theirs=read_card(zoo, newest), yours=text)
+        theirs = read_card(zoo, newest).text
+        return refused(request, "card_conflict.html", error, newest=newest, theirs=theirs, yours=text)
     return redirect(model_url(str(model)))
 
 

@@ -54,13 +54,14 @@ def show_model(
     if (known := zoo.model(model)).latest is None:
         return render(request, "empty_model.html", model=known)
     view = _view(zoo, caller, model, revision)
-    text = read_card(zoo, view.revision) or ""
+    card = read_card(zoo, view.revision)
     return render(
         request,
         "overview.html",
         view=view,
-        card=render_card(text, f"{view.revision.url}/files/"),
-        card_source=text if len(text) <= MAX_CARD else None,
+        card=render_card(card.text, f"{view.revision.url}/files/"),
+        card_source=card.text if len(card.text) <= MAX_CARD else None,
+        card_error=card.decoding_error,
         snippets=loading_snippets(view.revision, view.shown, endpoint, needs_token=caller.token_id is not None),
     )
 

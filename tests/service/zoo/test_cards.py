@@ -107,3 +107,24 @@ def test_a_push_from_an_older_revision_leaves_a_newer_card(server, model, tmp_pa
     assert "keeps the card" in push("As pulled").stderr
     assert "Someone else" in push("Edited in the folder").stderr
     assert card(server, model) == "From the site"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_editor_has_the_text_of_a_card_in_any_unicode_encoding(server, model, encoding):
+    write(server, model, "Café".encode(encoding))
+    assert "\nCafé</textarea>" in server.http.get(f"/models/{model}").text
+
+
+def test_a_card_that_cannot_be_decoded_is_shown_but_not_offered_for_editing(server, model):
+    write(server, model, "A café".encode("latin-1"))
+    page = server.http.get(f"/models/{model}").text
+    assert "A caf" in page
+    assert "save the file as UTF-8" in page
+    assert 'name="card"' not in page
+
+
+@pytest.mark.parametrize("body", [b"card=caf%E9", b"card=caf\xe9"])
+def test_a_form_that_is_not_utf8_saves_nothing(server, model, body):
+    response = server.http.post(f"/models/{model}/card", content=body)
+    assert (response.status_code, card(server, model)) == (422, None)
+    assert "Send it as UTF-8" in response.text
