@@ -34,6 +34,10 @@ class Checkpoint:
     """Every tensor of the source, by its own name."""
     moments: dict[str, Weights] = field(default_factory=dict)
     """Adam's state: for `exp_avgs` and `exp_avgs_sq`, a twin of `tensors`."""
+    optimizer_names: tuple[str, ...] = ()
+    """These entries of `stored` are the optimizer's state."""
+    why_no_moments: str | None = None
+    """This clause explains why `moments` is empty although the source has an optimizer state."""
     dropped: tuple[Dropped, ...] = ()
     side_files: dict[str, Path] = field(default_factory=dict)
     carried: dict[str, Any] = field(default_factory=dict)
@@ -84,8 +88,8 @@ class Shard:
 class Files:
     shards: dict[str, Shard]
     documents: dict[str, bytes]
-    reserved: tuple[str, ...] = ("metadata.yaml", "state_dict.safetensors.index.json")
-    """Names that a side file must not take, because they would make the folder look like another format."""
+    reserved: tuple[str, ...] = ()
+    """A side file must not take these names, because a loader would prefer it to the output's own files."""
 
 
 @dataclass(frozen=True)

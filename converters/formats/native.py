@@ -7,6 +7,8 @@ from typing import Any
 from blockport.converters.containers.folder import arrange_hub_layout, main_dtype, read_hub_layout, side_files
 from blockport.converters.core.checkpoint import Checkpoint, Files, Output, Weights
 from blockport.converters.core.draft import Draft, Ledger
+from blockport.converters.core.format import Format, Target
+from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Origin
 from blockport.converters.core.settings import trace_native
 from blockport.converters.core.table import require_tensors
@@ -74,29 +76,40 @@ def stored_document(config: ModelConfig, carried: Mapping[str, Any], dtype: str)
     return {**header, **config.model_dump(), "carried": rest}
 
 
-def read(folder: Path) -> Checkpoint:
-    path = folder / CONFIG_FILE
-    document = read_document(path)
-    config = parse_config(document, path)
-    stored, used = read_hub_layout(folder)
-    shapes = {name: spec.shape for name, spec in config.tensors().items()}
-    require_tensors(stored, shapes, path)
-    carried_files, dropped = side_files(folder, {CONFIG_FILE, SHIM_FILE, *used})
-    return Checkpoint(
-        origin=Origin(path=str(folder), format=MODEL_TYPE, era=str(document.get("format_version", FORMAT_VERSION))),
-        config=config,
-        tensors={name: stored[name] for name in shapes},
-        trace=trace_native(config, str(path)),
-        stored=stored,
-        dropped=dropped,
-        side_files=carried_files,
-        carried=parse_carried(document, path),
-    )
-
-
 def write(checkpoint: Checkpoint) -> Output:
     def arrange(tensors: Weights, max_bytes: int) -> Files:
         text = dump_json(stored_document(checkpoint.config, checkpoint.carried, main_dtype(tensors)))
         return arrange_hub_layout(tensors, max_bytes, {CONFIG_FILE: text.encode(), SHIM_FILE: SHIM})
 
     return Output(checkpoint, checkpoint.draft(), checkpoint.tensors, arrange)
+
+
+class NativeFormat(Format):
+    config_files = (CONFIG_FILE,)
+    config_words = ("model_type",)
+    targets: Mapping[str, Target] = {MODEL_TYPE: Target("The native format, which holds any model.")}
+
+    def detect(self, folder: Path, names: list[str]) -> bool:
+        return CONFIG_FILE in names and read_document(folder / CONFIG_FILE).get("model_type") == MODEL_TYPE
+
+    def read(self, folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
+        path = folder / CONFIG_FILE
+        document = read_document(path)
+        config = parse_config(document, path)
+        stored, used = read_hub_layout(folder)
+        shapes = {name: spec.shape for name, spec in config.tensors().items()}
+        require_tensors(stored, shapes, path)
+        carried_files, dropped = side_files(folder, {CONFIG_FILE, SHIM_FILE, *used})
+        return Checkpoint(
+            origin=Origin(path=str(folder), format=MODEL_TYPE, era=str(document.get("format_version", FORMAT_VERSION))),
+            config=config,
+            tensors={name: stored[name] for name in shapes},
+            trace=trace_native(config, str(path)),
+            stored=stored,
+            dropped=dropped,
+            side_files=carried_files,
+            carried=parse_carried(document, path),
+        )
+
+    def write(self, checkpoint: Checkpoint, target: str) -> Output:
+        return write(checkpoint)

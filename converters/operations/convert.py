@@ -8,7 +8,7 @@ from pathlib import Path
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import ConvertOptions, Progress, StrPath
 from blockport.converters.core.report import Check, CheckName, ConversionReport, DroppedItem
-from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.hub import is_hub_source
 from blockport.converters.io.overlap import list_contents
 from blockport.converters.io.publish import check_inputs
@@ -84,7 +84,7 @@ def run_conversion(
     started = time.monotonic()
     if is_hub_source(source):
         destination.check(None, 0)  # Before a long download.
-    checkpoint = registry.read(source, options.code_date)
+    checkpoint = read_checkpoint(source, options)
     if tokenizer or modeling_files or options.context_length:
         from blockport.converters.formats.huggingface.supplements import supplement
 

@@ -4,26 +4,26 @@ from datetime import date
 from pathlib import Path
 
 from blockport.converters.core.checkpoint import Checkpoint
-from blockport.converters.core.options import TARGETS, ReadOptions, StrPath
+from blockport.converters.core.options import ReadOptions, StrPath
 from blockport.converters.core.report import BlockSummary, Inspection
-from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.formats.writing import fit_targets
 from blockport.converters.io.hub import is_hub_source
 
 
 def inspect(source: StrPath, *, code_date: date | str | None = None) -> Inspection:
     """Describe a folder or a Hub model: its format and era, its blocks and sizes, and the targets that fit it."""
-    day = ReadOptions.parse(code_date=code_date).code_date
+    options = ReadOptions.parse(code_date=code_date)
     if not is_hub_source(source):
-        return describe(registry.read(source, day))
+        return describe(read_checkpoint(source, options))
     from tempfile import TemporaryDirectory
 
     with TemporaryDirectory(prefix="blockport-") as scratch:
-        return describe(registry.read(source, day, Path(scratch)))
+        return describe(read_checkpoint(source, options, Path(scratch)))
 
 
 def describe(checkpoint: Checkpoint) -> Inspection:
     config, tensors = checkpoint.config, checkpoint.tensors.values()
-    whole, weights_only = registry.Targets(checkpoint), registry.Targets(checkpoint.replace(moments={}))
     return Inspection(
         **checkpoint.origin.model_dump(),
         hidden_size=config.hidden_size,
@@ -45,7 +45,7 @@ def describe(checkpoint: Checkpoint) -> Inspection:
         prediction_blocks=config.prediction_blocks,
         has_optimizer=bool(checkpoint.moments),
         side_files=list(checkpoint.side_files),
-        targets={target: (whole if target == "fast-llm-resume" else weights_only).fit(target) for target in TARGETS},
+        targets=fit_targets(checkpoint),
         notes=checkpoint.ledger.notes,
         warnings=checkpoint.ledger.warnings,
     )

@@ -11,7 +11,8 @@ from blockport.converters.core.options import ConvertOptions, Progress, ReadOpti
 from blockport.converters.core.report import ConversionReport, Origin
 from blockport.converters.core.settings import trace_native
 from blockport.converters.core.table import require_tensors
-from blockport.converters.formats import native, registry
+from blockport.converters.formats import native
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.documents import read_document
 from blockport.converters.operations.attachments import attached, read_attachments
 from blockport.converters.operations.convert import write_checkpoint
@@ -36,7 +37,7 @@ def load(
 ) -> "LanguageModel":
     """Open a checkpoint in any readable format as a torch module in eval mode, by default in float32."""
     require_torch("Loading a model")
-    checkpoint = registry.read(source, ReadOptions.parse(code_date=code_date).code_date)
+    checkpoint = read_checkpoint(source, ReadOptions.parse(code_date=code_date))
     from blockport.converters.runtime.weights import load_model
 
     model = load_model(checkpoint, device, dtype, backend)

@@ -9,7 +9,8 @@ from blockport.converters.containers.safetensors import encode_header, in_file_o
 from blockport.converters.core.checkpoint import Checkpoint, Dropped, Files, Output, Weights
 from blockport.converters.core.options import ConvertOptions
 from blockport.converters.core.report import Check, TensorMove
-from blockport.converters.formats.registry import Targets, why_no_moments
+from blockport.converters.formats import registry
+from blockport.converters.formats.writing import make_output, reserved_names, why_no_moments
 from blockport.converters.io.files import Extent, SourceFile
 from blockport.converters.tensors.dtypes import BY_CODE, FLOAT32, WEIGHT_TYPES, DType
 from blockport.converters.tensors.lazy import LazyTensor
@@ -48,8 +49,8 @@ class Plan:
 
 
 def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
-    keep = options.keep_optimizer or options.to == "fast-llm-resume"
-    output = Targets(_require_moments(checkpoint) if keep else without_moments(checkpoint)).write(options.to)
+    keep = options.keep_optimizer or registry.format_of(options.to).targets[options.to].optimizer == "required"
+    output = make_output(_require_moments(checkpoint) if keep else without_moments(checkpoint), options.to)
     tensors = output.tensors
     if options.dtype:
         if keep:
@@ -64,9 +65,9 @@ def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
     for name, shard in files.shards.items():
         ordered = in_file_order(shard.tensors)
         contents[name] = [encode_header(ordered, shard.metadata), *(tensor.node for tensor in ordered.values())]
-    side_files = {}
+    side_files, reserved = {}, {*files.reserved, *reserved_names(options.to)}
     for name, path in output.checkpoint.side_files.items():
-        if (free := _free_name(name, {*contents, *files.reserved})) != name:
+        if (free := _free_name(name, {*contents, *reserved})) != name:
             output.checkpoint.ledger.note(f"The source's {name} is stored as {free}, since the target has its own.")
         file = side_files[free] = SourceFile.at(path)
         contents[free] = [LazyTensor.stored((file.size,), BY_CODE["U8"], Extent(file, 0, file.size, name)).node]
@@ -80,7 +81,7 @@ def _free_name(name: str, taken: set[str]) -> str:
 
 
 def without_moments(checkpoint: Checkpoint) -> Checkpoint:
-    names = [name for name in checkpoint.stored if name.endswith(("/exp_avgs", "/exp_avgs_sq"))]
+    names = checkpoint.optimizer_names
     if not names:
         return checkpoint
     reason = "Adam's state is carried only with --keep-optimizer."
@@ -95,9 +96,10 @@ def _require_moments(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.moments:
         return checkpoint
     cause = why_no_moments(checkpoint) or "it has none in a form that blockport reads"
+    resuming = " or ".join(name for name, target in registry.targets().items() if target.optimizer == "required")
     raise UsageError(
         f"The optimizer state of {checkpoint.origin.path} cannot be kept: {cause}. "
-        "Convert the weights alone: leave out --keep-optimizer, and choose a target other than fast-llm-resume."
+        f"Convert the weights alone: leave out --keep-optimizer, and choose a target other than {resuming}."
     )
 
 

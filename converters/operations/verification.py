@@ -6,7 +6,7 @@ from pathlib import Path
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import ConvertOptions, Progress, ReadOptions, StrPath
 from blockport.converters.core.report import Check, CheckName, ParityReport
-from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.operations.environment import describe_environment
 from blockport.converters.operations.plan import check_plan, make_plan
 from blockport.errors import UsageError, require_torch
@@ -30,10 +30,10 @@ def verify(
     A difference is a `failed` check in the report, and a comparison that could not be made is a `skipped` one.
     Either way the report is not `verified`. Only input that cannot be checked raises.
     """
-    day = ReadOptions.parse(code_date=code_date).code_date
+    options = ReadOptions.parse(code_date=code_date)
     require_torch("Verifying")
-    first = registry.read(source, day)
-    second = None if other is None else registry.read(other, day)
+    first = read_checkpoint(source, options)
+    second = None if other is None else read_checkpoint(other, options)
     if second is None and reference is None and not kernels and not first.stock:
         raise UsageError(
             f"There is nothing to compare with, since {source} is not of a stock transformers type. "

@@ -6,7 +6,7 @@ from pathlib import Path
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import ConvertOptions, Progress
 from blockport.converters.core.report import Check, CheckName
-from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.parity.comparison.configs import check_configs, check_sizes
 from blockport.converters.parity.execution import parts
 from blockport.converters.parity.execution.session import Session
@@ -72,7 +72,7 @@ def check_conversion(
     source: Checkpoint, output: Path, options: ConvertOptions, progress: Progress
 ) -> dict[CheckName, Check]:
     try:
-        written = registry.read(output)
+        written = read_checkpoint(output)
     except (CheckpointError, ConfigError) as error:
         return {
             "logits": Check(status="failed", detail=f"The output cannot be read back: {error}"),

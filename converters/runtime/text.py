@@ -9,9 +9,9 @@ from typing import Any, Self
 import torch
 
 from blockport.converters.core.options import ConvertOptions
-from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface.carried import Carried
 from blockport.converters.formats.huggingface.tokenizer import VOCABULARIES, is_tokenizer_file
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.documents import read_optional
 from blockport.converters.io.hub import locate
 from blockport.converters.runtime.weights import load_model
@@ -61,7 +61,7 @@ class TextModel:
     @classmethod
     def open(cls, source: str, *, tokenizer: str | None, device: str, dtype: str, code_date: str | None) -> Self:
         options = ConvertOptions.parse(to="blockport", dtype=dtype, code_date=code_date)
-        checkpoint = registry.read(source, options.code_date)
+        checkpoint = read_checkpoint(source, options)
         folder = locate(tokenizer, is_tokenizer_file) if tokenizer else known(checkpoint.folder)
         loaded = load_tokenizer(folder)
         stated = read_optional(folder / "generation_config.json").get("eos_token_id")

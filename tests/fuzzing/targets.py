@@ -17,7 +17,7 @@ import yaml
 import blockport
 from blockport.converters.containers.safetensors import read_header
 from blockport.converters.core.options import TARGETS as FORMATS
-from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.service.http.bodies import as_file
 from blockport.service.hub import xet_format
 from blockport.service.infra.limits import Limits
@@ -86,7 +86,7 @@ def _checkpoint(name, skip, distributed, choices, scratch):
     if choices.below(4):
         blockport.convert(source, scratch / "out", to=choices.among(FORMATS[:6]), code_date=code_date)
         try:
-            registry.read(scratch / "out")
+            read_checkpoint(scratch / "out")
         except blockport.BlockportError as error:
             raise AssertionError(f"Our own output is refused: {error}") from error
     else:

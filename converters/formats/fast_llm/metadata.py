@@ -9,6 +9,7 @@ from typing import Any
 from blockport.converters.containers.folder import index_files
 from blockport.converters.containers.safetensors import read_header
 from blockport.converters.core.options import dtype_name
+from blockport.converters.core.report import REPORT_FILE
 from blockport.converters.formats.fast_llm.versions import eras
 from blockport.converters.formats.fast_llm.versions.eras import Clues
 from blockport.converters.io.documents import parse_value, read_document
@@ -128,6 +129,16 @@ def parse_metadata(document: dict[str, Any], name: object, index: object = None)
         own_shards=own_shards,
         lists_shards=document.get("shards") is not None,
     )
+
+
+def is_unfinished(folder: Path) -> bool:
+    """A trainer writes `checkpoint/<step>` and `export/<format>/<step>`, and adds the file `ok` last."""
+    parents = [parent.name for parent in folder.absolute().parents[:2]]
+    if not folder.name.isdigit() or not ("export" in parents or parents[:1] in (["checkpoint"], ["checkpoints"])):
+        return False
+    # Others use such paths too: a batch, which mirrors them, and trainers that save Hugging Face folders.
+    signs = ["ok", REPORT_FILE] + ([] if "export" in parents else ["config.json"])
+    return not any((folder / name).exists() for name in signs)
 
 
 def weight_files(names: list[str]) -> tuple[str, list[str]] | None:

@@ -1,13 +1,13 @@
 """Reading a Fast-LLM checkpoint folder."""
 
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 from blockport.converters.containers.folder import ONE_SAVE, read_tensors, side_files
 from blockport.converters.core.checkpoint import Checkpoint, Weights
 from blockport.converters.core.draft import Draft, Ledger, jsonable
-from blockport.converters.core.report import REPORT_FILE, Origin
+from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.report import Origin
 from blockport.converters.core.table import file_of
 from blockport.converters.formats.fast_llm import named
 from blockport.converters.formats.fast_llm.config_reading.read_config import Reading, read_config
@@ -18,53 +18,37 @@ from blockport.converters.formats.fast_llm.metadata import (
     WEIGHTS,
     Container,
     Metadata,
+    is_unfinished,
     open_container,
-    weight_files,
 )
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Spelling
 from blockport.converters.formats.fast_llm.truncation import cut_short
 from blockport.converters.formats.native import parse_carried
 from blockport.errors import CheckpointError, ConfigError
 
-
-def has_metadata(names: list[str]) -> bool:
-    return METADATA_FILE in names or STATE_DICT_INDEX in names
+_MERGED = "its LoRA adapters are merged into the weights, to which their moments do not belong"
 
 
-def detect(names: list[str]) -> bool:
-    return has_metadata(names) or weight_files(names) is not None
-
-
-def is_unfinished(folder: Path) -> bool:
-    """A trainer writes `checkpoint/<step>` and `export/<format>/<step>`, and adds the file `ok` last."""
-    parents = [parent.name for parent in folder.absolute().parents[:2]]
-    if not folder.name.isdigit() or not ("export" in parents or parents[:1] in (["checkpoint"], ["checkpoints"])):
-        return False
-    # Others use such paths too: a batch, which mirrors them, and trainers that save Hugging Face folders.
-    signs = ["ok", REPORT_FILE] + ([] if "export" in parents else ["config.json"])
-    return not any((folder / name).exists() for name in signs)
-
-
-def read(folder: Path, names: list[str], code_date: date | None) -> Checkpoint:
+def read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
     try:
-        return _read(folder, names, code_date)
+        return _read(folder, names, options)
     except (CheckpointError, ConfigError):
         if cause := cut_short(folder, names):
             raise CheckpointError(cause) from None
         raise
 
 
-def _read(folder: Path, names: list[str], code_date: date | None) -> Checkpoint:
+def _read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
     container = open_container(folder, names)
     metadata, where = container.metadata, Path(container.metadata.name)
     if container.format == "distributed":
         # Only flat shards need this much code, and NumPy to look at their values.
         from blockport.converters.formats.fast_llm.distributed.reader import read_shards
 
-        reading, table, shards, used = read_shards(folder, metadata, code_date)
+        reading, table, shards, used = read_shards(folder, metadata, options.code_date)
     else:
         shards, used = _named_shards(folder, container), container.files
-        clues = metadata.clues(code_date, tensor_names=shards[WEIGHTS].keys())
+        clues = metadata.clues(options.code_date, tensor_names=shards[WEIGHTS].keys())
         reading = read_config(metadata.base_model, clues, Ledger(metadata.name))
         table = FastLLMTable(reading.config, Spelling.of(shards[WEIGHTS], clues.legacy, clues.heads_own_blocks))
 
@@ -79,6 +63,7 @@ def _read(folder: Path, names: list[str], code_date: date | None) -> Checkpoint:
         )
     weights = named.merge_adapters(shards[WEIGHTS], reading, where)
     adapted = weights is not shards[WEIGHTS]
+    optimizer_names = tuple(f"{name}/{shard}" for shard in shards if shard != WEIGHTS for name in shards[shard])
     carried_files, dropped = side_files(folder, {METADATA_FILE, STATE_DICT_INDEX, *used})
     return Checkpoint(
         origin=Origin(path=str(folder), format=container.format, era=reading.clues.era),
@@ -91,6 +76,8 @@ def _read(folder: Path, names: list[str], code_date: date | None) -> Checkpoint:
             for shard, tensors in shards.items()
             if shard != WEIGHTS and not adapted
         },
+        optimizer_names=optimizer_names,
+        why_no_moments=_MERGED if adapted and optimizer_names else None,
         dropped=dropped,
         side_files=carried_files,
         carried=carry(metadata, reading, keep_peft=False),

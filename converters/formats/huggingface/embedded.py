@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 from blockport.converters.containers.folder import INDEX_FILE
 from blockport.converters.core.draft import Draft, Ledger
+from blockport.converters.core.options import ReadOptions
 from blockport.converters.formats.fast_llm.config_reading.read_config import read_config
 from blockport.converters.formats.fast_llm.metadata import parse_metadata, section
 from blockport.converters.formats.fast_llm.reader import carry
@@ -28,7 +28,7 @@ class Embedded:
 
 
 def read_embedded(
-    folder: Path, header: Mapping[str, str], document: Mapping[str, Any], code_date: date | None
+    folder: Path, header: Mapping[str, str], document: Mapping[str, Any], options: ReadOptions
 ) -> Embedded | None:
     where = f"{folder}: {METADATA_KEY}"
     stated: dict[str, Any] = {key: header[key] for key in (METADATA_KEY, _EXPORTED_KEY) if key in header}
@@ -38,7 +38,7 @@ def read_embedded(
         return None
     stated = {key: parse_value(text, where) if isinstance(text, str) else text for key, text in stated.items()}
     metadata = parse_metadata(section(stated, METADATA_KEY, where), where)
-    reading = read_config(metadata.base_model, metadata.clues(code_date), Ledger(where))
+    reading = read_config(metadata.base_model, metadata.clues(options.code_date), Ledger(where))
     edited = list(_edits(section(stated, _EXPORTED_KEY, where), document))
     return Embedded(reading.config, reading.trace, carry(metadata, reading, keep_peft=False), edited)
 

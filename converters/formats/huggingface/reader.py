@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Mapping
-from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from blockport.converters.containers.folder import INDEX_FILE, side_files
 from blockport.converters.containers.safetensors import read_header
 from blockport.converters.core.checkpoint import Checkpoint, Weights
 from blockport.converters.core.draft import IMPLIED, Draft, Ledger, cause_of, leaves
+from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Origin
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, TOKEN_KEYS, Carried
 from blockport.converters.formats.huggingface.compare import differences
@@ -19,7 +19,7 @@ from blockport.converters.formats.huggingface.templates.family import Family
 from blockport.converters.formats.huggingface.templates.keys import Keys
 from blockport.converters.formats.huggingface.weights import Restored, read_weights, restore
 from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE, parse_carried
-from blockport.converters.io.documents import parse_document, read_text
+from blockport.converters.io.documents import parse_document, read_document, read_text
 from blockport.errors import AmbiguousCheckpointError, BlockportError, CheckpointError, ConfigError
 from blockport.model.config import ModelConfig
 
@@ -57,8 +57,9 @@ def check_config(path: Path, name: str) -> None:
         family.read(parse_keys(document, name))
 
 
-def read(folder: Path, names: list[str], document: Mapping[str, Any], code_date: date | None) -> Checkpoint:
+def read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
     path = folder / CONFIG_FILE
+    document = read_document(path)
     family, keys = family_of(document, path), parse_keys(document, str(path))
     keys.require("transformers_weights", None, "only the usual names of weight files are read")
     stated: tuple[ModelConfig, Draft] | ConfigError
@@ -73,7 +74,7 @@ def read(folder: Path, names: list[str], document: Mapping[str, Any], code_date:
     header = read_header(folder / used[0]).metadata if used[0].endswith(".safetensors") else {}
     carried = parse_carried({"carried": parse_document(header.get(MODEL_TYPE, "{}"), folder / used[0])}, path)
 
-    embedded = _embedded(folder, header, document, code_date, keys.ledger)
+    embedded = _embedded(folder, header, document, options, keys.ledger)
     restored, trace, faithful = _settle(family, stated, embedded, stored, keys.ledger, path)
     if family.name in STOCK and keys.get("auto_map"):
         keys.ledger.warn(f"The config names code of its own, which was not run: it is read as the stock {family.name}.")
@@ -98,12 +99,12 @@ def read(folder: Path, names: list[str], document: Mapping[str, Any], code_date:
 
 
 def _embedded(
-    folder: Path, header: Mapping[str, str], document: Mapping[str, Any], code_date: date | None, ledger: Ledger
+    folder: Path, header: Mapping[str, str], document: Mapping[str, Any], options: ReadOptions, ledger: Ledger
 ) -> "Embedded | None":
     from blockport.converters.formats.huggingface.embedded import read_embedded
 
     try:
-        return read_embedded(folder, header, document, code_date)
+        return read_embedded(folder, header, document, options)
     except AmbiguousCheckpointError:
         raise
     except BlockportError as error:

@@ -11,8 +11,8 @@ from pathlib import Path, PurePosixPath
 
 from blockport.converters.containers.folder import is_weight_file
 from blockport.converters.containers.foreign import why_unreadable
-from blockport.converters.formats.fast_llm import reader as fast_llm
-from blockport.converters.formats.registry import list_folder
+from blockport.converters.formats import registry
+from blockport.converters.formats.reading import is_unfinished, list_folder
 from blockport.converters.io.files import unreadable
 from blockport.converters.io.publish import STAGING_SUFFIX
 
@@ -20,7 +20,6 @@ OWN_FOLDER = "_checkpoint"
 """Where the output goes of a checkpoint that has other checkpoints inside it, so that each is replaced by itself."""
 
 _STEP = re.compile(r"(?:(?:checkpoint|step|iter)[-_])?(\d{1,18})", re.ASCII)
-_SIGNS = {"metadata.yaml": ("fast_llm", "checkpoint_version"), "config.json": ("model_type", "d_model")}
 
 
 @dataclass(frozen=True)
@@ -44,15 +43,17 @@ def matches(path: PurePosixPath, pattern: str) -> bool:
 
 
 def _is_checkpoint(folder: Path, names: list[str]) -> bool:
-    """Data sets and tools have a metadata.yaml or a config.json too. One that lost its weights still counts."""
-    described = [name for name in _SIGNS if name in names]
-    if any(map(is_weight_file, names)) or any(name.endswith(".index.json") for name in names):
-        return bool(described) or fast_llm.detect(names)
-    for name in described:
+    """Tell a checkpoint, even one that lost its weights, from a data set or tool whose config has the same name."""
+    configs = [(name, each.config_words) for each in registry.formats() for name in each.config_files if name in names]
+    if not configs:
+        return any(each.detect(folder, names) for each in registry.formats())
+    if any(is_weight_file(name) or name.endswith(".index.json") for name in names):
+        return True
+    for name, words in configs:
         with suppress(OSError):
             if (folder / name).is_file() and (folder / name).stat().st_size < 1 << 24:
                 text = (folder / name).read_bytes().replace(b"\0", b"").decode(errors="replace")
-                if any(sign in text for sign in _SIGNS[name]):
+                if not words or any(word in text for word in words):
                     return True
     return False
 
@@ -76,7 +77,7 @@ def discover(root: Path, skip: Collection[Path] = (), *, follow_links: bool = Tr
         except OSError as error:
             found.append(Found(path, folder, path, error=str(unreadable(folder, error))))
             continue
-        unfinished = fast_llm.is_unfinished(folder)
+        unfinished = is_unfinished(folder)
         names = [entry.name for entry in entries]
         files = [entry.name for entry in entries if not _is_folder(entry)]
         if _is_checkpoint(folder, names):

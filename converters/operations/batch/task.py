@@ -15,7 +15,7 @@ from blockport.converters.containers.folder import is_weight_file, some
 from blockport.converters.containers.foreign import possible_weights
 from blockport.converters.core.options import ConvertOptions, Progress
 from blockport.converters.core.report import REPORT_FILE, BatchItem, ConversionReport
-from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.operations.convert import write_checkpoint
 from blockport.converters.operations.destination import Folder
 from blockport.converters.operations.plan import make_plan
@@ -118,7 +118,7 @@ def already_done(task: Task, report: dict[str, Any] | None) -> BatchItem | None:
 def perform(task: Task, progress: Progress) -> BatchItem:
     origin: dict[str, str] = {}
     try:
-        checkpoint = registry.read(Path(task.source), task.options.code_date)
+        checkpoint = read_checkpoint(Path(task.source), task.options)
         origin = {"format": checkpoint.origin.format, "era": checkpoint.origin.era}
         left = left_behind(item.name for item in checkpoint.dropped)
         if task.dry_run:

@@ -60,7 +60,7 @@ def test_another_trainers_optimizer_state_is_named_and_not_denied(file, tmp_path
     source = copy(fixture("legacy/hf_starcoder2").checkpoint, tmp_path / "checkpoint-5")
     (source / file).parent.mkdir(exist_ok=True)
     (source / file).touch()
-    cause = f"reads only Fast-LLM's optimizer state, and not that in {file.partition('/')[0]}"
+    cause = f"cannot read the optimizer state in {file.partition('/')[0]}"
     for options in ({"to": "fast-llm", "keep_optimizer": True}, {"to": "fast-llm-resume"}):
         assert f"{cause}. Convert the weights alone" in refusal(source, **options)
     assert cause in blockport.inspect(source).targets["fast-llm-resume"].obstacles[0]

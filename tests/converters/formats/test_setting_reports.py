@@ -9,10 +9,10 @@ import yaml
 
 import blockport
 from blockport.converters.core.checkpoint import Checkpoint, UnfitError
-from blockport.converters.core.options import TARGETS
 from blockport.converters.core.report import Origin
 from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface import reader
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.operations.plan import without_moments
 from blockport.converters.tensors.dtypes import FLOAT32
 from blockport.converters.tensors.lazy import LazyTensor
@@ -97,7 +97,7 @@ def from_folder(folder, scratch):
             if name.endswith("yaml")
             else json.dumps(document)
         )
-        return without_moments(registry.read(scratch))
+        return without_moments(read_checkpoint(scratch))
 
     return Source(whole["metadata"] if "index" in name else whole, read)
 
@@ -110,9 +110,9 @@ def without_weights(document):
     return reader._carry(family, keys, complete=True).put_into(checkpoint)
 
 
-def written(targets, target):
+def written(checkpoint, target):
     try:
-        return targets._write(target)
+        return registry.format_of(target).write(checkpoint.fork(), target)
     except UnfitError:
         return None
 
@@ -129,7 +129,7 @@ def outcome(output):
 def with_effect(source, target, expected, edits):
     """Return the edits that alter the output. They are tried all at once, and in halves if that shows anything."""
     try:
-        if not edits or outcome(written(registry.Targets(source.edited(edits)), target)) == expected():
+        if not edits or outcome(written(source.edited(edits), target)) == expected():
             return []
     except blockport.BlockportError:
         if len(edits) == 1:  # No source can have this value, so it cannot reach an output.
@@ -146,9 +146,9 @@ def with_effect(source, target, expected, edits):
 def false_claims(source):
     """Fixtures share most of their settings, so each distinct claim is tried once for each target."""
     checkpoint = source.edited({})
-    targets, false = registry.Targets(checkpoint), []
-    for target in (target for target in TARGETS if target != "hf"):
-        if (output := written(targets, target)) is None:
+    false = []
+    for target in (target for target in registry.targets() if target != "hf"):
+        if (output := written(checkpoint, target)) is None:
             continue
         dropped = {}
         for change in output.settings.changes():

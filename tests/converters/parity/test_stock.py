@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import blockport
-from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.parity import stock
 from blockport.converters.parity.execution import running
 
@@ -79,10 +79,10 @@ def test_a_stock_output_is_checked_by_itself(shop, dtype):
 def test_a_mistake_of_our_reader_is_caught(written_by_transformers, loading, monkeypatch, name, block, sublayer):
     """Reading twice cannot see it."""
     folder = written_by_transformers("mixtral" if block is None else "llama")
-    checkpoint = registry.read(folder)
+    checkpoint = read_checkpoint(folder)
     tensor = checkpoint.tensors[name]
     wrong = checkpoint.replace(tensors={**checkpoint.tensors, name: tensor.take(range(tensor.shape[0])[::-1])})
-    monkeypatch.setattr(registry, "read", lambda *_: wrong)
+    monkeypatch.setattr("blockport.converters.operations.verification.read_checkpoint", lambda *_: wrong)
     checks = blockport.verify(folder, folder).checks
     assert (checks["logits"].status, checks["independent"].status) == ("passed", "failed")
     assert (checks["independent"].first_block, checks["independent"].sublayer) == (block, sublayer)
@@ -90,12 +90,15 @@ def test_a_mistake_of_our_reader_is_caught(written_by_transformers, loading, mon
 
 def test_a_tensor_that_transformers_misses_fails(written_by_transformers, loading, monkeypatch, tmp_path):
     folder, name = written_by_transformers("llama"), "model.layers.1.input_layernorm.weight"
-    checkpoint, tensors = registry.read(folder), load_file(folder / "model.safetensors")
+    checkpoint, tensors = read_checkpoint(folder), load_file(folder / "model.safetensors")
     shutil.copy(folder / "config.json", tmp_path)
     tensors["misspelt"] = tensors.pop(name)
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     stored = {"misspelt" if key == name else key: tensor for key, tensor in checkpoint.stored.items()}
-    monkeypatch.setattr(registry, "read", lambda *_: checkpoint.replace(folder=tmp_path, stored=stored))
+    monkeypatch.setattr(
+        "blockport.converters.operations.verification.read_checkpoint",
+        lambda *_: checkpoint.replace(folder=tmp_path, stored=stored),
+    )
     check = blockport.verify(folder).checks["independent"]
     assert (check.status, set(check.tensors)) == ("failed", {name, "misspelt"})
 

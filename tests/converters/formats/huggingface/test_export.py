@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import blockport
 import blockport.transformers
-from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
 from support.checkpoints import EXAMPLE, fixtures
 from support.hub_models import (
     VOCABULARY,
@@ -205,7 +205,7 @@ def test_what_the_model_does_not_use_survives_other_formats(name, via, saved, tm
 
 def test_fast_llm_settings_survive_a_hugging_face_folder(tmp_path):
     blockport.convert(EXAMPLE, tmp_path / "hf", to="hf:apriel_hybrid_ssm")
-    assert registry.read(tmp_path / "hf").carried["fast_llm"] == registry.read(EXAMPLE).carried["fast_llm"]
+    assert read_checkpoint(tmp_path / "hf").carried["fast_llm"] == read_checkpoint(EXAMPLE).carried["fast_llm"]
 
 
 def test_the_report_follows_each_key(saved, tmp_path):

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 import blockport
 from blockport.converters.core.options import TARGETS
-from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface.families import STOCK, WRITABLE
+from blockport.converters.formats.reading import read_checkpoint
 from support.checkpoints import TOLERANCE
 from support.hub_models import (
     INPUT_IDS,
@@ -39,8 +39,8 @@ def test_import_export_and_round_trip(name, saved, tmp_path):
     source = saved(name)
     blockport.convert(source.folder, tmp_path / "native", to="blockport")
     assert_loads_as(tmp_path / "native", source.logits)
-    assert registry.read(source.folder).stock
-    assert not registry.read(tmp_path / "native").stock
+    assert read_checkpoint(source.folder).stock
+    assert not read_checkpoint(tmp_path / "native").stock
 
     report = blockport.convert(tmp_path / "native", tmp_path / "back", to="hf")
     assert config_of(tmp_path / "back")["model_type"] == name.partition("/")[0]
@@ -88,7 +88,10 @@ def test_nulls_and_zeros_that_transformers_takes_for_absent(saved, tmp_path):
 def test_an_absent_window_is_not_a_null_one(saved, tmp_path):
     absent = edited(saved("mistral").folder, tmp_path / "absent", without=["sliding_window"])
     null = edited(saved("mistral").folder, tmp_path / "null", sliding_window=None)
-    assert [registry.read(each).config.blocks["attention"].mixer.window_size for each in (absent, null)] == [4096, None]
+    assert [read_checkpoint(each).config.blocks["attention"].mixer.window_size for each in (absent, null)] == [
+        4096,
+        None,
+    ]
 
 
 def test_exact_and_tanh_gelu_stay_apart(saved, tmp_path):

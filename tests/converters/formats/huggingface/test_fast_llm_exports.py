@@ -9,8 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import blockport
-from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface.families import READABLE
+from blockport.converters.formats.reading import read_checkpoint
 from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS, fixture, fixtures
 from support.hub_models import assert_close, assert_same_bits, config_of, edited, logits_of, pretrained, weights_of
 
@@ -78,7 +78,7 @@ def lose_settings(metadata):
 
 def test_dropped_settings_are_restored_and_reach_transformers(tmp_path):
     source = with_metadata(fixture(STARCODER2).checkpoint, tmp_path / "source", lose_settings)
-    checkpoint = registry.read(source)
+    checkpoint = read_checkpoint(source)
     assert checkpoint.config.head.logits_scale_factor == 0.4
     assert not checkpoint.stock
     report = blockport.convert(source, tmp_path / "hf", to="hf")
@@ -89,7 +89,7 @@ def test_dropped_settings_are_restored_and_reach_transformers(tmp_path):
 
 
 def test_a_config_edited_after_the_export_is_obeyed(tmp_path):
-    checkpoint = registry.read(edited(fixture(STARCODER2).checkpoint, tmp_path / "model", rope_theta=900.0))
+    checkpoint = read_checkpoint(edited(fixture(STARCODER2).checkpoint, tmp_path / "model", rope_theta=900.0))
     assert checkpoint.config.blocks["attention"].mixer.rotary.theta == 900
     assert "rope_theta changed after the export" in checkpoint.ledger.warnings[0]
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import blockport
-from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
 from support.hub_models import assert_loads_as, assert_same_bits, config_of, edited, logits_of, pretrained, weights_of
 
 TIED = "llama/biases-tied-gelu"
@@ -70,7 +70,7 @@ def test_sharded_pickles_are_streamed_from_their_files(saved, tmp_path):
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": index}))
     for file in set(index.values()):
         torch.save({name: state[name] for name in state if index[name] == file}, tmp_path / file)
-    assert all(tensor.extents() for tensor in registry.read(tmp_path).tensors.values())
+    assert all(tensor.extents() for tensor in read_checkpoint(tmp_path).tensors.values())
     blockport.convert(tmp_path, out := tmp_path.with_name(f"{tmp_path.name}-out"), to="hf")
     assert_same_bits(weights_of(out), state)
 
@@ -98,7 +98,7 @@ def test_a_tied_head_stored_twice_alone_or_differently(saved, tmp_path):
     twice = edited(source.folder, tmp_path / "twice", tensors=lambda each: {**each, HEAD: each[WORDS].clone()})
     alone = edited(source.folder, tmp_path / "alone", tensors=lambda each: {HEAD: each.pop(WORDS), **each})
     for folder in (twice, alone):
-        assert registry.read(folder).config.tied_embedding_weight
+        assert read_checkpoint(folder).config.tied_embedding_weight
         assert_loads_as(folder, source.logits)
     other = edited(source.folder, tmp_path / "other", tensors=lambda each: {**each, HEAD: each[WORDS].flip(0)})
     assert "untied" in blockport.convert(other, tmp_path / "out", to="hf").warnings[0]
@@ -143,7 +143,7 @@ def test_a_singular_embedding_and_extra_heads_in_nemotron(saved, tmp_path):
         return {**renamed, "mtp.layers.0.norm.weight": torch.ones(48)}
 
     folder = edited(saved("nemotron_h").folder, tmp_path / "model", tensors=change)
-    assert not registry.read(folder).stock
+    assert not read_checkpoint(folder).stock
     assert "mtp." in blockport.convert(folder, tmp_path / "out", to="hf").warnings[0]
     assert_same_bits(weights_of(tmp_path / "out"), weights_of(saved("nemotron_h").folder))
 

@@ -1,0 +1,62 @@
+"""The protocol that every checkpoint format follows."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from blockport.converters.core.checkpoint import Checkpoint, Output
+from blockport.converters.core.options import ReadOptions
+
+FitCheck = Callable[[str], str | None]
+"""A fit check takes a target's name, and raises `UnfitError` if that target cannot hold the model.
+
+It returns the `model_type` that the output would have, if the target chooses among several.
+"""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A target is one way to write a format. Users choose it by name, with `--to`."""
+
+    description: str
+    """The convert form shows this sentence."""
+    optimizer: Literal["never", "optional", "required"] = "never"
+    """This says whether the output holds the optimizer's state."""
+
+
+class Format(Protocol):
+    """A subclass supplies `config_files`, `targets`, `read` and `write`. The other members have defaults."""
+
+    config_files: tuple[str, ...]
+    """One of these files describes each checkpoint of the format. Messages name the first."""
+    config_words: tuple[str, ...] = ()
+    """A config file holds one of these words. They tell a batch that a folder without weights is a checkpoint."""
+    titles: Mapping[str, str] = {}
+    """Pages show these titles for the values of `Origin.format` that `read` gives."""
+
+    @property
+    def targets(self) -> Mapping[str, Target]:
+        """Return the targets that `write` takes, by name. A format that is only read has none."""
+
+    def read(self, folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
+        """Read the config and the tensors' headers, but no weights. `names` lists the folder."""
+
+    def write(self, checkpoint: Checkpoint, target: str) -> Output:
+        """Describe the output without touching the disk, or raise `UnfitError`."""
+
+    def detect(self, folder: Path, names: list[str]) -> bool:
+        """Tell whether the folder is in this format."""
+        return any(name in names for name in self.config_files)
+
+    def is_unfinished(self, folder: Path) -> bool:
+        """Tell whether a trainer began to save in this folder and never marked it as finished."""
+        return False
+
+    def fit_check(self, checkpoint: Checkpoint) -> FitCheck:
+        """Return the check that `inspect` runs on each target. Override this if there is a faster way than writing."""
+
+        def check(target: str) -> None:
+            self.write(checkpoint.fork(), target)
+
+        return check

@@ -1,0 +1,45 @@
+"""Hugging Face as the registry sees it. The families are imported on first use, to keep start-up quick."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+from blockport.converters.core.checkpoint import Checkpoint, Output
+from blockport.converters.core.format import FitCheck, Format, Target
+from blockport.converters.core.options import ReadOptions
+from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE
+
+
+class HuggingFaceFormat(Format):
+    config_files = (CONFIG_FILE,)
+    config_words = ("model_type", "d_model")
+    titles: Mapping[str, str] = {"huggingface": "Hugging Face", "mamba_ssm": "mamba-ssm"}
+
+    @cached_property
+    def targets(self) -> dict[str, Target]:
+        from blockport.converters.formats.huggingface.families import WRITABLE
+
+        exact = {f"hf:{name}": Target("A Hugging Face folder of exactly this type.") for name in WRITABLE}
+        return {"hf": Target("A folder that `from_pretrained` loads."), **exact}
+
+    def read(self, folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
+        from blockport.converters.formats.huggingface.reader import read
+
+        return read(folder, names, options)
+
+    def write(self, checkpoint: Checkpoint, target: str) -> Output:
+        from blockport.converters.formats.huggingface.writer import Writer
+
+        return Writer(checkpoint).write(target.partition(":")[2] or None)
+
+    def fit_check(self, checkpoint: Checkpoint) -> FitCheck:
+        from blockport.converters.formats.huggingface.writer import Writer
+
+        writer = Writer(checkpoint)  # One writer serves all targets, so that each family is tried once.
+
+        def check(target: str) -> str | None:
+            model_type = target.partition(":")[2] or None
+            output = writer.write(model_type)
+            return None if model_type else str(output.settings.get("model_type", MODEL_TYPE))
+
+        return check
