@@ -1,4 +1,4 @@
-"""Keeping the disk busy, and getting bytes onto it for good. What a system lacks is left out."""
+"""These calls start disk transfers early and make files durable. A hint that the system lacks is skipped."""
 
 import errno
 import fcntl
@@ -26,7 +26,7 @@ def start_write_back(descriptor: int, offset: int, length: int) -> None:
 
 
 class EagerWriter:
-    """Starts the disk on what it has written."""
+    """This writer starts the write-back to disk as it goes, so that the final sync is short."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

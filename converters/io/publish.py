@@ -1,6 +1,9 @@
-"""An output appears whole and durable, or not at all."""
+"""This module writes outputs so that each appears whole and durable, or not at all.
 
-import ctypes
+A folder is built as `new` in a hidden staging folder beside its destination, and then renamed. An output that it
+replaces waits there as `old` until the rename is on disk.
+"""
+
 import errno
 import fcntl
 import hashlib
@@ -23,7 +26,7 @@ _GET_ACCESS = "Get the right to write there, or name another destination."
 
 
 def check_destination(destination: Path, source: Path | None, *, overwrite: bool, size: int) -> None:
-    """Refuse up front what would fail, or do harm, at the end."""
+    """Refuse a destination that cannot take `size` bytes, or whose replacement would harm the source."""
     target = _resolve(destination)
     if source is not None:
         if lies_in(target, source):
@@ -32,7 +35,7 @@ def check_destination(destination: Path, source: Path | None, *, overwrite: bool
             raise OutputError(f"{destination} holds the source, {UNCHANGED}. Name another destination.")
     if os.path.lexists(destination):
         if not overwrite:
-            raise OutputError(f"{destination} already exists. Pass --overwrite to replace it whole.")
+            raise _already_exists(destination)
         if lies_in(Path.cwd(), target):
             raise OutputError(
                 f"{destination} holds the working directory, so it cannot be replaced. Run this from another folder."
@@ -44,15 +47,19 @@ def check_destination(destination: Path, source: Path | None, *, overwrite: bool
         raise OutputError(f"{destination} cannot be made, because {parent} is not a folder. Name another destination.")
     if not os.access(parent, os.W_OK | os.X_OK):
         raise OutputError(f"{destination} cannot be made, because {parent} is not writable. {_GET_ACCESS}")
-    free = shutil.disk_usage(parent).free + _size_of(_staging_path(target))
+    free = shutil.disk_usage(parent).free + _leftover_size(_staging_path(target))
     if free < size:
         raise OutputError(f"{destination} needs {size:,} bytes, but only {free:,} are free there. {_MAKE_ROOM}")
 
 
 def check_inputs(destination: Path, inputs: Collection[Path]) -> None:
-    """Refuse if one of these files would go with the destination, or with what a killed run left beside it."""
-    for doomed in (destination, _staging_path(_resolve(destination))):
-        require_no_inputs(doomed, inputs)
+    """Refuse if replacing the destination, or clearing its staging folder, would delete one of these files."""
+    for folder in (destination, _staging_path(_resolve(destination))):
+        require_no_inputs(folder, inputs)
+
+
+def _already_exists(destination: Path) -> OutputError:
+    return OutputError(f"{destination} already exists. Pass --overwrite to replace it whole.")
 
 
 def _resolve(path: Path) -> Path:
@@ -70,10 +77,10 @@ def _advice(error: OSError) -> str:
     return "Check the path and its disk, or name another destination."
 
 
-def _size_of(folder: Path) -> int:
-    """The space held by what a killed run left, which the next one frees."""
+def _leftover_size(staging: Path) -> int:
+    """Return the size of the partial output of a killed run, which the next run deletes before it writes."""
     with suppress(OSError):
-        return sum(path.stat().st_blocks * 512 for path in (folder / "new").rglob("*"))
+        return sum(path.stat().st_blocks * 512 for path in (staging / "new").rglob("*"))
     return 0
 
 
@@ -84,26 +91,29 @@ def _staging_path(target: Path) -> Path:
 
 @contextmanager
 def staged(destination: Path, *, overwrite: bool) -> Iterator[Path]:
-    """A folder to build in, beside the destination. If the block ends without an error, it is synced and renamed."""
+    """Yield an empty folder, which is synced and becomes the destination if the block ends without an error."""
     target = destination.resolve()
     try:
         with _parents_made(target), _locked(_staging_path(target), target) as staging:
+            if os.path.lexists(target) and not overwrite:  # It may have just been restored after a killed run.
+                raise _already_exists(destination)
             (staging / "new").mkdir()
             yield staging / "new"
-            _sync_tree(staging / "new")
-            _rename(staging, target, overwrite)
+            for path in [*(staging / "new").rglob("*"), staging / "new"]:
+                sync(path)
+            _swap(staging, target, overwrite)
             sync(target.parent)
     except OSError as error:
         cause = "the disk is full" if error.errno in _FULL else error.strerror or error
-        raise OutputError(
-            f"{destination} cannot be written: {cause}. Nothing was left behind. {_advice(error)}"
-        ) from None
+        old = _staging_path(target) / "old"
+        left = f"The old output is in {old}." if os.path.lexists(old) else "Nothing was left behind."
+        raise OutputError(f"{destination} cannot be written: {cause}. {left} {_advice(error)}") from None
 
 
 def publish_file(path: Path, data: bytes, *, overwrite: bool) -> None:
     try:
         target = _resolve(path)
-        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+        if path.exists() and not path.is_file():  # A device or a pipe, such as /dev/stdout, cannot be replaced.
             path.write_bytes(data)
             return
         if target.exists() and not overwrite and target.read_bytes() != data:
@@ -134,10 +144,11 @@ def _parents_made(target: Path) -> Iterator[None]:
 
 @contextmanager
 def _locked(staging: Path, target: Path) -> Iterator[Path]:
-    """The staging folder has a fixed name and is locked: a second run is refused, and a killed one is cleaned up."""
+    """Lock the staging folder and empty it. Its name is fixed, so the next run finds what a killed one left."""
     busy = OutputError(f"Another conversion is writing {target}. Wait for it to end, or name another destination.")
     staging.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
+        # filelock 4.7 would add 14 ms to a conversion of 0.35 s, and it too raises where a file system has no locks.
         try:
             lock = stack.enter_context((staging / "lock").open("a"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -146,43 +157,36 @@ def _locked(staging: Path, target: Path) -> Iterator[Path]:
         except (BlockingIOError, FileNotFoundError):
             raise busy from None
         except OSError as error:
-            # Some network file systems have no locks. There, another run's folder is all that shows it.
+            # Some network file systems have no locks. There, only its unfinished output shows that another run exists.
             if error.errno not in _NO_LOCKS:
                 raise
             if (staging / "new").exists():
+                _restore(staging, target)  # The advice to delete the folder must not cost the old output.
                 raise OutputError(f"{busy} If it was killed, delete {staging}.") from None
-        stack.callback(shutil.rmtree, staging, ignore_errors=True)
-        stack.callback(_clear, staging, target)
-        _clear(staging, target)
-        yield staging
+        try:
+            _clear(staging, target)
+            yield staging
+        finally:
+            _clear(staging, target)  # If this fails, the folder may still hold the old output, so it stays.
+            shutil.rmtree(staging, ignore_errors=True)
 
 
-def _clear(staging: Path, target: Path) -> None:
-    if os.path.lexists(staging / "old") and not os.path.lexists(target):  # Stopped between the two renames.
-        (staging / "old").rename(target)
-    for path in (staging / "new", staging / "old"):
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-
-
-def _rename(staging: Path, target: Path, overwrite: bool) -> None:
+def _swap(staging: Path, target: Path, overwrite: bool) -> None:
+    """Move the old output aside and the new one in. Linux can do both in one call, but not on NFS."""
     if os.path.lexists(target):
         if not overwrite:
             raise OutputError(f"{target} appeared while it was being written. Pass --overwrite to replace it whole.")
-        if _exchange(staging / "new", target):
-            return
         target.rename(staging / "old")
     (staging / "new").rename(target)
 
 
-def _exchange(a: Path, b: Path) -> bool:
-    """Swap two paths in one step, where the system can."""
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    working_directory, exchange = -100, 2
-    return bool(
-        renameat2 and renameat2(working_directory, os.fsencode(a), working_directory, os.fsencode(b), exchange) == 0
-    )
+def _restore(staging: Path, target: Path) -> None:
+    """Put the old output back if a run stopped halfway through `_swap`. Once `new` is gone, `old` may be incomplete."""
+    if os.path.lexists(staging / "old") and (staging / "new").exists() and not os.path.lexists(target):
+        (staging / "old").rename(target)
 
 
-def _sync_tree(folder: Path) -> None:
-    for path in [*folder.rglob("*"), folder]:
-        sync(path)
+def _clear(staging: Path, target: Path) -> None:
+    _restore(staging, target)
+    for path in (staging / "new", staging / "old"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """Real disks that refuse, odd paths, and systems that lack Linux's calls."""
 
-import ctypes
 import fcntl
 import os
 import subprocess
@@ -66,7 +65,6 @@ def test_an_odd_path_gives_what_a_plain_one_does(name, tmp_path):
 def test_converting_without_the_calls_that_only_linux_has(monkeypatch, tmp_path):
     for name in ("copy_file_range", "posix_fadvise", "preadv"):
         monkeypatch.delattr(os, name, raising=False)
-    monkeypatch.setattr(ctypes, "CDLL", lambda _: object())
     # What macOS has in their place, here as a request that does nothing.
     flushed = []
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", -51, raising=False)

@@ -141,10 +141,7 @@ def test_progress_counts_every_byte(tmp_path):
     assert (calls[0], calls[-1]) == (("writing", 0, total), ("writing", total, total))
 
 
-@pytest.mark.parametrize("can_swap", [True, False])
-def test_overwrite_replaces_the_destination_whole(can_swap, monkeypatch, tmp_path):
-    if not can_swap:
-        monkeypatch.setattr(publish, "_exchange", lambda *_: False)
+def test_overwrite_replaces_the_destination_whole(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "old.txt").write_text("old")
     with pytest.raises(blockport.OutputError, match="--overwrite"):
