@@ -1,14 +1,12 @@
-"""How values read in a terminal and on a page alike. `--help` imports this, so it needs nothing else."""
+"""These functions format values for the terminal and the pages. `--help` imports them, so keep the imports light."""
 
 import json
 
+from rich.filesize import decimal
+
 
 def size(amount: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if amount < 999.95:
-            return f"{amount:.0f} {unit}" if unit == "bytes" else f"{amount:.1f} {unit}"
-        amount /= 1000
-    return f"{amount:.1f} TB"
+    return decimal(round(amount))
 
 
 def setting(value: object) -> str:

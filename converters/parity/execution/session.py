@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from blockport.converters.core.checkpoint import Checkpoint
@@ -38,7 +39,7 @@ class Session:
         """Run a check, or skip it if this many copies of the largest sublayer do not fit."""
         sublayers = [each for checkpoint in checkpoints for each in every_sublayer(checkpoint)]
         largest, free = max(sublayers, key=lambda each: each.parameters, default=None), free_memory(self.device)
-        if largest and free is not None and (needed := 4 * _WORKING_ROOM * copies * largest.parameters) > free:
+        if largest and (needed := 4 * _WORKING_ROOM * copies * largest.parameters) > free:
             return Check(
                 status="skipped",
                 detail=f"The {largest.kind} of block {largest.block} needs {needed / 2**30:.3g} GiB in float32, "
@@ -63,22 +64,17 @@ def fallbacks(backend: Backend) -> list[str]:
     return [f"{backend.name} passed on {kernel}: {reason}" for kernel, reason in sorted(backend.declined)]
 
 
-def free_memory(device: torch.device) -> int | None:
-    """In bytes, where the system tells. Linux kills a process that takes too much, so trying is not an option."""
+def free_memory(device: torch.device) -> int:
+    """Return the free memory in bytes. It is checked beforehand, because Linux kills a process that takes too much."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    limits = []
-    with suppress(OSError, ValueError, IndexError):
-        limits.append(1024 * _field("/proc/meminfo", "MemAvailable:"))
-    with suppress(OSError, ValueError, IndexError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - _field("/sys/fs/cgroup/memory.stat", "anon"))
-    return min(limits, default=None)
-
-
-def _field(path: str, name: str) -> int:
-    words = Path(path).read_text().split()
-    return int(words[words.index(name) + 1])
+    free: int = psutil.virtual_memory().available
+    # psutil knows nothing of a container's limit.
+    with suppress(OSError, ValueError, KeyError):
+        used = dict(map(str.split, Path("/sys/fs/cgroup/memory.stat").read_text().splitlines()))["anon"]
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - int(used))
+    return free
 
 
 @contextmanager
