@@ -1,1 +1,1 @@
-"""The command line: one thin module per command."""
+"""This package is the command line. Its commands parse options, call the library and print a report."""

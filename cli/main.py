@@ -1,4 +1,4 @@
-"""The `blockport` command. Each command imports what it needs when it runs, so `--help` is quick."""
+"""This is the `blockport` command. Each subcommand imports what it needs when it runs, so `--help` is quick."""
 
 import atexit
 import gc
@@ -68,8 +68,8 @@ def _keep_only(name: str) -> None:
 
 
 def main() -> None:
-    # Each of these saves about a tenth of a short command: collecting while modules load and as they unload, and
-    # searching every installed package for a plugin.
+    # Each of the next three lines saves about a tenth of a short command. They skip garbage collection while modules
+    # load, garbage collection at exit, and pydantic's search of every installed package for plugins.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")

@@ -1,4 +1,4 @@
-"""Arguments and options that several commands take."""
+"""Several commands share these arguments, options and exit statuses."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,8 +1,10 @@
-"""Progress bars on standard error, where that is a terminal."""
+"""This module draws progress bars on standard error if that is a terminal."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from blockport.converters.core.display import size
 
 _BYTE_STAGES = {"writing", "hashing", "uploading", "downloading", "checking", "copying"}
 
@@ -13,7 +15,6 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         yield lambda *_: None
         return
     from rich.console import Console
-    from rich.filesize import decimal
     from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
     columns = (
@@ -26,7 +27,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
 
         def update(stage: str, done: int, total: int) -> None:
-            amount = f"{decimal(done)} of {decimal(total)}" if stage in _BYTE_STAGES else f"{done} of {total}"
+            amount = f"{size(done)} of {size(total)}" if stage in _BYTE_STAGES else f"{done} of {total}"
             if stage not in tasks:
                 tasks[stage] = bars.add_task(stage.capitalize(), total=total, amount=amount)
             bars.update(tasks[stage], completed=done, total=total, amount=amount)

@@ -1,3 +1,5 @@
+"""`blockport batch` converts every checkpoint under a folder, here or on a server."""
+
 import os
 import sys
 from contextlib import ExitStack
@@ -6,8 +8,10 @@ from typing import Annotated
 
 import typer
 
-from blockport.cli import options, render
+from blockport.cli import options
 from blockport.cli.progress import progress_bars
+from blockport.cli.render.batch import render_batch
+from blockport.cli.render.text import print_json
 from blockport.errors import require_torch
 
 Patterns = list[str] | None
@@ -71,7 +75,7 @@ def batch(
             progress=progress,
             runner=runner,
         )
-    render.print_json(report) if as_json else print(render.batch(report))
+    print_json(report) if as_json else print(render_batch(report))
     if dry_run:
         return
     unchecked = [item.path for item in report.items if verify and item.status == "converted" and not item.verified]

@@ -1,11 +1,15 @@
+"""`blockport convert` writes one checkpoint in another format."""
+
 import sys
 from typing import Annotated
 
 import typer
 
 import blockport
-from blockport.cli import options, render
+from blockport.cli import options
 from blockport.cli.progress import progress_bars
+from blockport.cli.render.conversion import render_conversion
+from blockport.cli.render.text import print_json
 
 
 def convert(
@@ -47,7 +51,7 @@ def convert(
             )
     except blockport.VerificationError as error:
         report = error.report
-    render.print_json(report) if as_json else print(render.conversion(report))
+    print_json(report) if as_json else print(render_conversion(report))
     if unchecked := verify and not (dry_run or report.failed or report.verified):
         print(
             f"The output was kept, but the logits check could not be made. {report.checks['logits'].detail} "

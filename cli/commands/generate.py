@@ -1,3 +1,5 @@
+"""`blockport generate` continues a text with a checkpoint."""
+
 from typing import Annotated
 
 import typer

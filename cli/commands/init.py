@@ -1,11 +1,14 @@
+"""`blockport init` writes a checkpoint with fresh random weights."""
+
 from typing import Annotated
 
 import typer
 
 import blockport
-from blockport.cli import options, render
+from blockport.cli import options
 from blockport.cli.progress import progress_bars
-from blockport.converters.core import display
+from blockport.cli.render.conversion import render_init
+from blockport.cli.render.text import print_json
 
 
 def init(
@@ -30,16 +33,4 @@ def init(
             overwrite=overwrite,
             progress=progress,
         )
-    if as_json:
-        render.print_json(report)
-    else:
-        written = f"{len(report.tensor_moves)} tensors, {display.size(sum(report.files.values()))}"
-        print(
-            "\n".join(
-                [
-                    f"Wrote {report.destination} ({report.target}): {written}.",
-                    *render.section("Removed by --overwrite", [(name,) for name in report.replaced]),
-                    *render.remarks(report.notes, report.warnings),
-                ]
-            )
-        )
+    print_json(report) if as_json else print(render_init(report))

@@ -1,10 +1,14 @@
+"""`blockport migrate-config` rewrites a config for another version."""
+
 import sys
 from typing import Annotated
 
 import typer
 
 import blockport
-from blockport.cli import options, render
+from blockport.cli import options
+from blockport.cli.render.migration import render_migration
+from blockport.cli.render.text import print_json
 
 
 def migrate_config(
@@ -24,9 +28,9 @@ def migrate_config(
     """Rewrite a config of any era for another version, and show each change with its reason."""
     report = blockport.migrate_config(file, to=to, output=output, overwrite=overwrite, code_date=code_date)
     if as_json:
-        render.print_json(report)
+        print_json(report)
         return
     if output is None:
         sys.stdout.buffer.write(report.text.encode())
         sys.stdout.flush()
-    print(render.migration(report), file=sys.stderr if output is None else sys.stdout)
+    print(render_migration(report), file=sys.stderr if output is None else sys.stdout)

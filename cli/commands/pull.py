@@ -1,4 +1,4 @@
-"""`blockport pull`."""
+"""`blockport pull` downloads a revision from a server."""
 
 import os
 import sys
@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from blockport.cli import options, render
+from blockport.cli import options
 from blockport.cli.progress import progress_bars
+from blockport.cli.render.text import print_json
 from blockport.converters.core import display
 
 
@@ -31,6 +32,6 @@ def pull(
         listed = ", ".join(map(repr, others[:5])) + (" and more" if len(others) > 5 else "")
         print(f"warning: {destination} also holds {listed}, which the revision does not.", file=sys.stderr)
     if as_json:
-        render.print_json(revision)
+        print_json(revision)
     else:
         print(f"Pulled {revision.reference}: fetched {display.size(done.moved)} of {display.size(revision.size)}.")

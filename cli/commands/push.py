@@ -1,4 +1,4 @@
-"""`blockport push`."""
+"""`blockport push` uploads a checkpoint to a server."""
 
 import os
 import sys
@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from blockport.cli import options, render
+from blockport.cli import options
 from blockport.cli.progress import progress_bars
+from blockport.cli.render.text import print_json
 from blockport.converters.core import display
 
 
@@ -36,7 +37,7 @@ def push(
     if done.kept_card:
         print(f"note: {name} keeps the card that it had, as README.md.", file=sys.stderr)
     if as_json:
-        render.print_json(done.revision)
+        print_json(done.revision)
     else:
         print(
             f"Pushed {done.revision.reference}: sent {display.size(done.moved)} of {display.size(done.revision.size)}."

@@ -1,4 +1,4 @@
-"""`blockport ready`."""
+"""`blockport ready` asks a server or a worker whether it can do its work."""
 
 import os
 from typing import Annotated
@@ -7,12 +7,12 @@ import typer
 
 from blockport.cli.options import EXIT_FAILED
 
-_SECONDS = 12
+_TIMEOUT_SECONDS = 12
 
 
 def ready(
     url: Annotated[
-        str | None, typer.Argument(help="Of a server, or of a worker's port.", show_default="this machine's server")
+        str | None, typer.Argument(help="The address of a server or a worker.", show_default="this machine's server")
     ] = None,
 ) -> None:
     """Exit with 0 if a server or a worker can use its database and its store. It is the images' health check."""
@@ -20,7 +20,7 @@ def ready(
 
     url = url or f"http://127.0.0.1:{os.environ.get('BLOCKPORT_PORT') or 8000}"
     try:
-        response = httpx.get(f"{url.rstrip('/')}/readyz", timeout=_SECONDS, trust_env=False)
+        response = httpx.get(f"{url.rstrip('/')}/readyz", timeout=_TIMEOUT_SECONDS, trust_env=False)
         answer = response.json()
         problem = None if response.is_success and answer == {"status": "ok"} else answer["detail"]
     except (httpx.HTTPError, httpx.InvalidURL) as error:

@@ -1,4 +1,4 @@
-"""`blockport serve`."""
+"""`blockport serve` runs the service."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`blockport storage`. It works on the data directory or the fleet that the settings name."""
+"""`blockport storage` checks or moves the files of the data directory or the fleet that the settings name."""
 
 from pathlib import Path
 from typing import Annotated
@@ -49,7 +49,7 @@ def check(
 
 @storage.command()
 def move(
-    source: Annotated[Path, typer.Argument(metavar="DATA_DIR", help="Of a server that has been stopped.")],
+    source: Annotated[Path, typer.Argument(metavar="DATA_DIR", help="The data directory of a stopped server.")],
 ) -> None:
     """Copy a data directory's models, jobs and tokens into the new fleet that the settings name."""
     from blockport.service import moving

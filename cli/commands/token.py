@@ -1,4 +1,4 @@
-"""`blockport token`. It works on the database itself, whether or not a server is running."""
+"""`blockport token` manages tokens in the database itself, whether or not a server is running."""
 
 import enum
 import json
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from blockport.cli import render
 from blockport.cli.options import DataDir
+from blockport.cli.render.text import table
 from blockport.errors import UsageError
 
 if TYPE_CHECKING:
@@ -40,8 +40,8 @@ def _tokens(data_dir: Path | None, *, create: bool = False) -> Iterator["Tokens"
 def create(
     name: Annotated[str, typer.Argument(help="Who or what will use it.")],
     rights: Annotated[Rights, typer.Option(help="`write` adds uploads and jobs, `admin` deleting.")] = Rights.read,
-    owner: Annotated[list[str] | None, typer.Option(help="An owner whose models it reaches. Repeatable.")] = None,
-    all_owners: Annotated[bool, typer.Option("--all-owners", help="Reach every owner's models.")] = False,
+    owner: Annotated[list[str] | None, typer.Option(help="An owner whose models it may use. Repeatable.")] = None,
+    all_owners: Annotated[bool, typer.Option("--all-owners", help="Give access to every owner's models.")] = False,
     data_dir: DataDir = None,
 ) -> None:
     """Print a new token, alone on standard output. From then on the server asks everyone for a token."""
@@ -68,15 +68,15 @@ def list_tokens(
         owners = "*" if each.owners is None else ",".join(each.owners)
         revoked = str(each.revoked_at.date()) if each.revoked_at else ""
         rows.append((each.id, each.name, each.rights, owners, str(each.created_at.date()), revoked))
-    print(render.table(rows, indent="") if found else "No tokens have been made.")
+    print(table(rows, indent="") if found else "No tokens have been made.")
 
 
 @token.command()
 def revoke(
-    token_id: Annotated[str, typer.Argument(metavar="ID", help="As `blockport token list` shows it.")],
+    token_id: Annotated[str, typer.Argument(metavar="ID", help="The id that `blockport token list` shows.")],
     data_dir: DataDir = None,
 ) -> None:
-    """End a token at once, and the upload URLs signed for it."""
+    """Revoke a token at once, and the upload URLs signed for it."""
     with _tokens(data_dir) as tokens:
         revoked = tokens.revoke(token_id)
     print(f"Revoked token {revoked.id} ({revoked.name}).")

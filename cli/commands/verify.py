@@ -1,10 +1,14 @@
+"""`blockport verify` compares a checkpoint's logits with a reference."""
+
 from typing import Annotated
 
 import typer
 
 import blockport
-from blockport.cli import options, render
+from blockport.cli import options
 from blockport.cli.progress import progress_bars
+from blockport.cli.render.checks import render_verification
+from blockport.cli.render.text import print_json
 
 
 def verify(
@@ -28,11 +32,5 @@ def verify(
         report = blockport.verify(
             source, other, reference=reference, device=device, kernels=kernels, code_date=code_date, progress=progress
         )
-    if as_json:
-        render.print_json(report)
-    else:
-        lines = [*render.checks(report), *render.remarks(report.notes, report.warnings)]
-        if report.unfinished and not report.failed:
-            lines += ["", f"Unfinished: {' and '.join(report.unfinished)} did not run. Follow the advice above."]
-        print("\n".join(lines).lstrip("\n"))
+    print_json(report) if as_json else print(render_verification(report))
     raise typer.Exit(options.EXIT_FAILED if report.failed or report.unfinished else 0)

@@ -1,0 +1,55 @@
+"""This module renders what `inspect` found in a checkpoint."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from blockport.cli.render.text import describe_origin, remarks, section, table
+from blockport.converters.core.display import size
+
+if TYPE_CHECKING:
+    from blockport.converters.core.report import Inspection, TargetFit
+
+
+def render_inspection(report: "Inspection") -> str:
+    facts = [
+        ("format", describe_origin(report)),
+        ("weights", f"{report.parameters:,} parameters, {size(report.size)} of {' and '.join(report.dtypes)}"),
+        ("sizes", f"{len(report.layout)} blocks, hidden size {report.hidden_size}, vocabulary {report.vocab_size:,}"),
+        ("layout", _runs(report.layout)),
+        ("extra heads", _runs(report.prediction_blocks)),
+        ("optimizer", "Adam moments" if report.has_optimizer else ""),
+        ("side files", ", ".join(report.side_files)),
+    ]
+    blocks = [
+        (
+            name,
+            " + ".join(filter(None, (block.mixer, block.mlp))),
+            f"{block.parameters:,} parameters" + ", shared" * block.shared,
+        )
+        for name, block in report.blocks.items()
+    ]
+    targets = [
+        (name, "fits" if fit.fits else "no", _fit(fit))
+        for name, fit in report.targets.items()
+        # The Hugging Face types that do not fit would fill the screen, so only the JSON lists them.
+        if fit.fits or not name.startswith("hf:")
+    ]
+    parts = [
+        report.path,
+        table(fact for fact in facts if fact[1]),
+        *section("Blocks", blocks),
+        *section("Targets", targets),
+    ]
+    return "\n".join([*parts, *remarks(report.notes, report.warnings)])
+
+
+def _runs(layout: Sequence[str]) -> str:
+    runs = [(name, len(list(group))) for name, group in groupby(layout)]
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in runs)
+
+
+def _fit(fit: "TargetFit") -> str:
+    if fit.model_type == "blockport":
+        return "as blockport, since no stock type fits: its users will need blockport installed to load it"
+    return f"as {fit.model_type}" if fit.model_type else "; ".join(fit.obstacles)
