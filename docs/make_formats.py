@@ -6,10 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import blockport
+from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface.families import READABLE, STOCK, WRITABLE
 
 PAGE = Path(__file__).with_name("formats.md")
-COLUMNS = ("blockport", "fast-llm", "fast-llm-0.3", "fast-llm-0.2-split")
+# The Hugging Face targets share one column, and a new model has no optimizer state to resume from.
+COLUMNS = [
+    name
+    for name, target in registry.targets().items()
+    if name.partition(":")[0] != "hf" and target.optimizer != "required"
+]
 
 _MLP = {"intermediate_size": 32, "gated": True}
 _ATTENTION = {"type": "attention", "heads": 4, "head_groups": 2, "rotary": {"type": "default"}}

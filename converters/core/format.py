@@ -32,8 +32,11 @@ class Format(Protocol):
     """One of these files describes each checkpoint of the format. Messages name the first."""
     config_words: tuple[str, ...] = ()
     """A config file holds one of these words. They tell a batch that a folder without weights is a checkpoint."""
-    titles: Mapping[str, str] = {}
-    """Pages show these titles for the values of `Origin.format` that `read` gives."""
+
+    @property
+    def titles(self) -> Mapping[str, str]:
+        """Return the title that pages show for each `Origin.format` of `read`, which by default is a target's name."""
+        return {name: name for name in self.targets}
 
     @property
     def targets(self) -> Mapping[str, Target]:

@@ -44,8 +44,16 @@ def formats() -> "Iterator[Format]":
 
 def targets() -> "dict[str, Target]":
     """Return every target by name, in the order in which users see them."""
-    listed = sorted(formats(), key=lambda each: list(each.targets))
-    return {name: target for each in listed for name, target in each.targets.items()}
+    return {name: target for each in _alphabetical() for name, target in each.targets.items()}
+
+
+def titles() -> dict[str, str]:
+    """Return the title that pages show for each value of `Origin.format`."""
+    return {name: title for each in _alphabetical() for name, title in each.titles.items()}
+
+
+def _alphabetical() -> "list[Format]":
+    return sorted(formats(), key=lambda each: list(each.targets))
 
 
 def format_of(target: str) -> "Format":

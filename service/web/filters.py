@@ -16,22 +16,6 @@ MIXERS = {
     "kda": "Kimi delta attention",
     "stochastic": "Stochastic",
 }
-FORMATS = {
-    "blockport": "blockport",
-    "huggingface": "Hugging Face",
-    "mamba_ssm": "mamba-ssm",
-    "fast_llm": "Fast-LLM",
-    "state_dict": "Fast-LLM state dict",
-    "distributed": "Fast-LLM distributed",
-}
-TARGETS = {
-    "blockport": "The native format, which holds any model.",
-    "fast-llm": "What Fast-LLM 0.4 loads.",
-    "fast-llm-0.3": "What Fast-LLM 0.3.0 loads: the last with Mamba 1 and the discrete mixer.",
-    "fast-llm-0.2-split": "The last 0.2 spelling with an `ssm` section.",
-    "fast-llm-resume": "A checkpoint that Fast-LLM resumes training from.",
-    "hf": "A folder that `from_pretrained` loads.",
-}
 
 _REFERENCE = re.compile(r"(?P<model>\w[\w.-]*/\w[\w.-]*)@(?P<revision>[0-9a-f]{40})", re.ASCII)
 

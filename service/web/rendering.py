@@ -11,6 +11,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 
 import blockport
 from blockport.converters.core import display
+from blockport.converters.formats import registry
 from blockport.errors import BlockportError, UsageError
 from blockport.service.http.problems import Problem
 from blockport.service.web import assets, filters
@@ -50,8 +51,8 @@ _templates.globals.update(
     model_url=filters.model_url,
     with_query=filters.with_query,
     MIXERS=filters.MIXERS,
-    FORMATS=filters.FORMATS,
-    TARGETS=filters.TARGETS,
+    FORMATS=registry.titles(),
+    TARGETS=registry.targets(),
     version=blockport.__version__,
 )
 

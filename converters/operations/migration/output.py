@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 
 from blockport.converters.containers.folder import INDEX_FILE, is_weight_file
-from blockport.converters.formats import native
-from blockport.converters.formats.fast_llm import reader as fast_llm
+from blockport.converters.formats import registry
 from blockport.converters.io.overlap import UNCHANGED, identity
 from blockport.errors import OutputError
 
@@ -28,10 +27,15 @@ def _belongs_to_checkpoint(path: Path) -> bool:
         names = [each.name for each in path.parent.iterdir()]
     except OSError:
         return False
-    if not any(map(is_weight_file, names)) or not (native.CONFIG_FILE in names or fast_llm.detect(names)):
+    if not any(map(is_weight_file, names)):
+        return False
+    configs = registry.config_files()
+    if not any(name in names for name in configs) and not any(
+        each.detect(path.parent, names) for each in registry.formats()
+    ):
         return False
     # Even a new file of such a name changes how the folder is read.
-    if path.name in (native.CONFIG_FILE, INDEX_FILE) or fast_llm.has_metadata([path.name]) or is_weight_file(path.name):
+    if path.name in (*configs, INDEX_FILE) or is_weight_file(path.name):
         return True
     # No format has another YAML file, so that one is a config which the user keeps there.
     return path.exists() and path.suffix not in (".yaml", ".yml")
