@@ -24,7 +24,7 @@ from blockport.cli.commands.storage import storage
 from blockport.cli.commands.token import token
 from blockport.cli.commands.verify import verify
 from blockport.cli.commands.worker import worker
-from blockport.cli.options import EXIT_REFUSED
+from blockport.cli.options import EXIT_REFUSED, Command
 
 app = typer.Typer(
     name="blockport",
@@ -35,7 +35,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for command in (inspect, convert, verify, migrate_config, batch, init, generate, serve, worker, ready, push, pull):
-    app.command()(command)
+    app.command(cls=Command)(command)
 app.add_typer(token)
 app.add_typer(storage)
 

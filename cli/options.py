@@ -1,20 +1,34 @@
 """Several commands share these arguments, options and exit statuses."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 EXIT_FAILED = 1
 EXIT_REFUSED = 2
 DEFAULT_SERVER = "http://127.0.0.1:8000"
 TOKEN_VARIABLE = "BLOCKPORT_TOKEN"
 
-_TARGETS = "blockport, fast-llm (0.4), fast-llm-0.3, fast-llm-0.2-split, fast-llm-resume, hf or hf:TYPE"
+_TO = "The format to write."
+
+
+class Command(TyperCommand):
+    """This command lists the targets in the help of `--to`. That loads plugins, so it waits until help is shown."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        for option in self.params:
+            if isinstance(option, TyperOption) and option.help == _TO:
+                from blockport.converters.formats.registry import targets_for_help
+
+                option.help = f"The format to write: {targets_for_help()}."
+        super().format_options(ctx, formatter)
+
 
 Source = Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint folder, or hf://owner/name[@revision].")]
 Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder to create.")]
-To = Annotated[str, typer.Option("--to", metavar="FORMAT", help=f"The format to write: {_TARGETS}.")]
+To = Annotated[str, typer.Option("--to", metavar="FORMAT", help=_TO)]
 Verify = Annotated[bool, typer.Option("--verify", help="Compare the logits of source and output before publishing.")]
 DType = Annotated[
     str | None, typer.Option("--dtype", metavar="D", help="Cast the weights to float32, bfloat16 or float16.")

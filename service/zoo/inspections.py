@@ -14,6 +14,7 @@ from sqlalchemy import Text, cast, exists, select
 
 from blockport import converters, model
 from blockport.converters.core.report import Inspection
+from blockport.converters.formats import registry
 from blockport.errors import BlockportError, CheckpointError, ConfigError
 from blockport.service.storage.base import Storage
 from blockport.service.zoo.tables import InspectionRow, RevisionRow, TagRow
@@ -24,7 +25,7 @@ _SECONDS_PER_SWEEP = 30
 
 def _hash_code() -> str:
     """The version number would not do, since all the commits between two releases have the same one."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(" ".join(registry.targets()).encode())  # A plugin may add a target.
     for folder in (*converters.__path__, *model.__path__):
         for path in sorted(Path(folder).rglob("*.py")):
             digest.update(path.read_bytes())
