@@ -1,10 +1,10 @@
 """From a token, or a signed stand-in for one, to a caller."""
 
-import base64
-import hmac
-import json
+import hashlib
 import time
 from typing import Any
+
+from itsdangerous import BadData, URLSafeSerializer
 
 from blockport.service.access.caller import LOCAL_USER, Caller
 from blockport.service.access.tokens import Tokens
@@ -20,7 +20,10 @@ class Gate:
         self._tokens = Tokens(database)
         self._may_be_open = loopback
         with database.read() as session:
-            self._key = signing_key(session)
+            key = signing_key(session)
+        self._serializer = URLSafeSerializer(
+            key, signer_kwargs={"key_derivation": "hmac", "digest_method": hashlib.sha256}
+        )
 
     def is_open(self) -> bool:
         """The first token closes a running server, for good."""
@@ -43,19 +46,17 @@ class Gate:
         return self.admit(None) if token_id is None else self._tokens.by_id(token_id)
 
     def sign(self, caller: Caller, purpose: str, seconds: int, claims: Claims) -> str:
-        """A grant: text that stands in for the caller's token, for one purpose and for a time. Anyone can read it."""
-        content = json.dumps([caller.token_id, int(time.time()) + seconds, claims], separators=(",", ":"))
-        payload = base64.urlsafe_b64encode(content.encode()).decode().rstrip("=")
-        return f"{payload}.{self._signature(purpose, payload)}"
+        """Make a grant, which stands in for the caller's token for one purpose and for a time. Anyone can read it."""
+        return self._serializer.dumps([caller.token_id, int(time.time()) + seconds, claims], salt=purpose)
 
     def redeem(self, grant: str, purpose: str) -> tuple[Caller, Claims]:
-        payload, _, signature = grant.partition(".")
-        if not (grant.isascii() and hmac.compare_digest(signature, self._signature(purpose, payload))):
-            raise UnauthorizedError("The signature is missing or wrong. Use the URL exactly as the server gave it.")
-        token_id, expires, claims = json.loads(base64.urlsafe_b64decode(payload + "=="))
+        try:
+            # Base64 decoding would skip characters that are not ASCII, so they become an error here.
+            token_id, expires, claims = self._serializer.loads(grant.encode("ascii"), salt=purpose)
+        except (BadData, UnicodeEncodeError):
+            raise UnauthorizedError(
+                "The signature is missing or wrong. Use the URL exactly as the server gave it, or ask for a new one."
+            ) from None
         if time.time() > expires:
             raise UnauthorizedError("The signature has expired. The parts already sent are kept, so start again.")
         return self.readmit(token_id), claims
-
-    def _signature(self, purpose: str, payload: str) -> str:
-        return hmac.digest(self._key, f"{purpose}.{payload}".encode(), "sha256").hex()

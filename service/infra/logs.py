@@ -1,4 +1,8 @@
-"""The log: one line for each event, with the ids of the request and the job that it belongs to."""
+"""The log has one line for each event, with the ids of the request and the job that it belongs to.
+
+structlog is not used. Importing it adds about 70 ms to the start of every server and administrative command, and the
+documented line format and the hiding of secrets would still have to be written here.
+"""
 
 import datetime
 import json

@@ -1,6 +1,5 @@
 """The data directory, in which one server keeps everything."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Collection, Iterator
@@ -8,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from sqlalchemy import delete, select
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import Session
@@ -71,7 +71,7 @@ def open_data_dir(path: Path) -> Iterator[DataDir]:
     with ExitStack() as stack:
         try:
             data = _open(path.expanduser().resolve(), stack)
-        except BlockingIOError:
+        except Timeout:
             raise UsageError(
                 f"The data directory {path} is in use by another blockport server. Stop it, or use another --data-dir."
             ) from None
@@ -126,7 +126,8 @@ def _open(root: Path, stack: ExitStack) -> DataDir:
                 f"Cannot use {root} as the data directory: it has a folder `{folder.name}` but no "
                 f"{database_file.name}. Restore the database, or use another --data-dir."
             )
-    fcntl.flock(stack.enter_context((root / "blockport.lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    # Every release locks this file with flock. A soft lock would neither exclude them nor end with a killed server.
+    stack.enter_context(FileLock(root / "blockport.lock", blocking=False, fallback_to_soft=False))
 
     database = Database.in_file(database_file)
     stack.callback(database.close)

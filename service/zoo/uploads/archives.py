@@ -1,4 +1,8 @@
-"""Reading the files out of an uploaded tar or zip. Nothing is ever written under a name from the archive."""
+"""This module reads the files out of an uploaded tar or zip. Nothing is ever written under a name from the archive.
+
+stream-unzip is not used, because it never reads a zip's table of contents. It takes a symbolic link for a file, accepts
+a zip whose end is missing, and refuses an uncompressed zip that was written to a pipe.
+"""
 
 import bz2
 import copy

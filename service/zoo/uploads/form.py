@@ -1,7 +1,10 @@
-"""A multipart form as a sequence of readable parts.
+"""This module reads a multipart form as a sequence of parts.
 
-Starlette's parser spools every file before the handler sees it. This one lets a thread pull the body through, so a
+Starlette's parser spools every file before the handler sees it. Here a thread pulls the body through the parser, so a
 file is written once and a tar is unpacked while it arrives.
+
+The `multipart` package would need no adapter for callbacks, but it silently cuts an unquoted boundary or file name at
+its first `=` or `/`. Hand-written clients send those, and released servers accept them.
 """
 
 from collections import deque

@@ -1,3 +1,4 @@
+import fcntl
 import importlib
 import pkgutil
 import sqlite3
@@ -46,6 +47,14 @@ def test_a_folder_named_scratch_is_not_emptied_unless_it_is_ours(tmp_path):
 
     assert "`scratch`" in refusal_of(tmp_path)
     assert (tmp_path / "scratch" / "thesis.tex").exists()
+
+
+def test_the_lock_and_the_flock_of_earlier_releases_exclude_each_other(tmp_path):
+    with (tmp_path / "blockport.lock").open("a") as theirs:
+        with open_data_dir(tmp_path), pytest.raises(BlockingIOError):
+            fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert "in use by another" in refusal_of(tmp_path)
 
 
 def test_unusable_places(tmp_path):

@@ -7,6 +7,7 @@ import stat
 import tarfile
 import zipfile
 import zlib
+from types import SimpleNamespace
 
 import inflate64
 import psutil
@@ -31,6 +32,15 @@ def tar(files, mode="w"):
 def zipped(files):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files:
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def piped_zip(files):
+    """Each member's size follows its content, since the writer cannot go back to the header."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(SimpleNamespace(write=buffer.write, flush=buffer.flush), "w") as archive:
         for name, content in files:
             archive.writestr(name, content)
     return buffer.getvalue()
@@ -70,6 +80,7 @@ PACKINGS = {
     "tar.gz in folders": lambda files: [("model.TAR.GZ", tar(inside("runs/100/", files), "w:gz"))],
     "tar.xz": lambda files: [("model.tar.xz", tar(files, "w:xz"))],
     "piped tar": lambda files: [("-", tar(files))],
+    "piped zip": lambda files: [("-", piped_zip(files))],
     "macOS zip": lambda files: [("run.zip", zipped([("run/", b""), *inside("run/", files), *MAC_JUNK]))],
     "large Windows zip": lambda files: [("run.zip", explorer_zip(files))],
     "Windows zip": lambda files: [("run.zip", zipped([("run\\", b""), *inside("run\\", files)]))],
@@ -219,3 +230,9 @@ def test_the_form_reader_does_not_depend_on_where_blocks_end(block_size):
     parts = read_form("multipart/form-data; boundary=boundary", blocks)
 
     assert {part.filename: b"".join(part.content) for part in parts} == files
+
+
+def test_the_form_reader_takes_unquoted_parameters_whole():
+    body = b"--===1===\r\nContent-Disposition: form-data; name=files; filename=run/a.txt\r\n\r\nx\r\n--===1===--\r\n"
+    parts = read_form("multipart/form-data; boundary====1===", iter([body]))
+    assert [(part.filename, b"".join(part.content)) for part in parts] == [("run/a.txt", b"x")]
