@@ -1,1 +1,1 @@
-"""Who is asking, and what they may do."""
+"""This package decides who sent a request, and what they may do."""

@@ -1,4 +1,4 @@
-"""The rights behind a request."""
+"""A caller is the sender of a request, with the rights that their token gives."""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ R = TypeVar("R", bound=BaseModel)
 
 Right = Literal["read", "write", "admin"]
 RIGHTS: tuple[Right, ...] = get_args(Right)
-"""Each includes those before it."""
+"""Each right includes those before it."""
 
 _REFERENCE = re.compile(r"(?P<owner>[\w.-]{1,96})/[\w.-]{1,96}@[0-9a-f]{40}", re.ASCII)
 
@@ -21,27 +21,27 @@ _REFERENCE = re.compile(r"(?P<owner>[\w.-]{1,96})/[\w.-]{1,96}@[0-9a-f]{40}", re
 @dataclass(frozen=True)
 class Caller:
     token_id: str | None
-    """None on a server that asks for no token."""
+    """This is None on a server that asks for no token."""
     name: str
     right: Right
     owners: frozenset[str] | None
-    """In lower case. None stands for every owner."""
+    """These are the owners that the right applies to, in lower case. None stands for every owner."""
 
     def may(self, right: Right, owner: str) -> bool:
         return RIGHTS.index(self.right) >= RIGHTS.index(right) and (self.owners is None or owner.lower() in self.owners)
 
     def require(self, right: Right, owner: str) -> None:
-        """The answer does not depend on what exists, so a refusal gives nothing away."""
+        """Refuse a caller who lacks the right. The refusal does not reveal whether the owner or a model exists."""
         if not self.may(right, owner):
             kind = ForbiddenError if self.may("read", owner) else UnreadableError
-            reach = "every owner" if self.owners is None else ", ".join(sorted(self.owners))
+            owners = "every owner" if self.owners is None else ", ".join(sorted(self.owners))
             raise kind(
-                f"This needs `{right}` rights to the owner {owner!r}. The token has `{self.right}` for {reach}. "
+                f"This needs `{right}` rights to the owner {owner!r}. The token has `{self.right}` for {owners}. "
                 "Use a token that has them."
             )
 
     def reads(self, owner: SQLColumnExpression[str]) -> ColumnElement[bool]:
-        """The condition on a column of owners in lower case."""
+        """Return an SQL condition that selects what the caller may read. The column holds owners in lower case."""
         return true() if self.owners is None else owner.in_(self.owners)
 
     def conceal(self, record: R) -> R:

@@ -1,4 +1,4 @@
-"""From a token, or a signed stand-in for one, to a caller."""
+"""The gate turns a token into a caller. It also signs and checks grants, which stand in for a token."""
 
 import hashlib
 import time
@@ -26,7 +26,7 @@ class Gate:
         )
 
     def is_open(self) -> bool:
-        """The first token closes a running server, for good."""
+        """Tell whether requests need no token. That ends for good when the first token is made."""
         if self._may_be_open and self._tokens.any_made():
             self._may_be_open = False
         return self._may_be_open
@@ -42,7 +42,7 @@ class Gate:
         return self._tokens.by_secret(secret)
 
     def readmit(self, token_id: str | None) -> Caller:
-        """A caller admitted earlier, unless the token has been revoked since."""
+        """Look up a caller who was admitted earlier, and refuse them if their token has been revoked since."""
         return self.admit(None) if token_id is None else self._tokens.by_id(token_id)
 
     def sign(self, caller: Caller, purpose: str, seconds: int, claims: Claims) -> str:

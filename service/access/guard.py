@@ -1,4 +1,4 @@
-"""The check that the application makes before every route, unless the route says otherwise.
+"""The application makes this check before every route, unless the route says otherwise.
 
 A route needs a valid token, or a session begun with one. One with `{owner}` in its path also needs rights to that
 owner: `read` for GET and HEAD, and `write` for any other method. A route that learns of an owner from its body or from
@@ -24,12 +24,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Access:
-    """A decorator for a handler that departs from the default."""
+    """This decorator marks a handler that needs other credentials than the default."""
 
     right: Right | None = None
-    """What it needs of the `{owner}` in its path."""
+    """The handler needs this right to the `{owner}` in its path."""
     grant: str | None = None
-    """It takes a grant with this purpose in place of a token."""
+    """The handler takes a grant with this purpose in place of a token."""
     public: bool = False
 
     def __call__(self, handler: F) -> F:
@@ -52,7 +52,7 @@ async def guard(request: Request) -> None:
 
 
 def _identify(request: Request, access: Access) -> Caller:
-    """The one place that reads credentials from a request."""
+    """This is the only function that reads credentials from a request."""
     gate: Gate = request.app.state.gate
     scheme, secret = get_authorization_scheme_param(request.headers.get("authorization"))
     bearer = secret if scheme.lower() == "bearer" else ""

@@ -1,4 +1,4 @@
-"""Keeps web pages away from a service that asks for no token.
+"""This module keeps other sites' pages away from a server that asks for no token.
 
 A page can make the user's browser send requests to loopback: directly, which shows in `Origin`, or under a DNS name
 that it has rebound, which shows in `Host`.

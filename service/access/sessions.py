@@ -1,4 +1,4 @@
-"""A browser's session: a cookie that stands in for a token, and ends with it."""
+"""A browser's session is a cookie that stands in for a token, and ends when that token is revoked."""
 
 from urllib.parse import urlsplit
 
@@ -31,9 +31,10 @@ def resume_session(request: Request, gate: Gate) -> Caller:
 
 
 def require_same_origin(request: Request) -> None:
-    """A page can set neither header. SameSite alone would trust other ports and sibling domains.
+    """Refuse a request that another site's page made. SameSite alone would trust other ports and sibling domains.
 
     Browsers send `Sec-Fetch-Site` only over HTTPS and to loopback, and `Origin` with every request that changes things.
+    A page can set neither header.
     """
     if (site := request.headers.get("sec-fetch-site")) is not None:
         own = site == "same-origin"

@@ -1,4 +1,4 @@
-"""Bearer tokens. Each has 256 random bits, so a plain sha256 of it is safe to store."""
+"""This module makes, checks and revokes bearer tokens. Each has 256 random bits, so its sha256 is safe to store."""
 
 import datetime
 import hashlib
@@ -36,7 +36,7 @@ class Tokens:
     database: Database
 
     def create(self, name: str, rights: Right, owners: Collection[str] | None) -> tuple[Token, str]:
-        """Returns the secret too, which cannot be had again. `owners` is None for every owner."""
+        """Return a new token and its secret, which is not stored. `owners` is None for every owner."""
         if not (name.isprintable() and 0 < len(name) <= 96) or SECRET.search(name):
             raise UsageError(
                 "A token's name has 1 to 96 printable characters. Choose one that says who or what uses it."
@@ -64,7 +64,7 @@ class Tokens:
             return Token.model_validate(row)
 
     def any_made(self) -> bool:
-        """Revoked ones count, or revoking the last token would open the server."""
+        """Revoked tokens count too, since otherwise revoking the last one would open the server to everyone."""
         with self.database.read() as session:
             return session.scalar(select(TokenRow.id).limit(1)) is not None
 

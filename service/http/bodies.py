@@ -1,4 +1,4 @@
-"""Request bodies: none is read before its sender is admitted, none grows past its limit, and large ones stream."""
+"""No request body is read before its sender is authorized, none grows past its limit, and large ones are streamed."""
 
 import asyncio
 import io
@@ -28,7 +28,7 @@ def raw_body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
 
 
 class BodyGuard:
-    """FastAPI reads and parses a body before it runs any dependency, so these checks sit in `receive`."""
+    """This middleware checks the sender and the size of a body, which FastAPI would parse before any dependency ran."""
 
     def __init__(self, app: ASGIApp, limits: Limits, authorize: Callable[[Request], Awaitable[None]]) -> None:
         self._app = app
@@ -65,12 +65,12 @@ async def consume(request: Request, work: Callable[[Iterator[bytes]], T]) -> T:
 
 
 async def run_long(work: Callable[[], T]) -> T:
-    """Work that may hold its thread for hours must not count against the pool that serves other requests."""
+    """Run work that may take hours in a thread that does not count against the pool for other requests."""
     return await anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
 
 
 def _pull(request: Request, loop: asyncio.AbstractEventLoop) -> Generator[bytes, None, None]:
-    """The loop receives one batch of blocks while the thread handles the last."""
+    """Yield a body's blocks to a thread. The event loop receives the next batch while the thread handles this one."""
     body = request.stream()
 
     async def receive() -> list[bytes]:
@@ -104,7 +104,7 @@ class _BlockReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        """Fills the buffer unless the blocks end, so that a `peek` sees enough to tell an archive."""
+        """Fill the whole buffer unless the blocks end, so that `peek` sees enough to recognise an archive."""
         filled = 0
         while filled < len(buffer):
             if not self._rest:

@@ -1,4 +1,4 @@
-"""Answering HTTP until told to stop."""
+"""This module listens on a port, and answers HTTP requests until it is told to stop."""
 
 import asyncio
 import errno
@@ -26,8 +26,9 @@ def listen(host: str, port: int, setting: str) -> socket.socket:
         listener.listen()
     except OSError as error:
         listener.close()
-        advice = f" Choose another with {setting}." if error.errno in (errno.EADDRINUSE, errno.EACCES) else ""
-        raise UsageError(f"Cannot listen on {host} port {port}: {error.strerror}.{advice}") from None
+        port_refused = error.errno in (errno.EADDRINUSE, errno.EACCES)
+        advice = f"Choose another with {setting}" if port_refused else "Set --host or BLOCKPORT_HOST to a local address"
+        raise UsageError(f"Cannot listen on {host} port {port}: {error.strerror}. {advice}.") from None
     return listener
 
 
@@ -51,7 +52,7 @@ class HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The process's own handlers set `stop`, since they have jobs to think of too."""
+        """Leave signals to the process's own handlers, which drain running jobs and set `stop`."""
         yield
 
     async def on_tick(self, counter: int) -> bool:

@@ -1,4 +1,4 @@
-"""Errors as RFC 9457 problem documents, for responses and for failed jobs alike."""
+"""This module turns errors into RFC 9457 problem documents, for responses and for failed jobs alike."""
 
 import logging
 from http import HTTPStatus
@@ -52,7 +52,7 @@ _HEADERS: dict[type[Exception], dict[str, str]] = {
 
 
 class EarlyRefusal(HTTPException):
-    """Carries a refusal out of FastAPI's reading of a body, which turns any other exception into a bare 400."""
+    """This wraps an error raised while FastAPI reads a body, where any other exception would become a bare 400."""
 
     def __init__(self, error: errors.BlockportError) -> None:
         super().__init__(HTTPStatus.BAD_REQUEST)
@@ -92,7 +92,7 @@ class Problem(BaseModel):
 
 
 def declared(descriptions: dict[int | str, str]) -> dict[int | str, dict[str, Any]]:
-    """The OpenAPI entries for a route's errors."""
+    """Return the OpenAPI entries for a route's errors, given a description of each status."""
     content = {MEDIA_TYPE: {"schema": {"$ref": f"#/components/schemas/{Problem.__name__}"}}}
     return {status: {"description": text, "content": content} for status, text in descriptions.items()}
 

@@ -33,7 +33,7 @@ _BYTES = Counter("blockport_http_bytes", "Bodies that this process has moved.", 
 
 
 class Traffic:
-    """It goes around the whole application, so that it sees the answers to unforeseen errors too."""
+    """This middleware wraps the whole application, so that it also sees the responses to unexpected errors."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""The database that holds the catalogue and the jobs."""
+"""The database holds the catalogue and the jobs. It is a SQLite file, or Postgres for a fleet."""
 
 import datetime
 import logging
@@ -41,9 +41,9 @@ Document = dict[str, Any]
 _logger = logging.getLogger(__name__)
 _BATCH = 500
 _OLDEST_SQLITE = (3, 35)
-"""It is the first with RETURNING, which the queue and the freeing of files use."""
+"""This is the first version with RETURNING, which the queue and the freeing of files use."""
 _MIGRATION_LOCK = int.from_bytes(b"blockprt")
-# Without the last four, a server that vanishes without closing its connections is waited for for hours.
+# Without the last four options, a connection to a server that has vanished would hang for hours.
 _CONNECTING = {
     "application_name": "blockport",
     "connect_timeout": "10",
@@ -59,7 +59,7 @@ def now() -> datetime.datetime:
 
 
 class _Timestamp(TypeDecorator[datetime.datetime]):
-    """SQLite drops the time zone, which is always UTC."""
+    """This type restores the time zone that SQLite drops, which is always UTC."""
 
     impl = DateTime(timezone=True)
     cache_ok = True
@@ -91,7 +91,7 @@ def require_recent_sqlite() -> None:
 
 
 def insert(session: Session, table: type[Table]) -> postgresql.Insert | sqlite.Insert:
-    """A statement that can say what to do on a conflict."""
+    """Return an INSERT in the session's dialect, which supports ON CONFLICT."""
     return postgresql.insert(table) if session.get_bind().dialect.name == "postgresql" else sqlite.insert(table)
 
 
@@ -103,13 +103,13 @@ def upsert(session: Session, table: type[Table], rows: list[Document], *, key: l
 
 
 def batches(values: Iterable[str]) -> Iterator[list[str]]:
-    """A statement can take only so many parameters."""
+    """Sort the distinct values, and split them into lists that are short enough for one statement's parameters."""
     ordered = sorted(set(values))
     return (ordered[start : start + _BATCH] for start in range(0, len(ordered), _BATCH))
 
 
 def clock(session: Session) -> datetime.datetime:
-    """The database's time, since the clocks of several machines differ."""
+    """Return the database's time, which unlike a machine's clock is the same for every process."""
     moment: datetime.datetime = session.scalars(select(type_coerce(func.now(), _Timestamp))).one()
     return moment
 
@@ -149,12 +149,12 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        with _as_refusals(), Session(self._reader) as session:
+        with _translating_errors(), Session(self._reader) as session:
             yield session
 
     @contextmanager
     def write(self) -> Iterator[Session]:
-        with _as_refusals(), Session(self._writer) as session, session.begin():
+        with _translating_errors(), Session(self._writer) as session, session.begin():
             yield session
 
     def is_current(self) -> bool:
@@ -163,7 +163,7 @@ class Database:
         return found == ScriptDirectory.from_config(_migrations()).get_current_head()
 
     def migrate(self) -> None:
-        """Bring the schema up to date, in one transaction. Of processes that start together, one does it."""
+        """Bring the schema up to date, in one transaction. If several processes start together, only one migrates."""
         config = _migrations()
         known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
         with self._writer.begin() as connection:
@@ -183,7 +183,7 @@ class Database:
 
 
 @contextmanager
-def _as_refusals() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
     try:
         yield
     except DataError:
@@ -222,7 +222,7 @@ def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     connection.isolation_level = None
     for pragma in ("busy_timeout=30000", "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
         connection.execute(f"PRAGMA {pragma}")
-    # In KiB. The default is less than what a search of 10,000 models reads.
+    # This size is in KiB. The default is less than what a search of 10,000 models reads.
     connection.execute("PRAGMA cache_size=-16384")
 
 

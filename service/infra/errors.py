@@ -1,4 +1,4 @@
-"""The refusals that only the service makes."""
+"""Only the service raises these errors. `http/problems.py` gives each its status and its code."""
 
 import errno
 
@@ -18,11 +18,11 @@ class UnreadableError(ForbiddenError):
 
 
 class NotFoundError(BlockportError):
-    """No such model, revision, file or job."""
+    """The model, revision, file or job does not exist."""
 
 
 class NoModelError(NotFoundError):
-    """No such model."""
+    """The model does not exist."""
 
 
 class NoRevisionError(NotFoundError):
@@ -58,7 +58,7 @@ class LimitError(BlockportError):
 
 
 class LostBlobError(UnavailableError):
-    """A store that is starting up can lack a file for a moment, so this counts as a passing fault."""
+    """A stored file is missing. This counts as temporary, since a store that is starting up can lack one briefly."""
 
 
 def lost_blob(name: str) -> LostBlobError:
@@ -68,7 +68,7 @@ def lost_blob(name: str) -> LostBlobError:
 
 
 def as_disk_full(error: Exception) -> Exception:
-    """Any other error is returned as it is."""
+    """Turn an OSError that means a full disk into DiskFullError, and return any other error as it is."""
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return DiskFullError() if full else error
 

@@ -1,4 +1,4 @@
-"""Housekeeping that runs beside the server."""
+"""This module repeats housekeeping in a background thread."""
 
 import logging
 import threading
@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from blockport.errors import BlockportError
 
 _logger = logging.getLogger(__name__)
-_PARTING_SECONDS = 10
+_JOIN_SECONDS = 10
 
 
 @contextmanager
 def repeating(work: Callable[[], None], seconds: float, purpose: str) -> Iterator[None]:
-    """`purpose` completes "Could not ..." in the log."""
+    """Call `work` at intervals until the block ends. A failure is logged as "Could not", followed by `purpose`."""
     stop = threading.Event()
 
     def loop() -> None:
@@ -21,8 +21,8 @@ def repeating(work: Callable[[], None], seconds: float, purpose: str) -> Iterato
             try:
                 work()
             except Exception as error:
-                unforeseen = not isinstance(error, BlockportError)
-                _logger.warning("Could not %s; will try again: %s", purpose, error, exc_info=unforeseen)
+                unexpected = not isinstance(error, BlockportError)
+                _logger.warning("Could not %s; will try again: %s", purpose, error, exc_info=unexpected)
 
     thread = threading.Thread(target=loop, name=purpose, daemon=True)
     thread.start()
@@ -30,4 +30,4 @@ def repeating(work: Callable[[], None], seconds: float, purpose: str) -> Iterato
         yield
     finally:
         stop.set()
-        thread.join(_PARTING_SECONDS)  # It may be waiting for a server that is down.
+        thread.join(_JOIN_SECONDS)  # The thread may be waiting for a server that is down.

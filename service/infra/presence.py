@@ -1,4 +1,4 @@
-"""Which processes are alive, and which queues they serve. Each keeps its own rows fresh."""
+"""Each process writes a heartbeat to the database, which tells the others that it is alive and what it serves."""
 
 import datetime
 import random
@@ -17,8 +17,8 @@ from blockport.service.infra.database import Database, Table, clock, upsert
 from blockport.service.infra.periodic import repeating
 
 DEFAULT_TIMEOUT_SECONDS = 60
-_BEATS = 6
-_SHARING_A_CHORE = 3
+_BEATS_PER_TIMEOUT = 6
+_HOUSEKEEPERS = 3
 _FORGOTTEN_AFTER = datetime.timedelta(days=1)
 
 
@@ -26,7 +26,7 @@ class ProcessRow(Table):
     __tablename__ = "processes"
 
     id: Mapped[str] = mapped_column(primary_key=True)
-    # A queue, or `api`.
+    # This is the name of a queue, or `api`.
     role: Mapped[str] = mapped_column(primary_key=True)
     alive_until: Mapped[datetime.datetime]
 
@@ -40,15 +40,15 @@ def is_served(session: Session, role: str) -> bool:
 
 
 class Presence:
-    """This process among the others."""
+    """This writes the heartbeat of the running process, and tells which other processes have died."""
 
     def __init__(self, database: Database, seconds: float = DEFAULT_TIMEOUT_SECONDS, *, alone: bool = False) -> None:
         self.id = f"{re.sub(r'[^A-Za-z0-9.-]', '', socket.gethostname())[:40]}-{secrets.token_hex(4)}"
         self.timeout = datetime.timedelta(seconds=seconds)
-        self.beat_seconds = seconds / _BEATS
+        self.beat_seconds = seconds / _BEATS_PER_TIMEOUT
         self._database = database
         self._alone = alone
-        self._heard_since = self._heard_last = float("-inf")
+        self._connected_since = self._last_beat = float("-inf")
 
     @contextmanager
     def announced(self, roles: Collection[str]) -> Iterator[None]:
@@ -61,18 +61,18 @@ class Presence:
                 session.execute(delete(ProcessRow).filter_by(id=self.id))
 
     def dead_among(self, session: Session, processes: Collection[str | None]) -> set[str | None]:
-        """None are judged just after an outage of the database, through which the living were silent too."""
+        """Return those of the processes that are dead, or none soon after a database outage, which silences all."""
         span = self.timeout.total_seconds() / 2
-        in_touch = time.monotonic() - self._heard_last < span <= self._heard_last - self._heard_since
-        if not (self._alone or in_touch):
+        connected = time.monotonic() - self._last_beat < span <= self._last_beat - self._connected_since
+        if not (self._alone or connected):
             return set()
         return set(processes) - {self.id, *session.scalars(alive(session).with_only_columns(ProcessRow.id))}
 
     def takes_a_turn(self) -> bool:
-        """At a chore that any process can do. However many there are, a few do it each time."""
+        """Decide by chance whether to do shared housekeeping now, so that about three processes of a fleet do it."""
         with self._database.read() as session:
             count = session.scalars(alive(session).with_only_columns(func.count(distinct(ProcessRow.id)))).one()
-        return random.random() * count < _SHARING_A_CHORE
+        return random.random() * count < _HOUSEKEEPERS
 
     def _beat(self, roles: Collection[str]) -> None:
         try:
@@ -82,9 +82,9 @@ class Presence:
                 upsert(session, ProcessRow, rows, key=["id", "role"], update="alive_until")
                 session.execute(delete(ProcessRow).where(ProcessRow.alive_until < moment - _FORGOTTEN_AFTER))
         except UnavailableError:
-            self._heard_last = float("-inf")
+            self._last_beat = float("-inf")
             raise
         now = time.monotonic()
-        if now - self._heard_last >= self.timeout.total_seconds() / 2:
-            self._heard_since = now
-        self._heard_last = now
+        if now - self._last_beat >= self.timeout.total_seconds() / 2:
+            self._connected_since = now
+        self._last_beat = now
