@@ -1,4 +1,4 @@
-"""The whole model: embeddings, blocks and heads."""
+"""This module assembles the whole model from its embeddings, blocks and heads."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ IGNORED_LABEL = -100
 
 
 class LanguageModel(nn.Module):
-    """Its parameters and its state dict are exactly `config.tensors()`: what is shared or tied appears once."""
+    """The model's parameters and state dict are exactly `config.tensors()`. A shared or tied tensor appears once."""
 
     attachments = Attachments()
     """`blockport.load` sets these, and `blockport.save` writes them."""
@@ -58,18 +58,18 @@ class LanguageModel(nn.Module):
         *,
         last_only: bool = False,
     ) -> Tensor:
-        """The logits, [batch, time, vocabulary]. With a cache, the ids and the mask cover only the new tokens."""
+        """Return logits of shape [batch, time, vocabulary]. With a cache, pass only the new tokens and their mask."""
         context = Context.start(input_ids, self.backend, attention_mask, cache)
         hidden, _ = self._decode(input_ids, context, cache)
         logits: Tensor = self.head(hidden[:, -1:] if last_only else hidden, self.output_weights)
         return logits
 
     def all_heads(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """The logits of every prediction head: [batch, time, head, vocabulary]."""
+        """Return the logits of every prediction head, of shape [batch, time, head, vocabulary]."""
         return torch.stack(list(self._heads(input_ids, Context.start(input_ids, self.backend, attention_mask))), 2)
 
     def loss(self, input_ids: Tensor, labels: Tensor | None = None, attention_mask: Tensor | None = None) -> Tensor:
-        """The mean cross-entropy of each head, weighted, plus the auxiliary loss of each mixture of experts.
+        """Return the weighted sum of each head's mean cross-entropy, plus the experts' auxiliary losses.
 
         Labels line up with `input_ids`, which they default to: at position t, head j predicts label t + 1 + j.
         """
@@ -86,7 +86,7 @@ class LanguageModel(nn.Module):
         return torch.stack(losses).sum()
 
     def parameter_groups(self, lr: float, weight_decay: float) -> list[dict[str, Any]]:
-        """Optimizer groups that honour each parameter's `lr_scale` and `weight_decay`, without the frozen ones."""
+        """Group the trainable parameters for an optimizer, by their `lr_scale` and `weight_decay`."""
         specs = self.config.tensors()
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}
         for name, parameter in self.named_parameters():
@@ -106,7 +106,7 @@ class LanguageModel(nn.Module):
         seed: int | None = None,
         stop_tokens: Collection[int] = (),
     ) -> Iterator[list[int | None]]:
-        """For each step, each row's new token, or None once the row has ended. A stop token is not yielded."""
+        """Yield at each step every row's new token, or None once the row has ended. A stop token is not yielded."""
         sampler = generation.Sampler(temperature, top_k, top_p, seed)
         return generation.stream(self, prompts, max_new_tokens, sampler, stop_tokens)
 
@@ -120,12 +120,12 @@ class LanguageModel(nn.Module):
         seed: int | None = None,
         stop_tokens: Collection[int] = (),
     ) -> list[list[int]]:
-        """The new tokens of each prompt, up to but without its first stop token. A temperature of 0 is greedy."""
+        """Return the new tokens of each prompt, up to but without its first stop token. Temperature 0 is greedy."""
         steps = list(self.stream(prompts, max_new_tokens, temperature, top_k, top_p, seed, stop_tokens))
         return [[token for step in steps if (token := step[row]) is not None] for row in range(len(prompts))]
 
     def _decode(self, input_ids: Tensor, context: Context, cache: Cache | None) -> tuple[Tensor, Tensor]:
-        """The output of the last decoder block, and its input."""
+        """Return the output of the last decoder block, and that block's input."""
         previous = hidden = self.embeddings(input_ids, context)
         for index, block in enumerate(self.decoder):
             previous, hidden = hidden, block(hidden, context.enter(f"decoder.{index}", cache))
@@ -156,7 +156,7 @@ class LanguageModel(nn.Module):
 
 
 def _repeats(model: LanguageModel, prefix: str) -> Iterator[tuple[str, str]]:
-    """Each name that a later use of a shared block gives to a tensor, and the name under which it is stored."""
+    """Yield each tensor name in a later use of a shared block, with the name under which it is stored."""
     for use in model.config.uses():
         if use.path != use.owner:
             for name, _ in model.get_submodule(use.path).named_parameters():

@@ -1,4 +1,4 @@
-"""Migrating a config, which needs no weights and so no job."""
+"""This route migrates a config. That needs no weights, so it answers at once and starts no job."""
 
 from typing import Annotated
 
@@ -59,7 +59,7 @@ def migrate_body(limits: Limits, body: bytes, to: str | None, code_date: str | N
     else:
         options = request = _unwrap(body, code_date)
         text = request.config if isinstance(request.config, str) else dump_json(request.config)
-        # Text from a file keeps its byte-order mark and its line ends inside JSON.
+        # A file's text may still have its byte-order mark and line ends when it arrives inside JSON.
         text = decode_text(text.encode(), _NAME)
     try:
         return migrate_text(text, _NAME, options)

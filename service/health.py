@@ -1,4 +1,4 @@
-"""The probes, which the API and a worker both answer."""
+"""These routes are the health probes, which both the API and a worker answer."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Copying a data directory's zoo into a new fleet."""
+"""This module copies the zoo of a data directory into a new fleet's database and bucket."""
 
 import datetime
 
@@ -30,7 +30,10 @@ _NOT_COPIED = {table.__tablename__ for table in (BlobRow, KeyRow, ProcessRow, Ar
 
 
 def move(source: Storage, fleet: Storage, progress: Progress) -> tuple[int, int]:
-    """Returns the number of models and of bytes. The source stays as it is, and a move that was stopped can go on."""
+    """Copy the zoo, and return the number of models and of bytes.
+
+    The source stays as it is, and an interrupted move resumes when it is run again.
+    """
     with fleet.database.read() as session:
         _require_unused(session)
     done, total = 0, total_size(source.database)

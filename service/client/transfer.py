@@ -1,4 +1,4 @@
-"""Moving a folder to and from a server. Only what the other side lacks is sent, and every file's hash is checked."""
+"""This module pushes and pulls folders. Only what the other side lacks is sent, and every file's hash is checked."""
 
 import datetime
 import hashlib
@@ -30,13 +30,13 @@ _NOT_PUSHED = {".git", ".cache", _UNFINISHED}
 class Transfer:
     revision: Revision
     moved: int
-    """The bytes that crossed the network."""
+    """This many bytes crossed the network."""
     kept_card: bool = False
-    """Whether a pushed revision has the model's card, and not one from the folder."""
+    """This is true if a pushed revision kept the model's card in place of one from the folder."""
 
 
 class _Meter:
-    """Counts for all the threads of one stage, and stops them when the stage is abandoned."""
+    """A meter counts the bytes of all threads in one stage, and stops the threads when the stage is abandoned."""
 
     def __init__(self, progress: Progress | None, stage: str, total: int) -> None:
         self.done = self.moved = 0
@@ -107,7 +107,7 @@ def push(
 
 
 def _walk(root: Path, folder: Path) -> Iterator[tuple[str, Path]]:
-    """Links to files are followed, since Hugging Face's cache is made of them."""
+    """Yield the name and path of each file. Links to files are followed, since the Hub's cache is made of them."""
     for path in sorted(folder.iterdir()):
         if path.name in _NOT_PUSHED:
             continue

@@ -1,1 +1,1 @@
-"""The Hugging Face Hub's protocol, over the zoo."""
+"""This package serves the zoo through the Hugging Face Hub's protocol, so that unmodified Hub clients can use it."""

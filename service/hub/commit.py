@@ -1,4 +1,4 @@
-"""A Hub client's commit: JSON lines that add and delete files."""
+"""This module receives a Hub client's commit, whose body is JSON lines that add and delete files."""
 
 import base64
 from collections.abc import Iterator
@@ -67,7 +67,7 @@ _LINE: TypeAdapter[_Line] = TypeAdapter(Annotated[_Line, Field(discriminator="ke
 @dataclass
 class _Changes:
     header: _Header = field(default_factory=lambda: _Header(summary=""))
-    # In order: a path, and its content or the key of a deletion.
+    # Each step holds a path, and either its new content or the key of a deletion. They apply in order.
     steps: list[tuple[str, Blob | str]] = field(default_factory=list)
 
     @property
@@ -129,6 +129,7 @@ def _read_lines(zoo: Zoo, body: Iterator[bytes]) -> Iterator[_Line]:
 
 
 def _uploaded(zoo: Zoo, caller: Caller, model: ModelName, path: str, sha256: str) -> Blob:
+    """Find the blob of a large file that the client sent before the commit, by LFS or by Xet."""
     with zoo.data.database.write() as session:
         present = retention.within_reach(session, caller, model, [sha256])
         retention.hold(session, model, present, zoo.limits.upload_seconds)

@@ -1,4 +1,4 @@
-"""A revision's files as a Hub client sees them: small ones in git, large ones in LFS."""
+"""This module shows a revision's files as a Hub client expects them: small ones in git, and large ones in LFS."""
 
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -15,7 +15,7 @@ from blockport.service.zoo.tables import FileRow, RevisionRow
 Json = dict[str, Any]
 
 EMPTY = "0" * 40
-"""Clients expect every model to have a commit. This is the one before the first revision."""
+"""Clients expect every model to have a commit, so a model without revisions has this one."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class HubFile:
         return entry
 
     def sibling(self) -> Json:
+        """Describe the file for `siblings`, which is the Hub's name for the list of a model's files."""
         entry = self.entry()
         lfs = {"lfs": entry["lfs"] | {"sha256": self.sha256}} if "lfs" in entry else {}
         return {"rfilename": self.path, "size": self.size, "blobId": entry["oid"], **lfs}
@@ -55,7 +56,7 @@ class Snapshot:
     files: list[HubFile]
 
     def entries(self) -> dict[str, Json]:
-        """Every folder and file, by its path."""
+        """Describe every folder and file, by its path."""
         folders = {str(folder) for file in self.files for folder in PurePosixPath(file.path).parents[:-1]}
         return {
             path: {"type": "directory", "path": path, "size": 0, "oid": git_hash(f"{self.commit}/{path}".encode())}
@@ -81,7 +82,7 @@ def snapshot(zoo: Zoo, model: ModelName, revision: str) -> Snapshot:
 
 
 def locate(zoo: Zoo, model: ModelName, revision: str, path: str) -> tuple[str, HubFile]:
-    """The commit and the file."""
+    """Return the id of the commit that `revision` names, and its file at `path`."""
     with zoo.data.database.read() as session:
         row = _find(session, model, revision)
         if row is None:

@@ -1,4 +1,4 @@
-"""The Hub's routes that list and download."""
+"""These routes of the Hub's protocol list and download models."""
 
 import datetime
 from typing import Annotated, Literal, get_args
@@ -20,7 +20,7 @@ REPO = "/api/models/{owner}/{name}"
 
 
 async def _endpoint(request: Request) -> str:
-    """Hub clients follow only whole URLs."""
+    """Return the server's base URL. Hub clients follow only absolute URLs."""
     return str(request.app.state.public_url or request.base_url).rstrip("/")
 
 
@@ -37,14 +37,14 @@ class Listing(BaseModel):
     sort: Literal["createdAt"] = "createdAt"
     limit: int = Field(default=100, ge=1)
     cursor: str | None = None
-    # These only ask for more fields.
+    # These parameters only ask for more fields in the answer, and are ignored.
     full: bool = False
     config: bool = False
     card_data: bool = Field(default=False, alias="cardData")
     expand: list[str] = []
 
     def as_search(self) -> Search | None:
-        """None if nothing can match."""
+        """Translate the filters into a search of the zoo, or return None if no model can match them."""
         kinds: dict[str, set[str]] = {"format": set(), "mixer": set(), "parity": set()}
         for tag in self.filter:
             kind, _, value = tag.partition(":")

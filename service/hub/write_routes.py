@@ -1,4 +1,4 @@
-"""The Hub's routes that create, upload, tag and delete."""
+"""These routes of the Hub's protocol create, upload, tag and delete models."""
 
 import secrets
 import time

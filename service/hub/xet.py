@@ -1,8 +1,8 @@
-"""Receiving uploads by Xet, which a client that has `hf_xet` cannot be told to avoid. Downloads stay plain HTTP.
+"""This module receives uploads by Xet, the Hub's chunked protocol, which a server cannot tell a client to avoid.
 
-A client remembers for three weeks which xorbs it has sent to a URL, and then refers to them without sending them. So
-each upload gets a URL of its own, a session, whose xorbs can go as soon as its files have been joined into blobs.
-Joining waits for the commit, because that request has no timeout.
+A client remembers for three weeks which xorbs (bundles of chunks) it has sent to a URL, and then refers to them without
+sending them. So each upload gets a session with a URL of its own, whose xorbs are deleted once its files have been
+joined into blobs. Joining waits for the commit, because that request has no timeout. Downloads are plain HTTP.
 """
 
 import functools
@@ -36,11 +36,12 @@ class Session:
 
     @classmethod
     def holding(cls, zoo: Zoo, model: ModelName, sha256: str) -> Self | None:
+        """Find the session that received the file with this hash, if any did."""
         name = zoo.data.parts.find(_prefix(model), _FILE + sha256)
         return None if name is None else cls(name)
 
     def receive_xorb(self, zoo: Zoo, xorb: str, body: Iterable[bytes]) -> None:
-        # Its hash is not checked: only this session can use it, and each file's sha256 is.
+        # The xorb's hash is not checked, since only this session can use it and each file's sha256 is checked.
         zoo.data.parts.put(self.name, xorb, _bounded(body))
 
     def receive_shard(self, zoo: Zoo, body: Iterable[bytes]) -> None:
@@ -56,13 +57,14 @@ class Session:
             pass
 
     def join(self, zoo: Zoo, model: ModelName, sha256: str) -> Blob:
+        """Join a file's chunks into a blob, and check its hash."""
         with zoo.data.parts.open(self.name, _FILE + sha256) as file:
             segments = [Segment(*fields) for fields in json.load(file)]
         with zoo.data.staging() as workspace:
             try:
                 return keep(zoo, model, workspace.stage(self._chunks(zoo, segments)), sha256)
             except UploadError:
-                self.forget(zoo, sha256)  # Or it could be found again in place of a sound upload.
+                self.forget(zoo, sha256)  # A later, sound upload must not find this one.
                 raise
 
     def forget(self, zoo: Zoo, sha256: str) -> None:

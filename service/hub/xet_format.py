@@ -1,4 +1,4 @@
-"""Reading Xet's two binary formats, as https://huggingface.co/docs/xet/shard and its sister pages describe them.
+"""This module reads Xet's two binary formats, which https://huggingface.co/docs/xet/shard and its neighbours describe.
 
 A xorb is a run of compressed chunks. A shard says which chunks of which xorbs make up each file.
 """
@@ -38,7 +38,7 @@ def unusable(cause: str) -> UploadError:
 
 
 def read_shard(shard: IO[bytes]) -> Iterator[tuple[str, list[Segment]]]:
-    """Each file's sha256 and segments. The rest of a shard serves deduplication, and is left unread."""
+    """Yield each file's sha256 and segments. The rest of a shard serves deduplication, and is left unread."""
 
     def record() -> bytes:
         if len(data := shard.read(_RECORD_SIZE)) < _RECORD_SIZE:
@@ -93,7 +93,7 @@ def read_chunk(xorb: IO[bytes], offset: int) -> bytes:
 
 
 def _ungroup(data: bytes) -> bytes:
-    """Grouping puts every fourth byte first, then the bytes after those, and so on."""
+    """Undo Xet's byte grouping, which puts every fourth byte first, then the bytes after those, and so on."""
     plain, start = bytearray(len(data)), 0
     for lane in range(4):
         end = start + len(range(lane, len(data), 4))

@@ -1,4 +1,4 @@
-"""The files that pages load, all from this server."""
+"""This module serves the scripts, styles and icon, so that pages load nothing from another host."""
 
 import hashlib
 from functools import cache
@@ -27,7 +27,7 @@ _MEDIA_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xm
 
 @cache
 def url(asset: str) -> str:
-    """It changes with the content, so a browser can keep the file for good."""
+    """Return the asset's URL. It changes with the content, so a browser can cache the file for good."""
     return f"/static/{asset}?v={hashlib.sha256((_FOLDERS[asset] / asset).read_bytes()).hexdigest()[:12]}"
 
 

@@ -1,4 +1,4 @@
-"""A model card as HTML that can run nothing and load nothing."""
+"""This module renders a model card as HTML that can run nothing and load nothing."""
 
 import re
 from urllib.parse import urljoin
@@ -9,7 +9,7 @@ from markdown_it.token import Token
 from markupsafe import Markup
 
 MAX_CARD = 200_000
-"""Characters. Rendering holds a thread, and nobody reads further."""
+"""Only this many characters are rendered, since rendering occupies a thread."""
 
 _FRONT_MATTER = re.compile(r"\A---\r?\n.*?\n---[ \t]*\r?(\n|\Z)", re.DOTALL)
 _TAGS = {
@@ -26,7 +26,7 @@ def render_card(text: str, files_url: str) -> Markup:
     tokens = _markdown.parse(_FRONT_MATTER.sub("", text[:MAX_CARD]))
     for token in tokens:
         if token.type in ("heading_open", "heading_close"):
-            # The page has the first two levels.
+            # The page itself uses h1 and h2.
             token.tag = f"h{min(int(token.tag[1]) + 2, 6)}"
         if token.children:
             token.children = _without_images(token.children)

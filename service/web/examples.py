@@ -1,4 +1,4 @@
-"""The bundled examples. They lie beside `service`, in the checkout and in the wheel alike."""
+"""These are the paths of the bundled examples, which lie beside `service` in the checkout and in the wheel alike."""
 
 from pathlib import Path
 

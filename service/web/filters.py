@@ -1,4 +1,4 @@
-"""How values read on a page."""
+"""These template filters and labels format values for the pages."""
 
 import datetime
 import re
@@ -29,7 +29,7 @@ def quantity(amount: float) -> str:
 
 
 def figure(value: float | None) -> str:
-    """Reports hold None for NaN and infinity."""
+    """Format an error or a tolerance. A report holds None in place of NaN and infinity."""
     if value is None:
         return "not finite"
     if value == 0 or 0.01 <= value < 100:
@@ -38,18 +38,18 @@ def figure(value: float | None) -> str:
 
 
 def moment(value: datetime.datetime) -> Markup:
-    """The script rewrites it in the reader's time zone."""
+    """Format a time in UTC. `pages.js` rewrites it in the reader's time zone."""
     return Markup('<time datetime="{}">{}</time>').format(value.isoformat(), f"{value:%Y-%m-%d %H:%M} UTC")
 
 
 def prose(text: str) -> Markup:
-    """Messages mark names with backticks. Nothing else in them is markup."""
+    """Show the backticked names in a message as code, and escape everything else."""
     pieces = re.split(r"`([^`\n]+)`", text)
     return Markup().join(Markup("<code>{}</code>").format(each) if n % 2 else each for n, each in enumerate(pieces))
 
 
 def dotted(name: str) -> Markup:
-    """A long name that may wrap after its dots."""
+    """Let a long name wrap after its dots."""
     return Markup(".<wbr>").join(map(escape, name.split(".")))
 
 
@@ -59,13 +59,16 @@ def with_query(path: str, **values: object) -> str:
 
 
 def model_url(model: str, revision: str | None = None, tab: str = "", **values: object) -> str:
-    """The revision is no part of the path, which so stays shorter than a Hub client's `/owner/name/resolve/...`."""
+    """Return the URL of a model's page.
+
+    The revision goes in the query, so that the path cannot be taken for a Hub client's `/owner/name/resolve/...`.
+    """
     path = f"/models/{model}/{tab}".rstrip("/")
     return with_query(path, revision=None if revision == "main" else revision, **values)
 
 
 def reference(text: str) -> Markup:
-    """A link if it is `owner/name@revision`."""
+    """Link the text to its model if it has the form `owner/name@revision`."""
     if not (match := _REFERENCE.fullmatch(text)):
         return escape(text)
     link = Markup('<a href="{}">{}<span class="at">@{}</span></a>')

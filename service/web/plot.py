@@ -1,4 +1,7 @@
-"""Where the marks of a plot of error by block go. The scale is logarithmic, with a row of its own for exact zeros."""
+"""This module lays out the plot of each block's error.
+
+The scale is logarithmic, with a separate row for exact zeros.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +27,7 @@ class Plot:
     marks: list[Mark]
     ticks: dict[str, float]
     step: float
-    """The width of one block."""
+    """This is the width of one block."""
 
     left = 56
     right = 790
@@ -45,7 +48,7 @@ def plot_errors(blocks: Sequence[BlockResult]) -> Plot:
         return round(Plot.floor - (power - low) / (high - low) * (Plot.floor - Plot.top), 1)
 
     def place(value: float | None) -> float:
-        """None is NaN or infinity, which is off the scale."""
+        """Return a value's y coordinate. None stands for NaN or infinity, and goes at the top."""
         return Plot.top if value is None else height(math.log10(value)) if value else Plot.zero
 
     step = (Plot.right - Plot.left) / len(blocks)

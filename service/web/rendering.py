@@ -1,4 +1,4 @@
-"""From a template to a response, and from a posted form to its fields."""
+"""This module renders templates into responses, and parses posted forms."""
 
 from http import HTTPStatus
 from pathlib import Path
@@ -58,7 +58,7 @@ _templates.globals.update(
 
 
 def render(request: Request, template: str, problem: Problem | None = None, /, **context: object) -> HTMLResponse:
-    """With a problem, the page shows it and takes its status."""
+    """Render a template. If there is a problem, the page shows it and takes its HTTP status."""
     caller = getattr(request.state, "caller", None)
     html = _templates.get_template(template).render(request=request, caller=caller, problem=problem, **context)
     # A config or a header can spell half of a surrogate pair, which UTF-8 cannot.
@@ -66,7 +66,7 @@ def render(request: Request, template: str, problem: Problem | None = None, /, *
 
 
 def refused(request: Request, template: str, error: BlockportError, /, **context: object) -> HTMLResponse:
-    """A form again, with what was wrong."""
+    """Show a form again, with the error that its submission caused."""
     return render(request, template, Problem.of(error), **context)
 
 

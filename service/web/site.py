@@ -1,4 +1,4 @@
-"""Adding the pages to the application."""
+"""This module adds the pages to the application, and shows errors as pages to browsers."""
 
 import inspect
 
@@ -20,7 +20,7 @@ def show_docs(request: Request) -> Response:
 
 
 def add_pages(app: FastAPI) -> None:
-    """Call it last: the short links match any two names, and errors are drawn from the application's own answers."""
+    """Add the pages. Call this last: the short links match any two names, and it wraps the existing error handlers."""
     pages = (zoo, model, convert, curation, upload, jobs, config, sign_in, assets)
     for router in (_router, *(page.router for page in pages), links.router):
         app.include_router(router, include_in_schema=False)

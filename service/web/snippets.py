@@ -1,11 +1,11 @@
-"""The code that loads a revision from this server."""
+"""This module writes the code snippets that show how to load a revision from this server."""
 
 from blockport.converters.formats.huggingface.families import STOCK
 from blockport.service.zoo.schemas import Revision
 
 
 def loading_snippets(revision: Revision, shown: str, endpoint: str, *, needs_token: bool) -> dict[str, str]:
-    """By their titles. `shown` is the tag or id that the reader chose."""
+    """Return the snippets by their titles. `shown` is the tag or id that the reader chose."""
     pinned = shown != "main"
     name = f"{revision.model}@{shown}" if pinned else revision.model
     setup = f"export HF_ENDPOINT={endpoint}" + (" HF_TOKEN=$BLOCKPORT_TOKEN" if needs_token else "")

@@ -1,4 +1,4 @@
-"""Everything that blockport raises on purpose."""
+"""These are all the exceptions that blockport raises on purpose."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 class BlockportError(Exception):
-    """A refusal. The message names the cause and is fit to show to a user."""
+    """blockport refused to go on. The message names the cause and what to do, and is fit to show to a user."""
 
 
 class UsageError(BlockportError):
@@ -36,7 +36,7 @@ class OutputError(BlockportError):
 
 
 class DiskFullError(OutputError):
-    """Another worker, or this one later, may have room."""
+    """The disk is full. Another worker may have room, and so may this one later."""
 
     def __init__(self, message: str = "The server's disk is full. Free some space there, and try again.") -> None:
         super().__init__(message)

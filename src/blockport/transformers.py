@@ -1,4 +1,4 @@
-"""The native format as a transformers model. Importing this module registers it with the Auto classes."""
+"""This module makes the native format a transformers model. Importing it registers the model with the Auto classes."""
 
 import dataclasses
 from pathlib import Path
@@ -29,7 +29,7 @@ _UNSUPPORTED = ("inputs_embeds", "output_attentions", "output_hidden_states")
 
 
 class BlockportConfig(PretrainedConfig):  # type: ignore[no-untyped-call]
-    """Takes the keys of a native `config.json`. `resolved` is its `ModelConfig`."""
+    """This config takes the keys of a native `config.json`. `resolved` is its `ModelConfig`."""
 
     model_type = native.MODEL_TYPE
     has_no_defaults_at_init = True
@@ -58,18 +58,18 @@ class BlockportConfig(PretrainedConfig):  # type: ignore[no-untyped-call]
         return ModelConfig.parse(self.settings)
 
     def _all_carried(self) -> dict[str, Any]:
-        """The carried settings, with the token ids and the context length as they are now."""
+        """Return the settings that travel with the checkpoint, with the current token ids and context length."""
         stated = {name: getattr(self, name, None) for name in (*TOKEN_KEYS, CONTEXT_KEY)}
         return native.parse_carried({"carried": self.carried, **stated}, native.CONFIG_FILE)
 
     def to_json_string(self, *_: Any, **__: Any) -> str:
-        """What `save_pretrained` writes stays a native checkpoint."""
+        """Write the native `config.json`, so that the output of `save_pretrained` stays a native checkpoint."""
         dtype = dtype_name(self.dtype or "float32")
         return dump_json(native.stored_document(self.resolved, self._all_carried(), dtype))
 
 
 class BlockportCache(Cache):
-    """With what `generate` asks of a cache."""
+    """This is the native cache with the methods that transformers' `generate` calls."""
 
     is_compileable = False
     is_croppable = False
@@ -111,7 +111,7 @@ class BlockportForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no
 
     @property
     def language_model(self) -> LanguageModel:
-        """The same weights as `blockport.load` gives them, for `all_heads`, `parameter_groups` and `blockport.save`."""
+        """Return this model as `blockport.load` would, for `all_heads`, `parameter_groups` and `blockport.save`."""
         (model,) = self._model
         model.attachments = dataclasses.replace(model.attachments, carried=self.config._all_carried())
         return model
@@ -145,7 +145,7 @@ class BlockportForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no
         return False
 
     def _init_weights(self, module: nn.Module) -> None:
-        """The config has initialised them."""
+        """Do nothing, since building the model from its config has initialised the weights."""
 
     def train(self, mode: bool = True) -> Self:
         self._model[0].train(mode)

@@ -1,4 +1,4 @@
-"""Paste a config, get the migrated one."""
+"""This page migrates a config that the user pastes."""
 
 from typing import get_args
 

@@ -1,4 +1,4 @@
-"""The forms that edit a card, set a tag and delete a model."""
+"""These routes handle the forms that edit a card, set a tag and delete a model."""
 
 from fastapi import APIRouter, Request, Response
 

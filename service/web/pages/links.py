@@ -1,4 +1,4 @@
-"""The addresses that Hub clients print, which lead to a model's pages."""
+"""These routes redirect the addresses that Hub clients print to a model's pages."""
 
 from fastapi import APIRouter, Response
 from starlette.convertors import StringConvertor, register_url_convertor

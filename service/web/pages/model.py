@@ -1,4 +1,4 @@
-"""The pages about one revision of a model."""
+"""These pages show one revision of a model."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -33,7 +33,7 @@ Start = Annotated[int, Query(ge=0, le=2**31)]
 class View:
     model: Model
     shown: str
-    """The tag or id in the address."""
+    """This is the tag or id that the page's address names."""
     revision: Revision
     writable: bool
     deletable: bool
@@ -84,7 +84,7 @@ def show_history(request: Request, zoo: TheZoo, model: Name, view: TheView, page
 
 @router.get("/report")
 def show_report(request: Request, view: TheView, number: Annotated[int | None, Query(ge=1)] = None) -> Response:
-    """By default the newest."""
+    """Show one of the revision's reports, by default the newest."""
     reports = view.revision.reports
     number = number or len(reports)
     if number > len(reports):

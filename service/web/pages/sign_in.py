@@ -1,4 +1,4 @@
-"""Signing in with a token, and out."""
+"""These routes sign a browser in with a token, and sign it out."""
 
 import re
 
@@ -17,7 +17,7 @@ _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
 
 
 def ask(request: Request, problem: Problem) -> Response:
-    """The answer to a browser that has no session. Signing in leads back to the page that it wanted."""
+    """Ask a browser that has no session to sign in. Signing in leads back to the page that it wanted."""
     wanted = f"{request.url.path}?{request.url.query}".rstrip("?") if request.method == "GET" else "/"
     notice = problem.detail if COOKIE in request.cookies else None
     return render(request, "sign_in.html", problem, next=wanted, notice=notice)

@@ -1,4 +1,4 @@
-"""Uploading from a browser, and adding the bundled example."""
+"""These routes take an upload from a browser, and add the bundled example to the zoo."""
 
 from collections.abc import Iterator
 

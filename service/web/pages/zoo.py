@@ -1,4 +1,4 @@
-"""The list of models, with its search."""
+"""This page lists and searches the models."""
 
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
