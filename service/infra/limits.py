@@ -1,4 +1,4 @@
-"""How much a request may ask for."""
+"""These limits bound how much a request may ask for."""
 
 from pathlib import Path
 from typing import Literal
@@ -63,7 +63,7 @@ class Limits(BaseModel):
         )
 
     def check_documents(self, folder: Path) -> None:
-        """Measure what a reader would load from a checkpoint's folder."""
+        """Refuse a checkpoint whose headers or configs are past a limit, before any reader loads them."""
         for path in filter(Path.is_file, folder.glob("*.safetensors")):
             file = SourceFile.at(path)
             with file.open() as stream:

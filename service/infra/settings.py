@@ -1,4 +1,4 @@
-"""What an operator can set."""
+"""An operator gives these settings as BLOCKPORT_* environment variables, and a few of them as flags."""
 
 import difflib
 import os
@@ -27,7 +27,7 @@ from blockport.service.infra.limits import Limits
 from blockport.service.infra.presence import DEFAULT_TIMEOUT_SECONDS
 
 _PREFIX = "BLOCKPORT_"
-_OF_CLIENTS = ("BLOCKPORT_TOKEN", "BLOCKPORT_SERVER")
+_CLIENT_VARIABLES = ("BLOCKPORT_TOKEN", "BLOCKPORT_SERVER")
 _BUCKET = re.compile(r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/(?!\.\.?(/|$))[\w.-]+)*", re.ASCII)
 
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -83,9 +83,9 @@ class Settings(BaseSettings, Limits):
         return url.set(drivername="postgresql+psycopg", password=password)
 
     def misspellings(self) -> list[str]:
-        """Only warnings, since other programs may have variables with this prefix."""
+        """List warnings about variables that resemble a setting. Other programs may use the same prefix."""
         names = [_PREFIX + name.upper() for name in type(self).model_fields]
-        unknown = (name for name in os.environ if name.startswith(_PREFIX) and name not in (*names, *_OF_CLIENTS))
+        unknown = (name for name in os.environ if name.startswith(_PREFIX) and name not in (*names, *_CLIENT_VARIABLES))
         return [
             f"{name} is not a setting, and is ignored. Did you mean {close[0]}?"
             for name in unknown

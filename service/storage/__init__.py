@@ -1,1 +1,1 @@
-"""Where a zoo is kept: in one folder, or in Postgres and a bucket."""
+"""This package stores a zoo, either in one folder or in Postgres and a bucket."""

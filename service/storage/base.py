@@ -1,4 +1,4 @@
-"""What the rest of the service asks of its storage."""
+"""The rest of the service uses storage through this interface, which a data directory and a fleet both implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -25,20 +25,20 @@ class Storage(ABC):
     presence: Presence
 
     def workspace(self) -> AbstractContextManager[Workspace]:
-        """For reading."""
+        """Open a temporary workspace for reading stored files."""
         return open_workspace(self.scratch, self.blobs)
 
     def staging(self) -> AbstractContextManager[Workspace]:
-        """A workspace in which blobs can be staged. Those that the catalogue has not taken end with it."""
+        """Open a workspace in which blobs can be staged. Those that the catalogue has not taken are deleted with it."""
         return self.workspace()
 
     @abstractmethod
     def adopt(self, session: Session, blobs: Collection[StagedBlob], replaced: Collection[Blob]) -> None:
-        """Keep these for the rows that the session has just written. Some take the places of damaged ones."""
+        """Keep the staged blobs whose rows the session has just written. `replaced` lists damaged copies to drop."""
 
     @abstractmethod
     def discarding(self) -> AbstractContextManager[Discard]:
-        """Gives a function for blobs whose rows a session has just deleted. Their space is freed as the block ends."""
+        """Yield a function that takes blobs whose rows were just deleted. Their space is freed as the block ends."""
 
     @abstractmethod
     def tidy(self) -> None:
@@ -46,4 +46,4 @@ class Storage(ABC):
 
     @abstractmethod
     def probe(self) -> None:
-        """Raises UnavailableError unless the store can be used."""
+        """Raise UnavailableError unless the store can be used."""

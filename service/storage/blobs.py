@@ -1,4 +1,4 @@
-"""File contents, each stored once and known by its sha256."""
+"""A blob is the content of a file. It is stored once, and known by its sha256."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -22,47 +22,47 @@ class Blob:
     size: int
     sha256: str
     key: str | None = None
-    """Where it is in a bucket. On a disk, the hash gives the place."""
+    """This is the blob's place in a bucket. On a disk, the hash gives the place."""
 
 
 @dataclass(frozen=True)
 class StagedBlob(Blob):
-    """Whole and durable, but gone with its workspace unless the catalogue takes it."""
+    """A staged blob is complete and durable, but is deleted with its workspace unless the catalogue takes it."""
 
     git_sha1: str | None = None
     path: Path | None = None
 
 
 class BlobStore(Protocol):
-    """It knows no database, and can be sent to a child process. An `area` is the folder of a workspace."""
+    """A blob store uses no database, so a child process can have one. An `area` is the folder of a workspace."""
 
     def stage(self, area: Path, blocks: Blocks) -> StagedBlob: ...
 
     def stage_content(self, area: Path, content: Content, advance: Callable[[int], None]) -> StagedBlob: ...
 
     def stage_file(self, area: Path, path: Path) -> StagedBlob:
-        """The file is no longer at `path` afterwards."""
+        """Stage a local file, and remove it from `path`."""
 
     def locate(self, blob: Blob) -> Path | Remote: ...
 
     def read(self, blob: Blob, start: int, end: int) -> Iterator[bytes]:
-        """Raises UnavailableError where bytes are missing."""
+        """Yield a range of the blob, or raise UnavailableError if some of it is missing."""
 
     def places(self) -> Iterator[str]:
         """List the path or the key of every blob that is really there, perhaps more than once."""
 
 
 class PartStore(Protocol):
-    """Where unfinished uploads wait, for any process to go on with. An upload is a set of named pieces."""
+    """A part store keeps unfinished uploads, which any process can continue. An upload is a set of named pieces."""
 
     def write_part(self, upload: str, number: int, offset: int, blocks: Iterable[bytes]) -> None:
-        """Makes the piece named by the number."""
+        """Store one part of a file, as the piece whose name is the part's number."""
 
     def finish(self, upload: str, area: Path) -> AbstractContextManager[StagedBlob]:
-        """The joined parts. No late part can change them once they are hashed, and the upload ends with the block."""
+        """Join the parts into a blob that no late part can change. The upload is deleted as the block ends."""
 
     def put(self, upload: str, name: str, blocks: Iterable[bytes]) -> None:
-        """A piece is there whole or not at all."""
+        """Store a piece, which appears whole or not at all."""
 
     def open(self, upload: str, name: str) -> IO[bytes]: ...
 
@@ -71,7 +71,7 @@ class PartStore(Protocol):
     def pieces(self, upload: str) -> list[str]: ...
 
     def find(self, prefix: str, name: str) -> str | None:
-        """An upload whose name starts with `prefix` and which has this piece."""
+        """Find an upload whose name starts with `prefix` and which has this piece."""
 
     def discard(self, upload: str) -> None: ...
 

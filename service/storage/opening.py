@@ -1,4 +1,4 @@
-"""The storage that the settings name.
+"""This module opens the storage that the settings name.
 
 The database's Alembic revision is the version of all of it: of the tables, of the JSON in them and of the blobs'
 layout. A release that changes any of these adds a migration, which also makes older releases refuse it.
@@ -31,7 +31,7 @@ def open_storage(settings: Settings) -> AbstractContextManager[Storage]:
 
 
 def open_database(settings: Settings, *, create: bool) -> AbstractContextManager[Database]:
-    """The database alone, which a running server may be using too."""
+    """Open only the database, which a running server may be using too."""
     if settings.is_fleet:
         return open_fleet_database(settings)
     return open_data_dir_database(settings.data_dir, create=create)
@@ -39,7 +39,7 @@ def open_database(settings: Settings, *, create: bool) -> AbstractContextManager
 
 @contextmanager
 def open_for_reading(settings: Settings) -> Iterator[tuple[Database, BlobStore]]:
-    """Beside a running server, if there is one."""
+    """Open the database and the blobs without disturbing a server that is running on them."""
     if settings.is_fleet:
         with open_fleet(settings) as fleet:
             yield fleet.database, fleet.blobs

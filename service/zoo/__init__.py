@@ -1,1 +1,1 @@
-"""The catalogue of models and revisions, and the blobs that hold their files."""
+"""The zoo is the catalogue of models, of their revisions and of the files in each revision."""

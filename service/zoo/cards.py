@@ -30,7 +30,7 @@ def read_card(zoo: Zoo, revision: Revision) -> Card:
 
 
 def write_card(zoo: Zoo, model: ModelName, markdown: bytes, parent: str | None = None) -> Revision:
-    """`parent` is the id of the revision whose card was edited. Without it, any card is replaced."""
+    """Add a revision with this card. If `parent` is given, a card written since that revision is not replaced."""
     with zoo.data.staging() as workspace:
         blob = workspace.stage([markdown])
         return commit(

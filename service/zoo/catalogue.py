@@ -1,4 +1,4 @@
-"""Finding models and revisions. Whoever names a model here has already been checked against its owner."""
+"""This module finds models and revisions. Its callers must already have checked the rights to a model's owner."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -55,7 +55,7 @@ class Zoo:
             return Page(items=[_summary(row) for row in rows], next_cursor=cursor)
 
     def revision(self, name: ModelName, revision: str) -> Revision:
-        """`revision` is an id or a tag, here and in `file`. Pass the result through `shown_to` before showing it."""
+        """Describe the revision with this id or tag. Pass the result through `shown_to` before showing it."""
         with self.data.database.read() as session:
             row = find_revision(session, name, revision)
             if not self.inspector.is_due(row):
@@ -75,7 +75,7 @@ class Zoo:
             return find_file(session, find_revision(session, name, revision), path).blob.content
 
     def blobs(self, reference: str) -> dict[str, Blob]:
-        """The files of `owner/name@revision`, by their paths."""
+        """Return the files of `owner/name@revision`, by their paths."""
         with self.data.database.read() as session:
             return blobs_of(find_revision(session, *parse_reference(reference)))
 
@@ -88,7 +88,7 @@ def blobs_of(row: RevisionRow | None) -> dict[str, Blob]:
 
 
 def shown_to(caller: Caller, revision: Revision) -> Revision:
-    """Without the names of the sources that the caller may not read."""
+    """Return the revision without the names of those sources that the caller may not read."""
     lineage = revision.lineage and caller.conceal(revision.lineage)
     return revision.model_copy(update={"lineage": lineage, "reports": list(map(caller.conceal, revision.reports))})
 
@@ -110,7 +110,7 @@ def _conditions(search: Search) -> list[ColumnElement[bool]]:
 
 
 def find_model(session: Session, name: ModelName, *, lock: bool = False) -> ModelRow:
-    """Every change to a model's revisions or tags takes the lock."""
+    """Find a model's row. Whoever changes its revisions or tags must pass `lock`."""
     query = select(ModelRow).filter_by(key=name.key)
     row = session.scalar(query.with_for_update() if lock else query)
     if row is None:
@@ -128,7 +128,7 @@ def find_revision(session: Session, name: ModelName, revision: str, *, lock: boo
 
 
 def find_newest(session: Session, name: ModelName) -> RevisionRow | None:
-    """None if the model is empty or does not exist."""
+    """Return the model's newest revision, or None if the model is empty or does not exist."""
     query = select(RevisionRow).join(RevisionRow.model).where(ModelRow.key == name.key)
     return session.scalar(query.order_by(RevisionRow.serial.desc()).limit(1))
 

@@ -1,4 +1,4 @@
-"""Making a revision out of files that are already on the server."""
+"""This module makes a revision out of files that are already on the server."""
 
 import datetime
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ from blockport.service.zoo.schemas import Revision
 from blockport.service.zoo.tables import RevisionRow
 
 Edit = Callable[[str | None, dict[str, Blob]], Mapping[str, Blob]]
-"""Takes the id and the files of the newest revision, and gives the files of the next. It may be called again."""
+"""An edit maps the id and the files of the newest revision to the files of the next. It may be called repeatedly."""
 
 
 def commit(
@@ -73,7 +73,7 @@ def commit(
                 return describe_revision(add_revision(zoo, session, draft))
             if changed:
                 return describe_revision(add_revision(zoo, session, replace(draft, same_model_as=parent)))
-            retention.store(session, zoo.data, files.values())  # It may mend a damaged file.
+            retention.store(session, zoo.data, files.values())  # This replaces any damaged copy.
             retention.release(session, model, (blob.sha256 for blob in files.values()))
             record_architecture(parent, draft.architecture)
             return describe_revision(parent)

@@ -1,4 +1,4 @@
-"""Creating, tagging and deleting."""
+"""This module creates models, sets their tags, and deletes models and revisions."""
 
 from collections.abc import Iterable
 
@@ -17,7 +17,7 @@ from blockport.service.zoo.tables import FileRow, InspectionRow, ModelRow, PinRo
 
 
 def create_model(zoo: Zoo, name: ModelName) -> bool:
-    """Whether it is new."""
+    """Create an empty model unless it exists, and tell whether it is new."""
     with zoo.data.database.write() as session:
         known = session.scalar(select(ModelRow.serial).filter_by(key=name.key))
         ensure_model(session, name)
@@ -45,7 +45,7 @@ def delete_tag(zoo: Zoo, name: ModelName, tag: str) -> None:
 
 
 def delete_revision(zoo: Zoo, name: ModelName, revision: str) -> None:
-    """Its tags go with it, and `main` falls back to the newest that is left."""
+    """Delete a revision with its tags, and point `main` at the newest revision that is left."""
     with zoo.data.database.write() as session:
         row = find_revision(session, name, revision, lock=True)
         _delete_revisions(session, row.reference, RevisionRow.serial == row.serial)
@@ -73,7 +73,7 @@ def unpin(session: Session, job_id: str) -> None:
 
 
 def sweep(zoo: Zoo) -> None:
-    """Free what abandoned uploads and parked jobs have left, and inspect again what other code inspected."""
+    """Free the files of abandoned uploads and ended jobs, and renew inspections that another release made."""
     if zoo.data.presence.takes_a_turn():
         zoo.data.parts.discard_idle(zoo.limits.upload_seconds)
         retention.free_unused(zoo.data)

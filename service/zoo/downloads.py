@@ -1,4 +1,4 @@
-"""The responses that carry a revision's content."""
+"""These responses stream a revision's files, one at a time or together as a tar."""
 
 import asyncio
 import re
@@ -18,7 +18,7 @@ from blockport.service.zoo.schemas import RevisionSummary
 TAR = "application/x-tar"
 BINARY = "application/octet-stream"
 
-# Literal bytes, or a blob with the start and the end of a range in it.
+# A piece is literal bytes, or a blob with the start and the end of a range in it.
 _Piece = bytes | tuple[Blob, int, int]
 
 _RANGE = re.compile(
@@ -27,7 +27,7 @@ _RANGE = re.compile(
 
 
 class _Download(Response):
-    """Streams blocks, and lets go of them and their file as soon as the client has left.
+    """This response streams blocks, and releases them and their file as soon as the client disconnects.
 
     Starlette's StreamingResponse cancels itself then, which leaves both to the garbage collector.
     """
@@ -39,31 +39,31 @@ class _Download(Response):
         self._blocks = blocks
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        departure = asyncio.create_task(_wait_for_departure(receive))
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
             # The first block is read first, so that an outage of the store is an error response and not a cut body.
             block = await self._next_block()
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-            while block is not None and not departure.done():
+            while block is not None and not disconnect.done():
                 await send({"type": "http.response.body", "body": block, "more_body": True})
                 block = await self._next_block()
             await send({"type": "http.response.body"})
         finally:
-            block = None  # An error's traceback would keep it.
-            departure.cancel()
+            block = None  # An error's traceback would keep the block in memory.
+            disconnect.cancel()
             self._blocks.close()
 
     async def _next_block(self) -> bytes | None:
         return await anyio.to_thread.run_sync(lambda: next(self._blocks, None))
 
 
-async def _wait_for_departure(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 def file_response(request: Request, blobs: BlobStore, blob: Blob, path: str, etag: str) -> Response:
-    # Always an opaque attachment: an uploaded page must not run with this server's origin.
+    # A file is always an opaque attachment, since an uploaded page must not run with this server's origin.
     headers = _attachment(PurePosixPath(path).name, etag) | {"Accept-Ranges": "bytes"}
     unchanged = request.headers.get("if-range", headers["ETag"]) == headers["ETag"]
     span = _span(request.headers["range"], blob.size) if unchanged and "range" in request.headers else None
@@ -76,7 +76,7 @@ def file_response(request: Request, blobs: BlobStore, blob: Blob, path: str, eta
 
 
 def _span(header: str, size: int) -> tuple[int, int] | None:
-    """None for several ranges, which HTTP lets a server answer with the whole."""
+    """Parse a Range header. Return None for several ranges, which a server may answer with the whole file."""
     match = _RANGE.fullmatch(header)
     if match is None or (match["last"] and int(match["last"]) < int(match["first"])):
         raise HTTPException(400, "The Range header is malformed. Write `bytes=FIRST-LAST`.")
@@ -91,7 +91,7 @@ def _span(header: str, size: int) -> tuple[int, int] | None:
 
 
 def archive_response(request: Request, zoo: Zoo, revision: RevisionSummary) -> Response:
-    """A tar of the revision's files. The catalogue gives its length, and its bytes are the same every time."""
+    """Stream a tar of the revision's files. Its length is known in advance, and its bytes are the same every time."""
     pieces: list[_Piece] = []
     for path, blob in zoo.blobs(revision.reference).items():
         member = tarfile.TarInfo(path)

@@ -1,4 +1,4 @@
-"""Keeping each revision's architecture as the running code sees it.
+"""This module keeps each revision's stored architecture as the running code would report it.
 
 A revision's files never change, but the readers and writers do: a release may add a target, or read files that an
 earlier one could not. So a stored inspection names the code that made it, and other code makes it again.
@@ -24,7 +24,7 @@ _SECONDS_PER_SWEEP = 30
 
 
 def _hash_code() -> str:
-    """The version number would not do, since all the commits between two releases have the same one."""
+    """Identify the running code. A version number would not do, since many commits have the same one."""
     digest = hashlib.sha256(" ".join(registry.targets()).encode())  # A plugin may add a target.
     for folder in (*converters.__path__, *model.__path__):
         for path in sorted(Path(folder).rglob("*.py")):
@@ -55,24 +55,24 @@ def is_current(row: RevisionRow) -> bool:
 
 @dataclass(frozen=True)
 class Inspector:
-    """Inspects stored revisions again, from their headers alone."""
+    """The inspector reads stored revisions again, from their headers alone."""
 
     data: Storage
     _unreadable: set[str] = field(default_factory=set)
-    """The ids of revisions that this process could not read. Without an architecture, a row cannot name the code."""
+    """These revisions could not be read. A row without an architecture cannot record which code tried last."""
 
     def is_due(self, row: RevisionRow) -> bool:
         return not is_current(row) and row.id not in self._unreadable
 
     def refresh(self, revision_id: str) -> None:
-        """The stored inspection stays if the files or the database are out of reach."""
+        """Inspect a revision again. The stored inspection stays if the files or the database are unavailable."""
         try:
             self._refresh(revision_id)
         except (BlockportError, OSError) as error:
             _logger.warning("Could not inspect revision %s again: %s", revision_id, error)
 
     def refresh_tagged(self) -> None:
-        """Work for a while on the revisions that lists and searches show, which no request waits for."""
+        """Spend a limited time inspecting tagged revisions again, since lists and searches show what is stored."""
         stored = cast(InspectionRow.architecture, Text)
         query = select(RevisionRow.id).join(InspectionRow).where(stored.is_(None) | ~stored.contains(_CODE))
         tagged = exists().where(TagRow.revision_serial == RevisionRow.serial)
@@ -94,7 +94,7 @@ class Inspector:
             with self.data.workspace() as workspace:
                 found = workspace.describe(workspace.assemble(label, files), code_date)
         except (CheckpointError, ConfigError) as error:
-            if was_readable:  # A stored file is damaged, and an upload may yet mend it.
+            if was_readable:  # A stored file is damaged, and an upload may yet repair it.
                 self._unreadable.add(revision_id)
                 raise
             found = str(error)

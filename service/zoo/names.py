@@ -1,4 +1,4 @@
-"""The names of models and of the files in a revision."""
+"""This module parses and checks the names of models, of revisions and of the files in a revision."""
 
 import hashlib
 import re
@@ -58,7 +58,7 @@ def parse_reference(text: str) -> tuple[ModelName, str]:
 
 
 def clean_path(name: str) -> str | None:
-    """An uploaded file's path with `/` between its parts, or None for the litter of git or of an operating system."""
+    """Return an uploaded file's path with `/` between its parts, or None for litter from git or an operating system."""
     path = name.replace("\\", "/")
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if re.match(r"/|[A-Za-z]:", path) or ".." in parts:

@@ -1,4 +1,4 @@
-"""Adding a revision, in the caller's transaction."""
+"""These functions add a revision to a model, within a transaction that the calling code has begun."""
 
 import datetime
 import secrets
@@ -23,7 +23,7 @@ from blockport.service.zoo.tables import FileRow, ModelRow, ReportRow, RevisionR
 
 @dataclass(frozen=True)
 class Derivation:
-    """How a draft was made from another revision. Equal conversions have the same `recipe`."""
+    """This records how a draft was converted from another revision. Equal conversions have the same `recipe`."""
 
     source: str
     tokenizer: str | None
@@ -34,7 +34,7 @@ class Derivation:
 
 @dataclass(frozen=True)
 class Draft:
-    """A revision before it is published. `architecture` is a reason where the files cannot tell it."""
+    """A draft is a revision before it is published. If its files cannot be read, `architecture` holds the reason."""
 
     model: ModelName
     files: Mapping[str, Blob]
@@ -43,9 +43,9 @@ class Draft:
     message: str | None = None
     derivation: Derivation | None = None
     same_model_as: RevisionRow | None = None
-    """A revision that differs at most in its card, so that its lineage and reports hold for this one too."""
+    """That revision differs from the draft at most in its card, so its lineage and reports hold for the draft too."""
     inspected: bool = True
-    """Whether the running code found `architecture` in exactly these files."""
+    """This is true if the running code found `architecture` in exactly these files."""
 
 
 def ensure_model(session: Session, name: ModelName) -> ModelRow:
@@ -117,7 +117,7 @@ def attach_report(row: RevisionRow, kind: str, report: CheckedReport) -> None:
 
 
 def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
-    """The blobs are durable before the rows that name them, so a crash can leave a spare blob but never a gap."""
+    """Store the blobs and then the rows that name them, so that a crash can leave a spare blob but no missing one."""
     model = ensure_model(session, draft.model)
     retention.store(session, zoo.data, draft.files.values())
     row = RevisionRow(
@@ -136,10 +136,12 @@ def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
         row.source, row.tokenizer = made.source, made.tokenizer
         row.options, row.recipe = made.options.model_dump(mode="json"), made.recipe
         attach_report(row, "conversion", made.report.model_copy(update={"destination": row.reference}))
-    elif (twin := draft.same_model_as) is not None:
-        row.source, row.options, row.parity = twin.source, twin.options, twin.parity
-        row.tokenizer, row.blockport_version = twin.tokenizer, twin.blockport_version
-        row.reports = [ReportRow(kind=old.kind, created_at=old.created_at, report=old.report) for old in twin.reports]
+    elif (original := draft.same_model_as) is not None:
+        row.source, row.options, row.parity = original.source, original.options, original.parity
+        row.tokenizer, row.blockport_version = original.tokenizer, original.blockport_version
+        row.reports = [
+            ReportRow(kind=old.kind, created_at=old.created_at, report=old.report) for old in original.reports
+        ]
     session.add(row)
     session.flush()
     session.merge(TagRow(model_serial=model.serial, name=MAIN, revision_serial=row.serial))

@@ -1,4 +1,4 @@
-"""The routes under /v1/models."""
+"""These routes under /v1/models list, describe, tag, delete and download models and their revisions."""
 
 from typing import Annotated
 
@@ -32,7 +32,7 @@ async def _search(search: Annotated[Search, Query()]) -> Search:
 def list_models(
     zoo: TheZoo, caller: TheCaller, page: Paging, search: Annotated[Search, Depends(_search)]
 ) -> Page[Model]:
-    """Those that the token can read, newest first."""
+    """List the models that the token can read, newest first."""
     return zoo.models(caller, page, search)
 
 
@@ -43,27 +43,27 @@ def get_model(zoo: TheZoo, model: Name) -> Model:
 
 @router.get("/{owner}/{name}/revisions", responses=_MISSING)
 def list_revisions(zoo: TheZoo, model: Name, page: Paging) -> Page[RevisionSummary]:
-    """The model's history, newest first."""
+    """List the model's revisions, newest first."""
     return zoo.history(model, page)
 
 
 @router.get(_REVISION, responses=_MISSING)
 def get_revision(zoo: TheZoo, caller: TheCaller, model: Name, revision: IdOrTag) -> Revision:
-    """Its files, architecture, lineage and reports."""
+    """Describe a revision with its files, architecture, lineage and reports."""
     return shown_to(caller, zoo.revision(model, revision))
 
 
 @router.delete("/{owner}/{name}", status_code=204, responses=_IN_USE)
 @Access(right="admin")
 def delete_model(zoo: TheZoo, model: Name) -> None:
-    """Delete it with all its revisions, and free the files that nothing else uses."""
+    """Delete the model with all its revisions, and free the files that nothing else uses."""
     curation.delete_model(zoo, model)
 
 
 @router.delete(_REVISION, status_code=204, responses=_IN_USE)
 @Access(right="admin")
 def delete_revision(zoo: TheZoo, model: Name, revision: IdOrTag) -> None:
-    """Delete it with its tags, and free the files that nothing else uses."""
+    """Delete the revision with its tags, and free the files that nothing else uses."""
     curation.delete_revision(zoo, model, revision)
 
 
@@ -94,7 +94,7 @@ async def set_card(zoo: TheZoo, caller: TheCaller, model: Name, request: Request
     _REVISION + "/archive", response_class=Response, responses={200: {"content": {TAR: {"schema": BYTES}}}, **_MISSING}
 )
 def download_archive(zoo: TheZoo, model: Name, revision: IdOrTag, request: Request) -> Response:
-    """All the revision's files as a tar, with no folder around them."""
+    """Download all the revision's files as a tar, with no folder around them."""
     return archive_response(request, zoo, zoo.summary(model, revision))
 
 
@@ -110,6 +110,6 @@ def download_archive(zoo: TheZoo, model: Name, revision: IdOrTag, request: Reque
     },
 )
 def download_file(zoo: TheZoo, model: Name, revision: IdOrTag, path: str, request: Request) -> Response:
-    """One file, or with a `Range` header part of it. The `ETag` is its sha256."""
+    """Download one file, or with a `Range` header part of it. The `ETag` is its sha256."""
     blob = zoo.file(model, revision, path)
     return file_response(request, zoo.data.blobs, blob, path, blob.sha256)

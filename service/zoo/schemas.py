@@ -1,4 +1,4 @@
-"""What the API says about models and revisions."""
+"""These schemas describe models, revisions and uploads in the REST API."""
 
 import datetime
 from typing import Annotated, Literal
@@ -53,7 +53,7 @@ class RevisionLink(BaseModel):
 class RevisionSummary(RevisionLink):
     created_at: datetime.datetime
     message: str | None
-    size: int = Field(description="Of all its files, in bytes.")
+    size: int = Field(description="The size of all its files, in bytes.")
     format: str | None
     parameters: int | None
     mixers: list[str] = Field(description="The types of mixer in its blocks.")
@@ -103,7 +103,7 @@ class Model(BaseModel):
 
 
 class Search(BaseModel):
-    """All but the first two look at a model's newest revision."""
+    """These filters select models. All but `search` and `owner` look at a model's newest revision."""
 
     search: Term | None = Field(default=None, description="Part of `owner/name`, in any case.")
     owner: Term | None = None

@@ -1,4 +1,4 @@
-"""The catalogue's tables. A `serial` orders rows and joins them; it is no part of the API."""
+"""These tables hold the catalogue. A `serial` orders rows and joins them; it is no part of the API."""
 
 import datetime
 
@@ -14,7 +14,7 @@ class ModelRow(Table):
     __tablename__ = "models"
 
     serial: Mapped[int] = mapped_column(primary_key=True)
-    # `owner/name` as it was first written, and in lower case.
+    # `id` is `owner/name` as it was first written, and `key` is the same in lower case.
     id: Mapped[str]
     key: Mapped[str] = mapped_column(unique=True)
     owner_key: Mapped[str] = mapped_column(index=True)
@@ -32,18 +32,18 @@ class RevisionRow(Table):
     created_at: Mapped[datetime.datetime] = mapped_column(default=now)
     blockport_version: Mapped[str]
 
-    # Copied out of the files, the architecture and the reports, so that a search reads none of those.
+    # These are copied out of the files, the architecture and the reports, so that a search reads none of those.
     size: Mapped[int] = mapped_column(BigInteger)
     format: Mapped[str | None]
     parameters: Mapped[int | None] = mapped_column(BigInteger)
-    # Each with a space on both sides.
+    # Each type of mixer has a space on both sides, so that a search can match it whole.
     mixers: Mapped[str]
     parity: Mapped[Parity] = mapped_column(String)
 
     code_date: Mapped[datetime.date | None]
     message: Mapped[str | None]
 
-    # Text and not a foreign key, so that lineage outlives its source.
+    # The source is text and not a foreign key, so that lineage outlives its source.
     source: Mapped[str | None]
     tokenizer: Mapped[str | None]
     options: Mapped[Document | None] = mapped_column(deferred=True)
@@ -56,7 +56,7 @@ class RevisionRow(Table):
 
     @property
     def files(self) -> list["FileRow"]:
-        """Sorted here, since Postgres would sort by the rules of its locale."""
+        """The files are sorted here, since Postgres would sort by the rules of its locale."""
         return sorted(self._files, key=lambda file: file.path)
 
     @property
@@ -65,7 +65,7 @@ class RevisionRow(Table):
 
 
 class InspectionRow(Table):
-    """Apart from its revision, to keep the rows that a search scans short."""
+    """An inspection is stored apart from its revision, to keep the rows that a search scans short."""
 
     __tablename__ = "inspections"
 
@@ -105,7 +105,7 @@ class ReportRow(Table):
 
 
 class HoldRow(Table):
-    """A blob kept for an upload under way, whose model may not exist yet."""
+    """A hold keeps a blob for an upload under way, whose model may not exist yet."""
 
     __tablename__ = "holds"
 
@@ -115,7 +115,7 @@ class HoldRow(Table):
 
 
 class ShardRow(Table):
-    """A file that an unfinished conversion has written, and need not write again."""
+    """This row keeps a file that an unfinished conversion has written, so that it need not be written again."""
 
     __tablename__ = "job_shards"
 
@@ -128,7 +128,7 @@ class ShardRow(Table):
 
 
 class PinRow(Table):
-    """A revision that an unfinished job reads."""
+    """A pin keeps a revision from being deleted while an unfinished job reads it."""
 
     __tablename__ = "pins"
 

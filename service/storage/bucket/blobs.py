@@ -1,4 +1,4 @@
-"""Blobs in a bucket.
+"""This blob store keeps its blobs in a bucket.
 
 A file's hash is known only once it has been sent, and S3 cannot rename. So a blob stays under the key that it was
 written to, `blobs/WORKSPACE/RANDOM`, and the catalogue records that key.

@@ -1,4 +1,4 @@
-"""An S3 bucket. This is the only module that knows obstore.
+"""This module reads and writes an S3 bucket. It is the only one that imports obstore.
 
 A file is stored as numbered objects of 16 MiB under a key that is used once. Each is one atomic PUT, so nothing is ever
 overwritten, a file has no largest size, and what a killed writer leaves shows in a listing, which the parts of an
@@ -25,7 +25,7 @@ from blockport.service.infra.errors import lost_blob
 from blockport.service.storage.blobs import Blocks
 
 SEGMENT_SIZE = 16 * 2**20
-"""Part of the stored format."""
+"""This size is part of the stored format, so it cannot change."""
 _THREADS = 3
 _STREAM_SIZE = 4 * 2**20
 _CACHED_SIZE = 2**18
@@ -50,8 +50,8 @@ class Bucket:
     region: str | None = None
     access_key_id: str | None = field(default=None, repr=False)
     secret_access_key: str | None = field(default=None, repr=False)
-    patient: bool = True
-    """Whether a request that fails is sent again for some seconds."""
+    retries: bool = True
+    """If this is set, obstore repeats a failed request for some seconds."""
 
     def put(self, path: str, data: bytes | bytearray) -> None:
         with self._client() as client:
@@ -65,7 +65,7 @@ class Bucket:
                 return None
 
     def objects(self, prefix: str) -> Iterator[tuple[str, datetime.datetime]]:
-        """The path of each object under a folder, and when it was written."""
+        """Yield the path of each object under a folder, and when it was written."""
         with self._client() as client:
             for page in client.list(prefix, chunk_size=1000):
                 yield from ((each["path"], each["last_modified"]) for each in page)
@@ -75,10 +75,10 @@ class Bucket:
             return [path.rpartition("/")[2] for path in client.list_with_delimiter(prefix)["common_prefixes"]]
 
     def delete(self, paths: Iterable[str]) -> None:
-        doomed = list(paths)
+        listed = list(paths)
         with self._client() as client:
-            for start in range(0, len(doomed), _DELETED_AT_ONCE):
-                client.delete(doomed[start : start + _DELETED_AT_ONCE])
+            for start in range(0, len(listed), _DELETED_AT_ONCE):
+                client.delete(listed[start : start + _DELETED_AT_ONCE])
 
     def write(self, key: str, blocks: Blocks) -> "BucketFile":
         def send(numbered: tuple[int, bytearray]) -> int:
@@ -88,7 +88,7 @@ class Bucket:
         return BucketFile(self, key, sum(in_order(send, enumerate(_segments(blocks)), _THREADS)))
 
     def get_range(self, key: str, offset: int, length: int) -> memoryview:
-        """Of a file, within one of its segments."""
+        """Read a range of a file. The range must lie within one segment."""
         number, start = divmod(offset, SEGMENT_SIZE)
         with self._client() as client:
             try:
@@ -118,7 +118,7 @@ class Bucket:
 
 
 def ignored_variables(*, own_endpoint: bool, own_keys: bool) -> list[str]:
-    """The AWS_* variables that are set, and that must neither override nor join blockport's own settings.
+    """List the AWS_* variables that are set but must neither override nor join blockport's own settings.
 
     If blockport has keys of its own, the variables describe some other account, and only their region is a default.
     """
@@ -130,7 +130,7 @@ def ignored_variables(*, own_endpoint: bool, own_keys: bool) -> list[str]:
 
 @contextmanager
 def _without_variables(names: list[str]) -> Iterator[None]:
-    """obstore reads the environment as it makes a client, and has no argument that unsets what it found there."""
+    """Hide variables while obstore makes a client, since it has no argument that unsets what it finds in them."""
     with _environment_lock:
         for name in names:
             os.unsetenv(name)
@@ -151,10 +151,10 @@ def _connect(bucket: Bucket) -> S3Store:
             bucket.url,
             client_options={
                 "allow_http": (bucket.endpoint or "").startswith("http://"),
-                "timeout": (120 if bucket.patient else 5) * second,
+                "timeout": (120 if bucket.retries else 5) * second,
             },
             retry_config={
-                "max_retries": 6 if bucket.patient else 0,
+                "max_retries": 6 if bucket.retries else 0,
                 "backoff": {"init_backoff": 0.2 * second, "max_backoff": 4 * second, "base": 3},
                 "retry_timeout": 150 * second,
             },
@@ -182,7 +182,7 @@ def _segments(blocks: Blocks) -> Iterator[bytearray]:
 
 
 def _aligned(start: int, end: int, size: int) -> Iterator[tuple[int, int]]:
-    """Offsets and lengths that cover a range, and cross no multiple of `size`."""
+    """Yield offsets and lengths that cover a range, and cross no multiple of `size`."""
     while start < end:
         length = min(size - start % size, end - start)
         yield start, length

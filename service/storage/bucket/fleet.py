@@ -1,4 +1,4 @@
-"""Postgres and a bucket, which any number of processes share. Each has only scratch space of its own."""
+"""A fleet is any number of processes that share Postgres and a bucket. Each has only scratch space of its own."""
 
 import fcntl
 import json
@@ -53,17 +53,17 @@ class Fleet(Storage):
             self.areas.abandon(session, keys)
 
         yield discard
-        with suppress(UnavailableError):  # Then `tidy` does it.
+        with suppress(UnavailableError):  # `tidy` will free them later.
             for key in keys:
                 self.areas.clear(key)
 
     def tidy(self) -> None:
-        _clear_scratch_of_the_dead(self.scratch.parent)
+        _clear_abandoned_scratch(self.scratch.parent)
         if self.presence.takes_a_turn():
             self.areas.sweep()
 
     def probe(self) -> None:
-        if replace(self.areas.bucket, patient=False).get(_MARKER) is None:
+        if replace(self.areas.bucket, retries=False).get(_MARKER) is None:
             raise UnavailableError(f"The bucket has lost its {_MARKER}. Restore the bucket from a backup.")
         if not os.access(self.scratch, os.W_OK):
             raise UnavailableError("The data directory cannot be written. Check its permissions and its mount.")
@@ -98,39 +98,39 @@ def open_fleet(settings: Settings) -> Iterator[Fleet]:
 
 
 def _pair(database: Database, bucket: Bucket) -> None:
-    """A database and a bucket belong together for good, and a mistyped name is not to start a second half."""
+    """Tie the database to the bucket on first use, and refuse any other pairing, such as one with a mistyped name."""
     with database.read() as session:
         marker = json.dumps({"zoo": session.get_one(KeyRow, "zoo").secret}).encode()
         paired = session.get(KeyRow, _PAIRED) is not None
-    stranger = UsageError(f"{bucket.url} lacks the files of the zoo in {database}. Check BLOCKPORT_BUCKET.")
+    wrong_bucket = UsageError(f"{bucket.url} lacks the files of the zoo in {database}. Check BLOCKPORT_BUCKET.")
     try:
         found = bucket.get(_MARKER)
         if found is None and paired:
-            raise stranger
+            raise wrong_bucket
         if found not in (None, marker):
             raise UsageError(
                 f"{bucket.url} belongs to another zoo than that in {database}. Restore its database, or name "
                 "another bucket or folder in BLOCKPORT_BUCKET."
             )
-        bucket.put(_MARKER, marker)  # Each time, to prove the right to write.
+        bucket.put(_MARKER, marker)  # Writing it at every start proves the right to write.
         if not paired:
             with database.write() as session:
                 upsert(session, KeyRow, [{"name": _PAIRED, "secret": bucket.url}], key=["name"], update="name")
                 first = session.get_one(KeyRow, _PAIRED).secret
             if first != bucket.url:  # A process with another name started at the same moment.
                 bucket.delete([_MARKER])
-                raise stranger
+                raise wrong_bucket
     except UnavailableError as error:
         raise UsageError(f"Cannot use {bucket.url}. {error} Check BLOCKPORT_BUCKET and BLOCKPORT_S3_*.") from None
 
 
 @contextmanager
 def _own_scratch(parent: Path, name: str) -> Iterator[Path]:
-    """Locked while the process lives, since several may be given the same data directory."""
+    """Make a scratch folder that is locked while the process lives, since several may share a data directory."""
     with ExitStack() as stack:
         try:
             parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _clear_scratch_of_the_dead(parent)
+            _clear_abandoned_scratch(parent)
             with _locked(parent, fcntl.LOCK_EX):
                 (parent / name).mkdir()
                 stack.enter_context(_locked(parent / name, fcntl.LOCK_EX))
@@ -143,7 +143,7 @@ def _own_scratch(parent: Path, name: str) -> Iterator[Path]:
         yield parent / name
 
 
-def _clear_scratch_of_the_dead(parent: Path) -> None:
+def _clear_abandoned_scratch(parent: Path) -> None:
     with _locked(parent, fcntl.LOCK_EX):  # No folder is between being made and being locked.
         folders = list(parent.iterdir())
     for folder in folders:
@@ -153,6 +153,7 @@ def _clear_scratch_of_the_dead(parent: Path) -> None:
 
 @contextmanager
 def _locked(folder: Path, mode: int) -> Iterator[None]:
+    """Lock the folder itself, as released processes do. filelock can lock only files."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, mode)

@@ -1,4 +1,4 @@
-"""Unfinished uploads in a bucket.
+"""This part store keeps unfinished uploads in a bucket.
 
 A piece is a file under `uploads/UPLOAD/data/`, and exists once `uploads/UPLOAD/pieces/NAME` points to it.
 """

@@ -1,4 +1,4 @@
-"""Blobs as plain files, named by their sha256."""
+"""This blob store keeps plain files, each named by its sha256."""
 
 import hashlib
 import secrets
@@ -39,7 +39,7 @@ class FileBlobs:
     root: Path
 
     def stage(self, area: Path, blocks: Blocks) -> StagedBlob:
-        """Writing and hashing take about as long as each other, so they run side by side."""
+        """Write and hash the blocks in parallel, since the two take about equally long."""
         path, digest = _new_path(area), hashlib.sha256()
         with path.open("xb") as file, ThreadPoolExecutor(1) as hasher, ThreadPoolExecutor(1) as syncer:
             writer = EagerWriter(file)
@@ -70,7 +70,7 @@ class FileBlobs:
     def locate(self, blob: Blob) -> Path:
         if isinstance(blob, StagedBlob) and blob.path is not None:
             return blob.path
-        return self._home(blob.sha256)
+        return self._path(blob.sha256)
 
     def read(self, blob: Blob, start: int, end: int) -> Iterator[bytes]:
         with suppress(FileNotFoundError), self.locate(blob).open("rb") as file:
@@ -85,7 +85,7 @@ class FileBlobs:
         """Move staged files in. A blob is there whole or not at all."""
         folders = {self.root}
         for blob in blobs:
-            path = self._home(blob.sha256)
+            path = self._path(blob.sha256)
             folders.add(path.parent)
             # A transaction that is tried again finds some of its files moved already.
             if self.locate(blob).exists() if blob.sha256 in replacing else not path.exists():
@@ -96,17 +96,17 @@ class FileBlobs:
             sync(folder)
 
     def remove(self, sha256: str, trash: Path) -> None:
-        """Moving a large file is quick, where freeing it is not."""
+        """Move a blob to the trash, which is much quicker than deleting a large file."""
         with suppress(FileNotFoundError):
-            self._home(sha256).rename(trash / sha256)
+            self._path(sha256).rename(trash / sha256)
 
     def places(self) -> Iterator[str]:
         return (str(path) for path in self.root.glob("*/*"))
 
     def has(self, sha256: str) -> bool:
-        return self._home(sha256).exists()
+        return self._path(sha256).exists()
 
-    def _home(self, sha256: str) -> Path:
+    def _path(self, sha256: str) -> Path:
         return self.root / sha256[:2] / sha256
 
 

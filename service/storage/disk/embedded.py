@@ -1,4 +1,4 @@
-"""The data directory, in which one server keeps everything."""
+"""A server that runs alone keeps everything in one data directory."""
 
 import os
 import shutil
@@ -90,7 +90,7 @@ def open_data_dir(path: Path) -> Iterator[DataDir]:
 
 @contextmanager
 def open_data_dir_database(path: Path, *, create: bool) -> Iterator[Database]:
-    """The folder's database alone, which a running server may be using too."""
+    """Open only the folder's database, which a running server may be using too."""
     file = path.expanduser().resolve() / DATABASE_FILE
     if not create:
         require_data_dir(path)

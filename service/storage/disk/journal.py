@@ -1,4 +1,4 @@
-"""The blobs of a data directory that are on their way in or out.
+"""The journal lists the blobs that are being added to a data directory, or removed from it.
 
 A file is moved in before its row is committed, and out after its row is gone, so a row never lacks its file. A crash or
 a rollback in between leaves a file without a row, and an entry here, by which it is found. No other file is ever

@@ -1,4 +1,4 @@
-"""Unfinished uploads on a disk.
+"""This part store keeps unfinished uploads on a disk.
 
 An upload is a folder of named pieces. A file sent in parts is written in place, so finishing it copies nothing; an
 empty piece named by a part's number records that the part is on disk.
@@ -34,7 +34,7 @@ class FileParts:
             file.seek(offset)
             writer = EagerWriter(file)
             for block in gather(blocks):
-                # Locked a block at a time, so that a stalled sender cannot hold up the one that replaced it.
+                # The lock is taken for each block, so that a stalled sender cannot hold up the one that replaced it.
                 with _locked(file, folder / _CONTENT, fcntl.LOCK_SH):
                     writer.write(block)
                     file.flush()
@@ -94,6 +94,7 @@ class FileParts:
 
 @contextmanager
 def _locked(file: IO[bytes], path: Path, mode: int) -> Iterator[None]:
+    """Lock an open file that is still at `path`. filelock has no shared lock for a file that is already open."""
     fcntl.flock(file, mode)
     try:
         if not os.path.samestat(os.fstat(file.fileno()), path.stat()):

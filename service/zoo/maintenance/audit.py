@@ -1,4 +1,4 @@
-"""Checking the stored blobs against their hashes."""
+"""This module checks the stored blobs against their hashes."""
 
 import hashlib
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class Damage(BaseModel):
     place: str
     problem: str
     files: list[str]
-    """Each as `owner/name@revision:path`."""
+    """These files have the damaged content. Each is written as `owner/name@revision:path`."""
 
 
 class Audit(BaseModel):
@@ -30,7 +30,7 @@ class Audit(BaseModel):
     bytes: int = 0
     damaged: list[Damage] = []
     strays: list[str] = []
-    """The places of stored files that the database does not know."""
+    """These are the paths or keys of stored files that the database does not know."""
 
 
 def all_blobs(database: Database) -> Iterator[Blob]:
@@ -52,7 +52,7 @@ def total_size(database: Database) -> int:
 
 
 def audit(database: Database, blobs: BlobStore, threads: int, progress: Progress) -> Audit:
-    """It can run beside a server, and changes only the marks on damaged blobs."""
+    """Hash every blob that is in use. This can run beside a server, and changes only the marks on damaged blobs."""
     result, total, strays = Audit(), total_size(database), _find_strays(database, blobs)
     with database.read() as session:
         marked = set(session.scalars(select(BlobRow.sha256).where(BlobRow.damaged)))
@@ -73,7 +73,7 @@ def _place(blobs: BlobStore, blob: Blob) -> str:
 
 
 def _find_strays(database: Database, blobs: BlobStore) -> set[str]:
-    """A bucket's areas are left out, since they hold the uploads and conversions that are under way."""
+    """Find stored files that have no row. A bucket's areas are left out, since they hold work that is under way."""
     found = set(blobs.places())
     with database.read() as session:
         rows = session.execute(select(BlobRow.size, BlobRow.sha256, BlobRow.key))
@@ -95,7 +95,7 @@ def _examine(blobs: BlobStore, blob: Blob) -> str | None:
 
 
 def _mark(database: Database, blob: Blob, damaged: bool) -> list[str] | None:
-    """Returns the files that have this content, or None if it has been deleted since it was listed."""
+    """Record whether a blob is damaged. Return the files that have it, or None if it has been deleted meanwhile."""
     with database.write() as session:
         row = session.scalar(select(BlobRow).where(BlobRow.sha256 == blob.sha256, BLOB_IN_USE).with_for_update())
         if row is None or row.content != blob:

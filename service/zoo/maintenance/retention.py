@@ -1,4 +1,4 @@
-"""What keeps a blob, and freeing those that nothing keeps.
+"""This module keeps the blobs that something refers to, and frees the others.
 
 A blob's row is its lock. Whoever stores a blob writes the row before the file, and whoever frees one deletes the row
 before the file. Foreign keys stop a row from going while a file or a hold names it.
@@ -21,7 +21,7 @@ from blockport.service.zoo.tables import BLOB_IN_USE, FileRow, HoldRow, ModelRow
 
 
 def store(session: Session, data: Storage, wanted: Collection[Blob]) -> dict[str, Blob]:
-    """See to it that these are in the store, for the same transaction to refer to. Returns them as they are there."""
+    """Make sure that the blobs are stored, so that the same transaction can refer to them. Return them by hash."""
     staged = {blob.sha256: blob for blob in wanted if isinstance(blob, StagedBlob)}
     rows = [
         {"sha256": sha256, "size": blob.size, "git_sha1": blob.git_sha1, "key": blob.key}
@@ -42,7 +42,7 @@ def store(session: Session, data: Storage, wanted: Collection[Blob]) -> dict[str
 
 
 def _locked(session: Session, hashes: Iterable[str]) -> dict[str, Blob]:
-    """Those that exist. They cannot be freed before the session ends."""
+    """Return the blobs that exist, and keep them from being freed until the session ends."""
     query = select(BlobRow).with_for_update(read=True, key_share=True)
     return {
         row.sha256: row.content
@@ -66,7 +66,7 @@ def release(session: Session, model: ModelName, hashes: Iterable[str]) -> None:
 
 
 def within_reach(session: Session, caller: Caller, model: ModelName, hashes: Iterable[str]) -> dict[str, Blob]:
-    """Those that were uploaded for `model`, or that the caller could download. To know a hash is not enough."""
+    """Return the blobs that were uploaded for `model`, or that the caller could download. A hash alone grants none."""
     held = exists().where(HoldRow.sha256 == BlobRow.sha256, HoldRow.model_key == model.key)
     readable = exists().where(
         FileRow.sha256 == BlobRow.sha256,

@@ -66,7 +66,7 @@ _DEFLATE64 = 9
 
 
 def may_be_archive(filename: str) -> bool:
-    """The name decides, since torch's own files are zips too. A name without a suffix leaves it to the content."""
+    """Judge by the name, since torch's own files are zips too. A file without a suffix may be anything."""
     return not PurePosixPath(filename).suffix or filename.lower().endswith(_SUFFIXES)
 
 
@@ -112,7 +112,7 @@ class _StrictHeader(tarfile.TarInfo):
 
 
 class _ForwardReader(io.RawIOBase):
-    """Lets tarfile take a stream for a file. Its own stream mode copies every byte three more times."""
+    """This lets tarfile read a stream as a file. tarfile's own stream mode copies each byte three times more."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -155,7 +155,7 @@ def _unpack_tar(content: io.BufferedReader, limits: Limits, add: AddFile) -> Non
 
 
 class _Spool(io.BufferedRandom):
-    """zipfile takes in the whole table of contents with one read, so this is where to stop a vast one."""
+    """This file refuses an oversized table of contents, which zipfile would load with a single read."""
 
     limits: Limits
 
@@ -199,7 +199,7 @@ def _zip_content(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[
     raw = copy.copy(member)
     raw.compress_type, raw.file_size = zipfile.ZIP_STORED, member.compress_size
     del raw.CRC
-    # A little at a time, since each byte may stand for thousands. inflate64 never frees its input, so there is one.
+    # Pieces are small, since a byte may stand for thousands. inflate64 never frees its input, so one buffer is reused.
     inflater, checksum, piece = inflate64.Inflater(), 0, bytearray(2048)
     with archive.open(raw) as file:
         while data := file.read(len(piece)):
@@ -212,7 +212,7 @@ def _zip_content(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[
 
 
 def _zip_name(member: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 without setting the flag that says so, and zipfile then reads code page 437."""
+    """Return a member's name. macOS writes UTF-8 without the flag for it, which zipfile reads as code page 437."""
     try:
         return member.filename if member.flag_bits & 0x800 else member.filename.encode("cp437").decode()
     except UnicodeError:

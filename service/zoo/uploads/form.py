@@ -26,7 +26,7 @@ class Part:
 
 
 def read_form(content_type: str, blocks: Iterator[bytes]) -> Iterator[Part]:
-    """Each part can be read until the next is asked for."""
+    """Yield the parts of a form. Each can be read only until the next is asked for."""
     kind, parameters = parse_options_header(content_type)
     if kind != b"multipart/form-data" or not parameters.get(b"boundary"):
         raise UploadError("The body must be multipart/form-data. Send it as `curl -F files=@checkpoint.tar` does.")
@@ -43,7 +43,7 @@ _Event = dict[bytes, bytes] | memoryview | None
 
 
 class _Events:
-    """Turns the parser's callbacks into an iterator."""
+    """This turns the parser's callbacks into an iterator."""
 
     def __init__(self, boundary: bytes, blocks: Iterator[bytes]) -> None:
         self._boundary = boundary

@@ -1,4 +1,4 @@
-"""Uploading a file in parts, for `blockport push` and for Hub clients alike.
+"""This module receives a file in parts, from `blockport push` and from Hub clients alike.
 
 An upload is named by its model and its content, so asking again after any break finds the parts that have arrived.
 """
@@ -23,7 +23,7 @@ _MAX_PARTS = 10_000
 
 @dataclass(frozen=True)
 class Upload:
-    """These are the claims of an upload's grant."""
+    """These fields identify an upload, and are signed into its URLs."""
 
     model: str
     sha256: str
@@ -47,7 +47,7 @@ class Upload:
 def begin(
     zoo: Zoo, gate: Gate, caller: Caller, model: ModelName, files: Sequence[Content], *, every_part: bool = False
 ) -> list[MissingFile]:
-    """What has yet to be sent. The rest is kept for the coming revision, whatever is deleted meanwhile."""
+    """List the parts that have yet to be sent, and hold the files that are already here for the coming revision."""
     limits = zoo.limits
     limits.check("max_files", len(files))
     limits.check("max_upload_size", sum(file.size for file in files))

@@ -1,4 +1,4 @@
-"""The routes that add revisions: in one request, or in parts."""
+"""These routes add a revision, either in one request or from files that are sent in parts."""
 
 from typing import Annotated
 
@@ -71,7 +71,7 @@ def begin_uploads(zoo: TheZoo, gate: TheGate, caller: TheCaller, model: Name, re
 @router.put("/uploads/parts/{number}", status_code=204, openapi_extra=raw_body(BINARY, BYTES))
 @Access(grant=resumable.PURPOSE)
 async def upload_part(zoo: TheZoo, upload: TheUpload, number: int, request: Request) -> Response:
-    """A part's signed `url`. It takes no token."""
+    """Send one part to its signed `url`. This takes no token."""
     await consume(request, lambda body: resumable.receive_part(zoo, upload, number, body))
     # Hub clients refuse an answer without an ETag.
     return Response(status_code=204, headers={"ETag": f'"{number}"'})
@@ -80,7 +80,7 @@ async def upload_part(zoo: TheZoo, upload: TheUpload, number: int, request: Requ
 @router.post("/uploads/complete", status_code=204, responses=declared({409: "Parts are missing."}))
 @Access(grant=resumable.PURPOSE)
 async def complete_upload(zoo: TheZoo, caller: TheCaller, upload: TheUpload) -> None:
-    """A file's signed `complete_url`, which checks its sha256. It takes no token."""
+    """Finish a file at its signed `complete_url`, which checks its sha256. This takes no token."""
     await run_long(lambda: resumable.complete(zoo, caller, upload))
 
 

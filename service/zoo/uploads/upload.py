@@ -1,4 +1,4 @@
-"""From a multipart form to a published revision."""
+"""This module turns an uploaded form into a published revision."""
 
 import datetime
 from collections.abc import Iterable, Iterator
@@ -58,7 +58,7 @@ class _Upload:
             self._add(part.filename, iter(content.read1, b""))
 
     def checkpoint_files(self) -> dict[str, StagedBlob]:
-        """The files by their path, without the folders that enclose them all."""
+        """Return the files by their paths, without the folders that enclose them all."""
         files = self._files
         if not files:
             raise UploadError("The upload holds no files. Send a checkpoint's files, or one archive, as `files`.")

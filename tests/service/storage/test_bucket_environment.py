@@ -50,7 +50,7 @@ def put(monkeypatch):
             for name, value in variables.items():
                 monkeypatch.setenv(name, value.format(url=url))
             bucket._connect.cache_clear()
-            Bucket("s3://zoo", url, patient=False, **settings).put("file", b"data")
+            Bucket("s3://zoo", url, retries=False, **settings).put("file", b"data")
             return server.seen[-1]
 
         yield send
