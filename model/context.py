@@ -39,7 +39,10 @@ class Context:
         batch, time = input_ids.shape
         lengths = None if cache is None else cache.lengths
         if lengths is not None and len(lengths) != batch:
-            raise UsageError(f"The cache holds {len(lengths)} rows, but input_ids has {batch}.")
+            raise UsageError(
+                f"The cache holds {len(lengths)} rows, but input_ids has {batch}. "
+                "Use a new cache for a batch of another size."
+            )
         mask = None if attention_mask is None else _padding_mask(attention_mask, input_ids, cache)
         if mask is None:
             positions = torch.arange(time, device=input_ids.device)[None]
@@ -67,21 +70,30 @@ class Context:
 
 def check_token_tensor(ids: object, name: str) -> None:
     if not isinstance(ids, Tensor):
-        raise UsageError(f"{name} must be a tensor of shape [batch, time], found a {type(ids).__name__}.")
+        raise UsageError(
+            f"{name} must be a tensor of shape [batch, time], found a {type(ids).__name__}. "
+            "Convert it with torch.tensor."
+        )
     if ids.dim() != 2 or not ids.numel():
-        raise UsageError(f"{name} must have the shape [batch, time] and not be empty, found {list(ids.shape)}.")
+        raise UsageError(
+            f"{name} must have the shape [batch, time] and not be empty, found {list(ids.shape)}. "
+            "Pass at least one token, and give a single sequence a batch axis with [None]."
+        )
     if ids.dtype not in (torch.int32, torch.int64):
-        raise UsageError(f"{name} must be int64 or int32, found {ids.dtype}.")
+        raise UsageError(f"{name} must be int64 or int32, found {ids.dtype}. Convert it with .long().")
 
 
 def _padding_mask(attention_mask: Tensor, input_ids: Tensor, cache: Cache | None) -> Tensor | None:
     if attention_mask.shape != input_ids.shape:
         raise UsageError(
             f"attention_mask must have the shape of input_ids, {list(input_ids.shape)}, "
-            f"found {list(attention_mask.shape)}."
+            f"found {list(attention_mask.shape)}. "
+            "Give one entry for each token of input_ids, and none for those in a cache."
         )
     if ((attention_mask != 0) & (attention_mask != 1)).any():
-        raise UsageError("attention_mask must hold only 1 for a token and 0 for padding.")
+        raise UsageError(
+            "attention_mask must hold only 1 for a token and 0 for padding. Pass the mask that the tokenizer returns."
+        )
     mask = attention_mask.to(input_ids.device, torch.bool)
     if mask.all():
         return None
@@ -91,5 +103,7 @@ def _padding_mask(attention_mask: Tensor, input_ids: Tensor, cache: Cache | None
         if (mask & (after_start.cumsum(1) > 0)).any():
             raise UsageError("attention_mask has padding between the tokens of a row; pad only at the ends.")
     elif after_start.any() or (cache.lengths is not None and (~mask[:, 0] & (cache.lengths > 0)).any()):
-        raise UsageError("With a cache, attention_mask may have padding only before the first token of a row.")
+        raise UsageError(
+            "With a cache, attention_mask may have padding only before the first token of a row. Pad on the left."
+        )
     return mask

@@ -27,11 +27,15 @@ class Sampler:
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
-            raise UsageError(f"temperature must be 0 or a positive number, found {self.temperature}.")
+            raise UsageError(
+                f"temperature must be 0 or a positive number, found {self.temperature}. Use 0 for greedy decoding."
+            )
         if self.top_k is not None and self.top_k < 1:
-            raise UsageError(f"top_k must be at least 1, found {self.top_k}.")
+            raise UsageError(f"top_k must be at least 1, found {self.top_k}. Leave it out to sample from all tokens.")
         if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise UsageError(f"top_p must be above 0 and at most 1, found {self.top_p}.")
+            raise UsageError(
+                f"top_p must be above 0 and at most 1, found {self.top_p}. Leave it out to sample from all tokens."
+            )
 
     def generator(self, device: torch.device) -> torch.Generator | None:
         return None if self.seed is None else torch.Generator(device).manual_seed(self.seed % 2**64)
@@ -40,7 +44,10 @@ class Sampler:
         """Choose a token, [batch, 1], from each row of logits, [batch, vocabulary]."""
         best, tokens = logits.max(-1, keepdim=True)
         if not best.isfinite().all():
-            raise UsageError(f"The model's logits are not finite: its weights are damaged, or overflow {logits.dtype}.")
+            raise UsageError(
+                f"The model's logits are not finite: its weights are damaged, or overflow {logits.dtype}. "
+                "Load the model in float32, or use an earlier checkpoint."
+            )
         if self.temperature == 0:
             return tokens
         # With the best logit at 0 and in float64, no temperature is small enough to overflow.
@@ -63,7 +70,7 @@ def stream(
 ) -> Iterator[list[int | None]]:
     """Check the request at once, and return an iterator over each step's new tokens."""
     if max_new_tokens < 0:
-        raise UsageError(f"max_new_tokens must not be negative, found {max_new_tokens}.")
+        raise UsageError(f"max_new_tokens must not be negative, found {max_new_tokens}. Give 0 or more.")
     input_ids, mask = _pad_left(prompts, model.config.embeddings.vocab_size, model.output_weights.device)
     # The last new token is never read back, so it needs no position.
     model.embeddings.check_length(input_ids.size(1) + max(max_new_tokens - 1, 0))
@@ -92,9 +99,12 @@ def _pad_left(prompts: Sequence[Sequence[int]], vocab_size: int, device: torch.d
     rows = [prompt.tolist() if isinstance(prompt, Tensor) else prompt for prompt in prompts]
     for index, row in enumerate(rows):
         if not isinstance(row, Collection) or not all(isinstance(token, Integral) for token in row):
-            raise UsageError(f"Prompt {index} must be a list of token ids, found {row!r:.80}.")
+            raise UsageError(
+                f"Prompt {index} must be a list of token ids, found {row!r:.80}. "
+                "Tokenize each prompt, and pass a list of those lists."
+            )
         if not len(row):
-            raise UsageError(f"Prompt {index} is empty; generation needs at least one token to start from.")
+            raise UsageError(f"Prompt {index} is empty. Give it at least one token to start from.")
         check_token(min(row), vocab_size)
         check_token(max(row), vocab_size)
     width = max(map(len, rows))

@@ -76,7 +76,7 @@ def available_backends(device: torch.device | str) -> list[str]:
 
 def check_backend_name(name: str | None) -> None:
     if name is not None and name not in _BACKENDS:
-        raise UsageError(f"Unknown backend {name!r}; expected one of {', '.join(_BACKENDS)}.")
+        raise UsageError(f"Unknown backend {name!r}; use one of {', '.join(_BACKENDS)}.")
 
 
 def get_backend(name: str | None, device: torch.device | str) -> Backend:

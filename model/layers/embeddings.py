@@ -34,10 +34,14 @@ class Embeddings(nn.Module):
         if table is not None and length > len(table):
             raise UsageError(
                 f"A sequence of {length} tokens is longer than the model's learned position table, "
-                f"which has {len(table)} positions."
+                f"which has {len(table)} positions. "
+                "Use fewer tokens."
             )
 
 
 def check_token(token: int, vocab_size: int, name: str = "Token id") -> None:
     if not 0 <= token < vocab_size:
-        raise UsageError(f"{name} {token} is out of range: the vocabulary has ids 0 to {vocab_size - 1}.")
+        raise UsageError(
+            f"{name} {token} is out of range: the vocabulary has ids 0 to {vocab_size - 1}. "
+            "Use the tokenizer that belongs to this model."
+        )

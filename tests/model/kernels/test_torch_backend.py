@@ -151,7 +151,7 @@ def test_a_backend_that_cannot_load_is_passed_over_unless_named():
     assert set(backend_names()) - set(available_backends("cpu")) >= {"gpu_only"}
     with pytest.raises(UsageError, match="cannot run on cpu: it needs a GPU"):
         get_backend("gpu_only", "cpu")
-    with pytest.raises(UsageError, match="'cuda'; expected one of reference, torch"):
+    with pytest.raises(UsageError, match="'cuda'; use one of reference, torch"):
         get_backend("cuda", "cpu")
 
 
