@@ -15,7 +15,7 @@ from blockport.model.cache import Cache
 from blockport.model.config.model import ModelConfig
 from blockport.model.context import Context, check_token_tensor
 from blockport.model.kernels import check_backend_name
-from blockport.model.kernels.functions import widen
+from blockport.model.kernels.functions import upcast
 from blockport.model.layers.embeddings import check_token
 
 IGNORED_LABEL = -100
@@ -81,7 +81,7 @@ class LanguageModel(nn.Module):
             targets = F.pad(labels, (0, ahead), value=IGNORED_LABEL)[:, ahead:]
             if context.mask is not None:
                 targets = targets.masked_fill(~context.mask, IGNORED_LABEL)
-            total = F.cross_entropy(widen(logits).flatten(0, 1), targets.flatten(), reduction="sum")
+            total = F.cross_entropy(upcast(logits).flatten(0, 1), targets.flatten(), reduction="sum")
             losses.append(weight * total / (targets != IGNORED_LABEL).sum().clamp(min=1))
         return torch.stack(losses).sum()
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from blockport.model.kernels import reference
 from blockport.model.kernels.backend import WithState
-from blockport.model.kernels.functions import widen, without_autocast
+from blockport.model.kernels.functions import upcast, without_autocast
 
 CHUNK = 64
 # With a decay for each key channel, a chunk holds chunk x chunk x key decays.
@@ -15,7 +15,7 @@ LOG_DECAY_FLOOR = -50.0
 
 
 def ssd_scan(x: Tensor, log_decay: Tensor, B: Tensor, C: Tensor, state: Tensor | None) -> WithState:
-    x, log_decay, B, C = map(widen, (x, log_decay, B, C))
+    x, log_decay, B, C = map(upcast, (x, log_decay, B, C))
     batch, time, heads, size = x.shape
     groups, n = B.shape[2:]
     S = x.new_zeros(batch, heads, size, n) if state is None else state
@@ -41,7 +41,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor,
     """Solve a triangular system per chunk, since each update u = beta (v - Sᵀk) depends on the earlier ones."""
     if q.size(1) == 1:
         return reference.delta_rule(q, k, v, log_decay, beta, state)
-    q, k, v, log_decay, beta = map(widen, (q, k, v, log_decay, beta))
+    q, k, v, log_decay, beta = map(upcast, (q, k, v, log_decay, beta))
     S = v.new_zeros(k.size(0), k.size(2), k.size(3), v.size(3)) if state is None else state
     per_channel = log_decay.size(3) > 1
     chunk = PER_CHANNEL_CHUNK if per_channel else CHUNK

@@ -31,7 +31,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype is dtype else x.to(dtype)
 
 
-def widen(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """Convert to float32, unless x is float64."""
     return x if x.dtype is torch.float32 or x.dtype is torch.float64 else x.float()
 

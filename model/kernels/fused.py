@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from blockport.model.kernels.backend import WithState
-from blockport.model.kernels.functions import activate, cast, widen
+from blockport.model.kernels.functions import activate, cast, upcast
 
 QUERY_BLOCK = 64
 DEVICE_QUERY_BLOCK = 512
@@ -18,7 +18,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str,
     batch, time, channels = x.shape
     past = weight.size(1) - 1
     padded = torch.cat([x.new_zeros(batch, past, channels) if state is None else state, x], 1)
-    taps = widen(weight).T.contiguous()
+    taps = upcast(weight).T.contiguous()
     if time == 1:
         y = (padded * taps).sum(1, keepdim=True)
     else:
@@ -73,10 +73,10 @@ def experts(
     ranked, order = chosen.flatten().sort(stable=True)
     used, counts = (each.tolist() for each in torch.unique_consecutive(ranked, return_counts=True))
     tokens = torch.split(order // chosen.size(1), counts)
-    shares = torch.split(widen(weights).flatten()[order, None], counts)
+    shares = torch.split(upcast(weights).flatten()[order, None], counts)
     # Indexing the stack once for each expert would give each of them a gradient the size of the whole stack.
     first, second = layer_1.unbind(), layer_2.unbind()
-    y = torch.zeros_like(widen(x))
+    y = torch.zeros_like(upcast(x))
     for expert, rows, share in zip(used, tokens, shares, strict=True):
         inner = activate(F.linear(cast(x[rows], layer_1.dtype), first[expert]), activation, gated)
         y.index_add_(0, rows, cast(F.linear(cast(inner, layer_2.dtype), second[expert]) * share, y.dtype))

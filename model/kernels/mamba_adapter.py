@@ -14,7 +14,7 @@ from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 from torch import Tensor
 
 from blockport.model.kernels.backend import WithState
-from blockport.model.kernels.functions import cast, widen
+from blockport.model.kernels.functions import cast, upcast
 from blockport.model.kernels.limits import require, require_inference
 
 CHUNK = 128
@@ -36,7 +36,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str,
     require(time == 1 or channels % 8 == 0, f"causal-conv1d takes a multiple of 8 channels, not {channels}")
     _require_offsets(batch * max(time, past) * channels)
     if bias is not None:
-        weight, bias = (weight, bias) if bias.dtype is weight.dtype else (widen(weight), widen(bias))
+        weight, bias = (weight, bias) if bias.dtype is weight.dtype else (upcast(weight), upcast(bias))
         bias = bias.contiguous()
 
     state = x.new_zeros(batch, past, channels) if state is None else cast(state, x.dtype)
@@ -62,8 +62,8 @@ def selective_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state
     require(state is None, "mamba-ssm's selective scan takes no initial state")
     require(n <= LARGEST_STATE, f"mamba-ssm's selective scan takes a state size up to {LARGEST_STATE}, not {n}")
     _require_grid(channels)
-    x, dt, B, C = (_aligned(widen(each).movedim(1, -1)) for each in (x, dt, B, C))
-    y, final = selective_scan_fn(x, dt, _aligned(widen(A)), B, C, return_last_state=True)
+    x, dt, B, C = (_aligned(upcast(each).movedim(1, -1)) for each in (x, dt, B, C))
+    y, final = selective_scan_fn(x, dt, _aligned(upcast(A)), B, C, return_last_state=True)
     return y.mT, final.contiguous()
 
 
@@ -80,13 +80,13 @@ def ssd_scan(x: Tensor, log_decay: Tensor, B: Tensor, C: Tensor, state: Tensor |
         _require_offsets(batch * chunks * heads * max(size, CHUNK) * max(n, CHUNK))
 
     # mamba-ssm computes S = exp(dt A) S + dt x B, which is our scan with A = -1, dt = -log_decay and x / dt.
-    dt = widen(log_decay).neg().clamp_(*STEP_RANGE)
+    dt = upcast(log_decay).neg().clamp_(*STEP_RANGE)
     x, A = x / dt[..., None], dt.new_full((heads,), -1.0)
     if time == 1:
         dt, A = dt[:, 0, :, None].expand(-1, -1, size), A[:, None, None].expand(-1, size, n)
         y, final = _step(x[:, 0], dt, A, B[:, 0], C[:, 0], state)
         return y[:, None], final
-    x, dt, B, C = (widen(each).contiguous() for each in (x, dt, B, C))
+    x, dt, B, C = (upcast(each).contiguous() for each in (x, dt, B, C))
     state = None if state is None else state.contiguous()
     y, final = mamba_chunk_scan_combined(x, dt, A, B, C, CHUNK, initial_states=state, return_final_states=True)
     return y, final
@@ -97,11 +97,11 @@ def _step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor 
     batch, heads, size = x.shape
     _require_grid(batch, heads)
     _require_offsets(batch * A.numel(), *(batch * each.stride(0) for each in (x, dt, B, C)))
-    x = widen(x)
+    x = upcast(x)
     if state is None:
         final = x.new_zeros(batch, *A.shape)
     else:
-        final = widen(state).clone(memory_format=torch.contiguous_format).view(batch, *A.shape)
+        final = upcast(state).clone(memory_format=torch.contiguous_format).view(batch, *A.shape)
     # D and dt_bias are optional, but selective_state_update fails without them.
     zeros = x.new_zeros(()).expand(heads, size)
     return selective_state_update(final, x, dt, A, B, C, D=zeros, dt_bias=zeros), final

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from blockport.model.kernels.backend import WithState
-from blockport.model.kernels.functions import activate, widen
+from blockport.model.kernels.functions import activate, upcast
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, state: Tensor | None) -> WithState:
@@ -18,7 +18,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str,
     batch, time, channels = x.shape
     taps = weight.size(1)
     padded = torch.cat([x.new_zeros(batch, taps - 1, channels) if state is None else state, x], 1)
-    y = (widen(padded).unfold(1, taps, 1) * widen(weight)).sum(-1)
+    y = (upcast(padded).unfold(1, taps, 1) * upcast(weight)).sum(-1)
     if bias is not None:
         y = y + bias
     return activate(y, activation).to(x.dtype), padded[:, time:].clone()
@@ -29,7 +29,7 @@ def selective_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state
 
     x, dt: [batch, time, channel]; A: [channel, n]; B, C: [batch, time, group, n]; state: [batch, channel, n].
     """
-    x, dt, A, B, C = map(widen, (x, dt, A, B, C))
+    x, dt, A, B, C = map(upcast, (x, dt, A, B, C))
     s = x.new_zeros(x.size(0), *A.shape) if state is None else state
     repeats = x.size(2) // B.size(2)
     ys = []
@@ -45,7 +45,7 @@ def ssd_scan(x: Tensor, log_decay: Tensor, B: Tensor, C: Tensor, state: Tensor |
     x: [batch, time, head, p]; log_decay, at most 0: [batch, time, head]; B, C: [batch, time, group, n];
     state: [batch, head, p, n].
     """
-    x, log_decay, B, C = map(widen, (x, log_decay, B, C))
+    x, log_decay, B, C = map(upcast, (x, log_decay, B, C))
     batch, _, heads, size = x.shape
     B, C = (each.repeat_interleave(heads // each.size(2), 2) for each in (B, C))
     S = x.new_zeros(batch, heads, size, B.size(3)) if state is None else state
@@ -62,7 +62,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor,
     q, k: [batch, time, head, key]; v: [batch, time, head, value]; log_decay, at most 0: [batch, time, head, key or 1];
     beta: [batch, time, head]; state: [batch, head, key, value].
     """
-    q, k, v, log_decay, beta = map(widen, (q, k, v, log_decay, beta))
+    q, k, v, log_decay, beta = map(upcast, (q, k, v, log_decay, beta))
     S = v.new_zeros(k.size(0), k.size(2), k.size(3), v.size(3)) if state is None else state
     outputs = []
     for q_t, k_t, v_t, decay_t, beta_t in _steps(q[..., None], k[..., None], v, log_decay.exp(), beta[..., None]):
@@ -80,13 +80,13 @@ def attention(
     q: [batch, head, time, d]; k, v: [batch, group, key, d]; key_mask, false at padding: [batch, key].
     A token always sees itself, so that the output at padding is finite.
     """
-    k, v = (widen(each).repeat_interleave(q.size(1) // each.size(1), 1) for each in (k, v))
+    k, v = (upcast(each).repeat_interleave(q.size(1) // each.size(1), 1) for each in (k, v))
     places = torch.arange(k.size(2), device=q.device)
     distance = places[-q.size(2) :, None] - places
     seen = (distance >= 0) & (distance < (window or k.size(2)))
     if key_mask is not None:
         seen = (seen & key_mask[:, None, None]) | (distance == 0)
-    scores = (widen(q) @ k.mT * scale).masked_fill(~seen, -torch.inf)
+    scores = (upcast(q) @ k.mT * scale).masked_fill(~seen, -torch.inf)
     return (F.dropout(scores.softmax(-1), dropout) @ v).to(q.dtype)
 
 
@@ -97,11 +97,11 @@ def experts(
 
     x: [token, hidden]; chosen, weights: [token, k]; layer_1, layer_2: [expert, out, in].
     """
-    y = torch.zeros_like(widen(x))
+    y = torch.zeros_like(upcast(x))
     for expert, (first, second) in enumerate(zip(layer_1.unbind(), layer_2.unbind(), strict=True)):
         tokens, slots = torch.where(chosen == expert)
-        output = activate(widen(x[tokens]) @ widen(first).T, activation, gated) @ widen(second).T
-        y = y.index_add(0, tokens, output * widen(weights[tokens, slots, None]))
+        output = activate(upcast(x[tokens]) @ upcast(first).T, activation, gated) @ upcast(second).T
+        y = y.index_add(0, tokens, output * upcast(weights[tokens, slots, None]))
     return y.to(x.dtype)
 
 

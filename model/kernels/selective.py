@@ -7,7 +7,7 @@ from torch import Tensor
 
 from blockport.model.kernels import reference
 from blockport.model.kernels.backend import WithState
-from blockport.model.kernels.functions import needs_grad, widen, without_autocast
+from blockport.model.kernels.functions import needs_grad, upcast, without_autocast
 
 CPU_BLOCK_VALUES = 2**18
 DEVICE_BLOCK_VALUES = 2**24
@@ -17,7 +17,7 @@ def selective_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state
     if needs_grad(x, dt, A, B, C, state):
         # Backward needs every step's state, which the blocked form overwrites.
         return reference.selective_scan(x, dt, A, B, C, state)
-    x, dt, A, B, C = map(widen, (x, dt, A, B, C))
+    x, dt, A, B, C = map(upcast, (x, dt, A, B, C))
     batch, time, channels = x.shape
     groups, n = B.shape[2:]
     if time == 1:

@@ -4,7 +4,7 @@ from torch.nn import functional as F
 from blockport.errors import UsageError
 from blockport.model.config.model import EmbeddingsConfig
 from blockport.model.context import Context
-from blockport.model.kernels.functions import cast, widen
+from blockport.model.kernels.functions import cast, upcast
 
 
 class Embeddings(nn.Module):
@@ -22,7 +22,7 @@ class Embeddings(nn.Module):
             input_ids = input_ids.masked_fill(~context.mask, 0)
         for extreme in input_ids.aminmax():
             check_token(int(extreme), len(words))
-        hidden = widen(F.embedding(input_ids, words))
+        hidden = upcast(F.embedding(input_ids, words))
         if self.position_embeddings_weight is not None:
             self.check_length(int(context.positions.max()) + 1)
             hidden = hidden + F.embedding(context.positions, self.position_embeddings_weight)

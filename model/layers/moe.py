@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from blockport.model.config.mlp import HybridMoEConfig, MoEConfig
 from blockport.model.config.section import known
 from blockport.model.context import Context
-from blockport.model.kernels.functions import widen, without_autocast
+from blockport.model.kernels.functions import upcast, without_autocast
 from blockport.model.layers.normalization import normalize, optional_norm
 from blockport.model.recording import Probe
 
@@ -63,11 +63,11 @@ class MixtureOfExperts(nn.Module):
 
     def _logits(self, x: Tensor) -> Tensor:
         # In half precision, near ties between experts become exact ones.
-        x = normalize(self.router_normalization, widen(x))
+        x = normalize(self.router_normalization, upcast(x))
         if self.router_scale is not None:
             x = x * self.router_scale
         with without_autocast(x):
-            logits = F.linear(x, widen(self.router.weight)) * self.config.router_input_scale
+            logits = F.linear(x, upcast(self.router.weight)) * self.config.router_input_scale
         if self.training and (jitter := self.config.jitter_eps):
             logits = logits * torch.empty_like(logits).uniform_(1 - jitter, 1 + jitter)
         return logits

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from blockport.model.config.normalization import NoNormalizationConfig, NormalizationConfig
-from blockport.model.kernels.functions import cast, widen
+from blockport.model.kernels.functions import cast, upcast
 
 
 class RMSNorm(nn.Module):
@@ -19,12 +19,12 @@ class RMSNorm(nn.Module):
         self.groups = groups
 
     def forward(self, x: Tensor) -> Tensor:
-        y = widen(x) if self.groups == 1 else torch.unflatten(widen(x), -1, (self.groups, -1))
+        y = upcast(x) if self.groups == 1 else torch.unflatten(upcast(x), -1, (self.groups, -1))
         y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + self.epsilon)
         if self.groups > 1:
             y = y.flatten(-2)
         if (weight := self.weight) is not None:
-            y *= widen(weight) + 1 if self.zero_centered else weight
+            y *= upcast(weight) + 1 if self.zero_centered else weight
         return cast(y, x.dtype)
 
 
@@ -37,7 +37,7 @@ class LayerNorm(nn.Module):
         self.zero_centered = zero_centered
 
     def forward(self, x: Tensor) -> Tensor:
-        y = widen(x)
+        y = upcast(x)
         weight, bias = cast(self.weight, y.dtype), cast(self.bias, y.dtype)
         y = F.layer_norm(y, weight.shape, weight + 1 if self.zero_centered else weight, bias, self.epsilon)
         return cast(y, x.dtype)

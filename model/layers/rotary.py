@@ -3,7 +3,7 @@ from torch import Tensor
 
 from blockport.model.config.rotary import RotaryConfig
 from blockport.model.context import Context
-from blockport.model.kernels.functions import cast, widen
+from blockport.model.kernels.functions import cast, upcast
 
 
 class Rotary:
@@ -19,7 +19,7 @@ class Rotary:
         if not half:
             return x
         whole = x.size(-1) == 2 * half
-        y = widen(x if whole else x[..., : 2 * half])
+        y = upcast(x if whole else x[..., : 2 * half])
         cos, sin = self._factors(context, y.dtype)
         y = cast((y * cos).addcmul_(y.roll(half, -1), sin), x.dtype)
         return y if whole else torch.cat([y, x[..., 2 * half :]], -1)

@@ -4,7 +4,7 @@ from torch.nn import functional as F
 
 from blockport.model.config.delta import DeltaRuleConfig
 from blockport.model.context import Context
-from blockport.model.kernels.functions import activate, widen
+from blockport.model.kernels.functions import activate, upcast
 from blockport.model.recording import Probe
 
 
@@ -24,13 +24,13 @@ class DeltaRuleMixer(nn.Module):
         """q and k are [batch, time, head, key]. The other inputs and the result are [batch, time, head x size]."""
         by_head = (*q.shape[:3], -1)
         q, k = _l2_normalize(q) * q.size(-1) ** -0.5, _l2_normalize(k)
-        g = self.log_decay(-widen(self.A_log).exp()[:, None] * F.softplus(widen(a) + self.dt_bias).view(by_head))
-        o, state = context.kernels.delta_rule(q, k, v.view(by_head), g, widen(b).sigmoid(), context.recall(self))
+        g = self.log_decay(-upcast(self.A_log).exp()[:, None] * F.softplus(upcast(a) + self.dt_bias).view(by_head))
+        o, state = context.kernels.delta_rule(q, k, v.view(by_head), g, upcast(b).sigmoid(), context.recall(self))
         context.remember(self, state)
         normed: Tensor = self.norm(self.scan(o))
-        return normed.flatten(2) * activate(widen(gate), self.gate_activation)
+        return normed.flatten(2) * activate(upcast(gate), self.gate_activation)
 
 
 def _l2_normalize(x: Tensor) -> Tensor:
-    x = widen(x)
+    x = upcast(x)
     return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6)

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from blockport.model.config.ssm import DiscreteMamba2Config
 from blockport.model.context import Context
-from blockport.model.kernels.functions import widen
+from blockport.model.kernels.functions import upcast
 from blockport.model.layers.linear import input_projection
 from blockport.model.recording import Probe
 
@@ -27,6 +27,6 @@ class DiscreteMamba2(nn.Module):
         x, B, C = self.convolution(torch.cat(xBC, -1), context).split(self.widths, -1)
         x = x.unflatten(2, (self.config.n_v_heads, -1))
         B, C = (each.unflatten(2, (self.config.n_qk_heads, -1)) for each in (B, C))
-        y, state = context.kernels.ssd_scan(x, self.log_decay(-F.softplus(widen(a))), B, C, context.recall(self))
+        y, state = context.kernels.ssd_scan(x, self.log_decay(-F.softplus(upcast(a))), B, C, context.recall(self))
         context.remember(self, state)
-        return self.out_proj(self.scan(y.addcmul(x, self.D[:, None]).flatten(2)) * F.silu(widen(z)))
+        return self.out_proj(self.scan(y.addcmul(x, self.D[:, None]).flatten(2)) * F.silu(upcast(z)))

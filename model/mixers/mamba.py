@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from blockport.model.config.section import known
 from blockport.model.config.ssm import MambaConfig
 from blockport.model.context import Context
-from blockport.model.kernels.functions import widen
+from blockport.model.kernels.functions import upcast
 from blockport.model.layers.linear import input_projection
 from blockport.model.layers.normalization import normalize, optional_norm
 from blockport.model.recording import Probe
@@ -33,8 +33,8 @@ class Mamba(nn.Module):
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         x, z = self.convolution(self.in_proj["x"](hidden), context), self.in_proj["z"](hidden)
         r, B, C = torch.split(self.x_proj(x), self.widths, -1)
-        dt = self.step_size(F.softplus(widen(self.dt_proj(normalize(self.dt_norm, r)))))
+        dt = self.step_size(F.softplus(upcast(self.dt_proj(normalize(self.dt_norm, r)))))
         B, C = normalize(self.b_norm, B)[:, :, None], normalize(self.c_norm, C)[:, :, None]
-        y, state = context.kernels.selective_scan(x, dt, -widen(self.A_log).exp(), B, C, context.recall(self))
+        y, state = context.kernels.selective_scan(x, dt, -upcast(self.A_log).exp(), B, C, context.recall(self))
         context.remember(self, state)
-        return self.out_proj(self.scan(y.addcmul(x, self.D)) * F.silu(widen(z)))
+        return self.out_proj(self.scan(y.addcmul(x, self.D)) * F.silu(upcast(z)))

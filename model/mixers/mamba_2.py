@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from blockport.model.config.section import known
 from blockport.model.config.ssm import Mamba2Config
 from blockport.model.context import Context
-from blockport.model.kernels.functions import widen
+from blockport.model.kernels.functions import upcast
 from blockport.model.layers.linear import input_projection
 from blockport.model.recording import Probe
 
@@ -34,14 +34,14 @@ class Mamba2(nn.Module):
             x = self._repeat(self.convolution(x, context)).flatten(2)
         B, C = self._repeat(B), C.unflatten(2, (-1, self.config.state_size))
 
-        dt = widen(self.dt_proj(self.dt_in_proj(hidden)))
+        dt = upcast(self.dt_proj(self.dt_in_proj(hidden)))
         if self.dt_proj.bias is not None:
             # Fast-LLM adds the bias in the layer and again in the scan, and its checkpoints were trained that way.
             dt = dt + self.dt_proj.bias
         dt = self.step_size(F.softplus(dt))
-        y, state = context.kernels.selective_scan(x, dt, -widen(self.A_log).exp(), B, C, context.recall(self))
+        y, state = context.kernels.selective_scan(x, dt, -upcast(self.A_log).exp(), B, C, context.recall(self))
         context.remember(self, state)
-        return self.out_proj(self.scan(y.addcmul(x, self.D)) * F.silu(widen(z)))
+        return self.out_proj(self.scan(y.addcmul(x, self.D)) * F.silu(upcast(z)))
 
     def _repeat(self, x: Tensor) -> Tensor:
         """Repeat the groups of x, from [batch, time, d_xb] to [batch, time, d_inner / state_size, state_size]."""

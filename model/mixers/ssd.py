@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from blockport.model.config.ssm import SSDConfig
 from blockport.model.context import Context
-from blockport.model.kernels.functions import widen
+from blockport.model.kernels.functions import upcast
 from blockport.model.layers.linear import input_projection
 from blockport.model.layers.normalization import normalize
 from blockport.model.recording import Probe
@@ -34,11 +34,11 @@ class SSD(nn.Module):
         x = x.unflatten(2, (-1, config.head_size))
         B, C = (each.unflatten(2, (config.head_groups, -1)) for each in (B, C))
 
-        dt = self.step_size(F.softplus(widen(dt) + self.dt_bias).clamp(config.min_step_size, config.max_step_size))
+        dt = self.step_size(F.softplus(upcast(dt) + self.dt_bias).clamp(config.min_step_size, config.max_step_size))
         y, state = context.kernels.ssd_scan(
-            x * dt[..., None], -widen(self.A_log).exp() * dt, B, C, context.recall(self)
+            x * dt[..., None], -upcast(self.A_log).exp() * dt, B, C, context.recall(self)
         )
         context.remember(self, state)
-        y, gate = self.scan(y.addcmul(x, self.D[:, None]).flatten(2)), F.silu(widen(z))
+        y, gate = self.scan(y.addcmul(x, self.D[:, None]).flatten(2)), F.silu(upcast(z))
         y = normalize(self.norm, y) * gate if config.norm_before_gate else normalize(self.norm, y * gate)
         return self.out_proj(y)
