@@ -1,3 +1,5 @@
+"""These settings and fixtures apply to every test."""
+
 import gc
 import os
 import subprocess

@@ -1,3 +1,5 @@
+"""The model tests build their small models with the `make_model` fixture."""
+
 import pytest
 import torch
 

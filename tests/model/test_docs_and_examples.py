@@ -1,3 +1,5 @@
+"""The published config schema, the example configs and the manual's model code all work as written."""
+
 import json
 import re
 import runpy

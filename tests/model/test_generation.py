@@ -1,3 +1,5 @@
+"""Generation decodes, samples and stops correctly, and refuses bad requests before the first token."""
+
 import pytest
 import torch
 from torch.testing import assert_close

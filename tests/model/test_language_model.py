@@ -1,3 +1,5 @@
+"""The whole model combines its embeddings, shared blocks and heads as its config says."""
+
 from dataclasses import replace
 
 import pytest

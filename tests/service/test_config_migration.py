@@ -1,3 +1,5 @@
+"""`POST /v1/configs/migrate` gives the same result as the Python function, for every shape of request."""
+
 import json
 from urllib.parse import urlencode
 

@@ -1,3 +1,5 @@
+"""The server answers its probes, describes its API, and refuses unsafe settings and foreign requests."""
+
 import re
 import subprocess
 import sys

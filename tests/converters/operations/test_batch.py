@@ -1,4 +1,4 @@
-"""Whole archives."""
+"""`batch` finds every checkpoint under a folder, converts each, and resumes when it is run again."""
 
 import json
 import os

@@ -1,3 +1,5 @@
+"""A model config resolves its defaults, and a mistake in it is named by its path."""
+
 import math
 
 import numpy as np

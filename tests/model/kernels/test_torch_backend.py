@@ -1,3 +1,5 @@
+"""The torch back end gives the same values and gradients as the reference kernels."""
+
 import subprocess
 import sys
 

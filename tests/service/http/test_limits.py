@@ -1,3 +1,5 @@
+"""A request past one of the server's limits is refused, and is told which limit it passed."""
+
 import contextlib
 import io
 import json

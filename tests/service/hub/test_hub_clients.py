@@ -1,3 +1,5 @@
+"""Unmodified Hugging Face clients can use the server as their Hub, and malformed requests are refused."""
+
 import base64
 import hashlib
 import json

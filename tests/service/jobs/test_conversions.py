@@ -1,3 +1,5 @@
+"""`POST /v1/conversions` gives the same files as a local conversion, and refuses bad requests before queuing."""
+
 import io
 import json
 import shutil

@@ -1,3 +1,5 @@
+"""A data directory is built by its migrations, and one that cannot be used is refused unharmed."""
+
 import fcntl
 import importlib
 import pkgutil

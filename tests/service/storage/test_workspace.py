@@ -1,3 +1,5 @@
+"""The service's refusals name models, files and request fields, and never paths on the server."""
+
 import pytest
 
 from blockport.errors import CheckpointError

@@ -1,3 +1,5 @@
+"""The zoo lists models and revisions, and serves their files whole, by range and as archives."""
+
 import hashlib
 import io
 import tarfile

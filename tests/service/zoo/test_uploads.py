@@ -1,3 +1,5 @@
+"""An upload gives the same revision however it is packed, and a bad one leaves nothing behind."""
+
 import gzip
 import hashlib
 import io

@@ -1,3 +1,5 @@
+"""The Hugging Face tests share the tiny models that transformers saves here."""
+
 import functools
 from types import SimpleNamespace
 
