@@ -13,10 +13,10 @@ from blockport.service.http.problems import declared
 from blockport.service.infra.errors import UnauthorizedError
 from blockport.service.jobs.engine.engine import Engine
 from blockport.service.jobs.engine.rows import Submission
-from blockport.service.jobs.kinds.batch_plan import plan_batch
-from blockport.service.jobs.kinds.conversion import plan_conversion
-from blockport.service.jobs.kinds.exchange import plan_export, plan_import
-from blockport.service.jobs.kinds.parity import plan_parity_check
+from blockport.service.jobs.kinds.batch.plan import plan_batch
+from blockport.service.jobs.kinds.conversion.job import plan_conversion
+from blockport.service.jobs.kinds.hub.job import plan_export, plan_import
+from blockport.service.jobs.kinds.parity.job import plan_parity_check
 from blockport.service.jobs.kinds.registry import Reach
 from blockport.service.jobs.kinds.requests import (
     BatchRequest,

@@ -6,12 +6,12 @@ from typing import Self
 
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.run import Handler
-from blockport.service.jobs.kinds.batch import run_batch_job
-from blockport.service.jobs.kinds.conversion import run_conversion_job
-from blockport.service.jobs.kinds.exchange import run_export_job, run_import_job
-from blockport.service.jobs.kinds.exchange_work import Hub
+from blockport.service.jobs.kinds.batch.job import run_batch_job
+from blockport.service.jobs.kinds.conversion.job import run_conversion_job
 from blockport.service.jobs.kinds.folders import Roots
-from blockport.service.jobs.kinds.parity import run_parity_job
+from blockport.service.jobs.kinds.hub.job import run_export_job, run_import_job
+from blockport.service.jobs.kinds.hub.work import Hub
+from blockport.service.jobs.kinds.parity.job import run_parity_job
 from blockport.service.jobs.schemas import Kind
 
 

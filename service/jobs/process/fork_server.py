@@ -23,7 +23,7 @@ from multiprocessing.connection import Connection
 _NUMBER = struct.Struct("q")
 _FORK = 0
 _PRELOADED = (
-    "blockport.service.jobs.kinds.conversion_work",
+    "blockport.service.jobs.kinds.conversion.work",
     "blockport.service.jobs.process.child",
     "blockport.service.storage.bucket.blobs",
     "blockport.service.storage.disk.blobs",
@@ -31,7 +31,7 @@ _PRELOADED = (
     "blockport.converters.formats.huggingface.writer",
     "blockport.converters.tensors.evaluate",
 )
-WITH_TORCH = ("blockport.converters.parity.checks", "blockport.service.jobs.kinds.parity_work")
+WITH_TORCH = ("blockport.converters.parity.checks", "blockport.service.jobs.kinds.parity.work")
 
 
 class Nursery:

@@ -6,7 +6,7 @@ from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Inspection
 from blockport.errors import BlockportError, UsageError
 from blockport.service.access.guard import Access, TheCaller
-from blockport.service.jobs.kinds.conversion import plan_conversion
+from blockport.service.jobs.kinds.conversion.job import plan_conversion
 from blockport.service.jobs.kinds.requests import ConversionRequest
 from blockport.service.jobs.routes import TheEngine
 from blockport.service.web.pages.model import PREFIX, TheView

@@ -14,7 +14,7 @@ from sqlalchemy import select, update
 
 import blockport
 from blockport.service.infra.presence import Presence, ProcessRow, is_served
-from blockport.service.jobs.kinds import parity
+from blockport.service.jobs.kinds.parity import job as parity
 from blockport.service.storage.disk.embedded import open_data_dir
 from blockport.service.zoo.catalogue import describe_revision
 from blockport.service.zoo.tables import RevisionRow

@@ -10,8 +10,8 @@ from blockport.errors import UsageError, require_torch
 from blockport.service.access.caller import Caller
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.run import Publish, Run
-from blockport.service.jobs.kinds.conversion import digest, readable
-from blockport.service.jobs.kinds.parity_work import compare
+from blockport.service.jobs.kinds.conversion.job import digest, readable
+from blockport.service.jobs.kinds.parity.work import compare
 from blockport.service.jobs.kinds.requests import ParityRequest
 from blockport.service.jobs.schemas import ParityResult
 from blockport.service.zoo.catalogue import Zoo, find_revision

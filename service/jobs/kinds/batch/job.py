@@ -11,7 +11,7 @@ from blockport.errors import UnavailableError, UsageError
 from blockport.service.jobs.engine import rows
 from blockport.service.jobs.engine.run import Publish, Run
 from blockport.service.jobs.engine.tables import JobRow
-from blockport.service.jobs.kinds.batch_plan import Planned, plan_children
+from blockport.service.jobs.kinds.batch.plan import Planned, plan_children
 from blockport.service.jobs.kinds.folders import Roots
 from blockport.service.jobs.kinds.requests import BatchRequest
 from blockport.service.jobs.schemas import BatchEntry, BatchResult, ConversionResult, Job

@@ -15,7 +15,7 @@ from blockport.service.access.caller import Caller
 from blockport.service.infra.errors import ForbiddenError, NotFoundError
 from blockport.service.infra.names import check_name
 from blockport.service.jobs.engine.rows import EVERY_OWNER, Submission
-from blockport.service.jobs.kinds.conversion import digest, recipe_of, reuse, settle
+from blockport.service.jobs.kinds.conversion.job import digest, recipe_of, reuse, settle
 from blockport.service.jobs.kinds.folders import Roots
 from blockport.service.jobs.kinds.requests import BatchRequest, ConversionRequest
 from blockport.service.jobs.schemas import BatchEntry

@@ -16,10 +16,10 @@ from blockport.errors import MissingDependencyError, require_torch
 from blockport.service.access.caller import Caller
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.run import Publish, Run
-from blockport.service.jobs.kinds.conversion_work import IntoStore, convert
+from blockport.service.jobs.kinds.conversion.shards import finished_shards, keep_shard
+from blockport.service.jobs.kinds.conversion.work import IntoStore, convert
 from blockport.service.jobs.kinds.folders import Roots
 from blockport.service.jobs.kinds.requests import ConversionFields, ConversionRequest
-from blockport.service.jobs.kinds.shards import finished_shards, keep_shard
 from blockport.service.jobs.schemas import ConversionResult
 from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest
 from blockport.service.zoo.names import CARD, ModelName, parse_reference

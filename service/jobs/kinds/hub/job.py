@@ -10,8 +10,8 @@ from blockport.service.access.caller import Caller
 from blockport.service.infra.limits import Limits
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.run import Publish, Run
-from blockport.service.jobs.kinds.conversion import digest, readable
-from blockport.service.jobs.kinds.exchange_work import Hub, fetch, send
+from blockport.service.jobs.kinds.conversion.job import digest, readable
+from blockport.service.jobs.kinds.hub.work import Hub, fetch, send
 from blockport.service.jobs.kinds.requests import ExportRequest, ImportRequest
 from blockport.service.jobs.schemas import ExportResult, ImportResult
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_newest

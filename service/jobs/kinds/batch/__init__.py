@@ -1,0 +1,1 @@
+"""A batch job starts a conversion job for each of many checkpoints."""

@@ -1,0 +1,1 @@
+"""A parity job checks revisions that already exist."""
