@@ -15,8 +15,7 @@ from blockport.converters.operations.batch.task import Task, left_behind, own_fi
 from blockport.errors import BlockportError
 from blockport.service.client.connection import Client, RemoteError, TransferError
 from blockport.service.client.transfer import pull, push
-from blockport.service.jobs.kinds.requests import ConversionRequest
-from blockport.service.jobs.schemas import ConversionResult
+from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest, ConversionResult
 from blockport.service.zoo.names import ModelName, name_from_path
 
 # Where each stage begins in a task's progress, and its share.

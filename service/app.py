@@ -11,7 +11,6 @@ from blockport.service.http.bodies import BodyGuard
 from blockport.service.hub import read_routes, write_routes
 from blockport.service.jobs import routes as job_routes
 from blockport.service.jobs.engine.engine import Engine
-from blockport.service.jobs.kinds.registry import Reach
 from blockport.service.web.site import add_pages
 from blockport.service.zoo import routes as zoo_routes
 from blockport.service.zoo.catalogue import Zoo
@@ -35,7 +34,7 @@ def create_probes(zoo: Zoo) -> FastAPI:
     return app
 
 
-def create_app(zoo: Zoo, engine: Engine, gate: Gate, reach: Reach, public_url: str | None = None) -> FastAPI:
+def create_app(zoo: Zoo, engine: Engine, gate: Gate, public_url: str | None = None) -> FastAPI:
     app = FastAPI(
         title="blockport",
         version=blockport.__version__,
@@ -49,7 +48,6 @@ def create_app(zoo: Zoo, engine: Engine, gate: Gate, reach: Reach, public_url: s
     app.state.zoo = zoo
     app.state.engine = engine
     app.state.gate = gate
-    app.state.reach = reach
     app.state.public_url = public_url
     app.add_middleware(BodyGuard, zoo.limits, guard)
     problems.install_handlers(app)

@@ -18,19 +18,20 @@ from blockport.service.access.guard import TheCaller
 from blockport.service.http.traffic import REGISTRY
 from blockport.service.infra.database import Database, now
 from blockport.service.infra.presence import ProcessRow, alive
+from blockport.service.jobs.engine.schemas import UNFINISHED, Queue
 from blockport.service.jobs.engine.tables import JobRow
 from blockport.service.jobs.engine.tallies import SECONDS_BOUNDS, TallyRow
-from blockport.service.jobs.schemas import UNFINISHED, Queue
+from blockport.service.jobs.kinds.registry import KINDS
 from blockport.service.storage.tables import BlobRow
 from blockport.service.zoo.dependencies import TheZoo
 
 router = APIRouter(tags=["health"])
 
 _WITHHELD = b"# The other figures span all owners. To read them, use a token made with --all-owners.\n"
-_COUNTERS = {
+_COUNTERS: dict[str, tuple[str, Sequence[str]]] = {
     "jobs_ended": ("Jobs that have ended.", ["kind", "status"]),
     "job_setbacks": ("Runs that met a passing fault, or whose process died.", ["cause"]),
-    "converted_bytes": ("Bytes that conversions have published.", ["target"]),
+    **{name: counter for kind in KINDS.values() for name, counter in kind.counters.items()},
     "parity_checks": ("The checks in the reports of jobs.", ["check", "status"]),
 }
 

@@ -20,11 +20,11 @@ from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.engine import Engine, start_engine
 from blockport.service.jobs.engine.run import Workshop
 from blockport.service.jobs.engine.runner import BackOff, Runner
+from blockport.service.jobs.engine.schemas import Queue
 from blockport.service.jobs.engine.store import JobStore
-from blockport.service.jobs.kinds.registry import Reach, handlers
+from blockport.service.jobs.kinds.registry import KINDS
 from blockport.service.jobs.process.devices import has_cuda, memory_size
-from blockport.service.jobs.process.fork_server import WITH_TORCH, Nursery
-from blockport.service.jobs.schemas import Queue
+from blockport.service.jobs.process.fork_server import Nursery
 from blockport.service.storage.disk.embedded import DATABASE_FILE
 from blockport.service.storage.opening import open_database, open_storage
 from blockport.service.zoo.catalogue import Zoo
@@ -67,7 +67,7 @@ def run_server(settings: Settings, announce: Callable[[str], None], *, with_work
         _running(settings, signals, ["cpu", "gpu"] if with_worker else [], api=True) as (zoo, engine),
     ):
         gate, public_url = Gate(zoo.data.database, loopback=loopback), settings.public_url
-        app = create_app(zoo, engine, gate, Reach.of(settings), str(public_url) if public_url else None)
+        app = create_app(zoo, engine, gate, str(public_url) if public_url else None)
         HttpServer(app, signals.stop, lambda: announce(url_of(listener)), engine.begin_draining).run([listener])
 
 
@@ -96,13 +96,19 @@ def _running(
     logs.configure(settings.log_format, settings.log_level)
     for warning in settings.misspellings():
         logging.getLogger(__name__).warning("%s", warning)
-    with closing(Nursery()) as nursery, closing(Nursery(*WITH_TORCH)) as torch_nursery, open_storage(settings) as data:
+    modules = [module for kind in KINDS.values() for module in kind.preload]
+    with_torch = [module for kind in KINDS.values() for module in kind.preload_with_torch]
+    with (
+        closing(Nursery(*modules)) as nursery,
+        closing(Nursery(*modules, *with_torch, lazy=True)) as torch_nursery,
+        open_storage(settings) as data,
+    ):
         logs.configure(settings.log_format, settings.log_level, data.presence.id)
         zoo, slots = Zoo(data, settings), _slots(settings, queues, nursery, insist=not api)
         memory = settings.max_job_memory or int(_MEMORY_SHARE * memory_size())
-        store = JobStore(data.database, settings)
-        workshop = Workshop(zoo, store, nursery, torch_nursery, settings.max_job_seconds, memory)
-        runner = Runner(workshop, handlers(Reach.of(settings)), BackOff(settings.job_retries, settings.retry_seconds))
+        store = JobStore(data.database, KINDS, settings)
+        workshop = Workshop(zoo, settings, store, nursery, torch_nursery, memory)
+        runner = Runner(workshop, BackOff(settings.job_retries, settings.retry_seconds))
         with (
             data.presence.announced([*slots, *["api"] * api]),
             start_engine(runner, slots, settings.drain_seconds, signals.hurry) as engine,

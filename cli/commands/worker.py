@@ -20,7 +20,7 @@ def worker(
 ) -> None:
     """Run a fleet's jobs. BLOCKPORT_DATABASE_URL and BLOCKPORT_BUCKET name the fleet."""
     from blockport.service.infra.settings import Settings
-    from blockport.service.jobs.schemas import Queue as JobQueue
+    from blockport.service.jobs.engine.schemas import Queue as JobQueue
     from blockport.service.server import run_worker
 
     queues = [each for each in get_args(JobQueue) if each in (queue or [Queue.cpu])]

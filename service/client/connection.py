@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -12,10 +12,13 @@ from pydantic import BaseModel, ValidationError
 from blockport.converters.core.options import Progress
 from blockport.errors import BlockportError, UsageError
 from blockport.service.http.problems import Problem
-from blockport.service.jobs.kinds.requests import ConversionRequest
-from blockport.service.jobs.schemas import UNFINISHED, Job
+from blockport.service.jobs.engine.schemas import UNFINISHED
+from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
 from blockport.service.zoo.names import ModelName, parse_reference
 from blockport.service.zoo.schemas import CommitRequest, Content, Revision, UploadPlan, UploadRequest
+
+if TYPE_CHECKING:
+    from blockport.service.jobs.schemas import Job
 
 T = TypeVar("T")
 R = TypeVar("R", bound=BaseModel)
@@ -73,14 +76,14 @@ class Client:
     def commit(self, model: ModelName, request: CommitRequest) -> Revision:
         return self._call(Revision, "POST", f"/v1/models/{model}/commits", request)
 
-    def convert(self, request: ConversionRequest) -> Job:
+    def convert(self, request: ConversionRequest) -> "Job":
         """Safe to repeat: equal requests share their job, or its result."""
-        return self._call(Job, "POST", "/v1/conversions", request)
+        return self._call(_job_schema(), "POST", "/v1/conversions", request)
 
-    def job(self, job_id: str) -> Job:
-        return self._call(Job, "GET", f"/v1/jobs/{quote(job_id, safe='')}")
+    def job(self, job_id: str) -> "Job":
+        return self._call(_job_schema(), "GET", f"/v1/jobs/{quote(job_id, safe='')}")
 
-    def wait(self, job: Job, progress: Progress | None = None) -> Job:
+    def wait(self, job: "Job", progress: Progress | None = None) -> "Job":
         """The job once it has ended, whether or not it succeeded."""
         while job.status in UNFINISHED:
             time.sleep(_POLL_SECONDS)
@@ -154,6 +157,13 @@ class Client:
                 f"{self.url} answered with status {status}, and not as blockport does. Check the address."
             )
         return RemoteError(problem)
+
+
+def _job_schema() -> type["Job"]:
+    # This loads every kind of job and the database's library, for which `push` and `pull` should not wait.
+    from blockport.service.jobs.schemas import Job
+
+    return Job
 
 
 def _timeout(method: str, url: str) -> httpx.Timeout:

@@ -1,7 +1,7 @@
-"""The routes that start, follow and stop jobs."""
+"""These routes start, follow and stop jobs."""
 
-from collections.abc import AsyncIterable, Callable
-from typing import Annotated
+from collections.abc import AsyncIterable
+from typing import Annotated, Any
 
 import anyio
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
@@ -12,27 +12,16 @@ from blockport.service.http.paging import Page, Paging
 from blockport.service.http.problems import declared
 from blockport.service.infra.errors import UnauthorizedError
 from blockport.service.jobs.engine.engine import Engine
-from blockport.service.jobs.engine.rows import Submission
-from blockport.service.jobs.kinds.batch.plan import plan_batch
-from blockport.service.jobs.kinds.conversion.job import plan_conversion
-from blockport.service.jobs.kinds.hub.job import plan_export, plan_import
-from blockport.service.jobs.kinds.parity.job import plan_parity_check
-from blockport.service.jobs.kinds.registry import Reach
-from blockport.service.jobs.kinds.requests import (
-    BatchRequest,
-    ConversionRequest,
-    ExportRequest,
-    ImportRequest,
-    ParityRequest,
-)
-from blockport.service.jobs.schemas import UNFINISHED, Job, Status
-from blockport.service.zoo.dependencies import TheZoo
+from blockport.service.jobs.engine.kind import JobKind
+from blockport.service.jobs.engine.schemas import UNFINISHED, Status
+from blockport.service.jobs.kinds.registry import KINDS
+from blockport.service.jobs.schemas import Job
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
 _EVENT_POLL_SECONDS = 0.2
 _MISSING = declared({404: "No such job."})
-_REFUSED = declared({404: "No such source.", 422: "The request cannot work.", 429: "The queue is full."})
+_REFUSALS = {404: "No such source.", 422: "The request cannot work.", 429: "The queue is full."}
 
 
 async def _engine(request: Request) -> Engine:
@@ -44,76 +33,30 @@ TheEngine = Annotated[Engine, Depends(_engine)]
 
 
 def _job(engine: TheEngine, caller: TheCaller, job_id: Annotated[str, Path(alias="id")]) -> Job:
-    return engine.store.get(caller, job_id)
+    return Job.model_validate(engine.store.get(caller, job_id))
 
 
 TheJob = Annotated[Job, Depends(_job)]
 
 
-async def _reach(request: Request) -> Reach:
-    reach: Reach = request.app.state.reach
-    return reach
-
-
-TheReach = Annotated[Reach, Depends(_reach)]
-
-
-async def _submitter(engine: TheEngine, caller: TheCaller, response: Response) -> Callable[[Submission], Job]:
-    def submit(submission: Submission) -> Job:
-        job = engine.submit(caller, submission)
+def _add_start_route(kind: JobKind[Any]) -> None:
+    def start(engine: TheEngine, caller: TheCaller, response: Response, request: Any) -> Job:
+        job = Job.model_validate(engine.submit(caller, kind, request))
         response.headers["Location"] = f"/v1/jobs/{job.id}"
         return job
 
-    return submit
+    start.__annotations__["request"] = kind.request  # FastAPI takes the body's schema from this annotation.
+    router.post(
+        kind.route,
+        name=f"start_{kind.name.replace('-', '_')}",
+        description=kind.description,
+        status_code=202,
+        responses=declared({**_REFUSALS, **kind.refusals}),
+    )(start)
 
 
-Submit = Annotated[Callable[[Submission], Job], Depends(_submitter)]
-
-
-@router.post(
-    "/conversions",
-    status_code=202,
-    responses=declared(
-        {
-            404: "No such source.",
-            422: "An option is invalid, or the target cannot express the model.",
-            429: "The queue is full.",
-        }
-    ),
-)
-def start_conversion(zoo: TheZoo, caller: TheCaller, submit: Submit, request: ConversionRequest) -> Job:
-    """Queue a conversion of the revision that `source` names now. Its output becomes a revision of `destination`.
-
-    If the same conversion is under way, that job is returned. If it has been made, the job has already succeeded.
-    """
-    return submit(plan_conversion(zoo, caller, request))
-
-
-@router.post("/batches", status_code=202, responses=_REFUSED)
-def start_batch(zoo: TheZoo, reach: TheReach, caller: TheCaller, submit: Submit, request: BatchRequest) -> Job:
-    """Convert many models of the zoo, or every checkpoint in a folder of the server, each in a child job.
-
-    One that fails does not stop the rest. A repeat skips what is finished and unchanged.
-    """
-    return submit(plan_batch(zoo, reach.roots, caller, request))
-
-
-@router.post("/parity-checks", status_code=202, responses=_REFUSED)
-def start_parity_check(zoo: TheZoo, caller: TheCaller, submit: Submit, request: ParityRequest) -> Job:
-    """Compare a revision with another, with recorded logits or with transformers. The report is stored beside it."""
-    return submit(plan_parity_check(zoo, caller, request))
-
-
-@router.post("/imports", status_code=202, responses=_REFUSED)
-def start_import(reach: TheReach, caller: TheCaller, submit: Submit, request: ImportRequest) -> Job:
-    """Fetch a model from the server's Hub, as a revision of `destination`."""
-    return submit(plan_import(reach.hub, caller, request))
-
-
-@router.post("/exports", status_code=202, responses=_REFUSED)
-def start_export(zoo: TheZoo, reach: TheReach, caller: TheCaller, submit: Submit, request: ExportRequest) -> Job:
-    """Commit a revision's files, as they are, to a model on the server's Hub."""
-    return submit(plan_export(zoo, reach.hub, caller, request))
+for _kind in KINDS.values():
+    _add_start_route(_kind)
 
 
 @router.get("/jobs")
@@ -124,8 +67,9 @@ def list_jobs(
     status: Status | None = None,
     parent: Annotated[str | None, Query(description="Only the children of this batch.")] = None,
 ) -> Page[Job]:
-    """Those whose models the token can read, newest first."""
-    return engine.store.page(caller, page, status, parent)
+    """List the jobs whose models the token can read, newest first."""
+    found = engine.store.page(caller, page, status, parent)
+    return Page(items=list(map(Job.model_validate, found.items)), next_cursor=found.next_cursor)
 
 
 @router.get("/jobs/{id}", responses=_MISSING)
@@ -135,7 +79,7 @@ async def get_job(job: TheJob) -> Job:
 
 @router.get("/jobs/{id}/events", response_class=EventSourceResponse, responses=_MISSING)
 async def follow_job(engine: TheEngine, gate: TheGate, caller: TheCaller, job: TheJob) -> AsyncIterable[Job]:
-    """Server-sent events, each holding the whole job: as it is now, and again when it changes, until it has ended."""
+    """Send the whole job as a server-sent event: now, and again whenever it changes, until it has ended."""
     yield job
     while job.status in UNFINISHED:
         await anyio.sleep(_EVENT_POLL_SECONDS)
@@ -143,7 +87,7 @@ async def follow_job(engine: TheEngine, gate: TheGate, caller: TheCaller, job: T
             caller = await anyio.to_thread.run_sync(gate.readmit, caller.token_id)
         except UnauthorizedError:
             return
-        previous, job = job, await anyio.to_thread.run_sync(engine.store.get, caller, job.id)
+        previous, job = job, await anyio.to_thread.run_sync(_job, engine, caller, job.id)
         if job != previous:
             yield job
 
@@ -151,7 +95,7 @@ async def follow_job(engine: TheEngine, gate: TheGate, caller: TheCaller, job: T
 @router.post("/jobs/{id}/cancel", responses=_MISSING | declared({409: "It has already succeeded or failed."}))
 def cancel_job(engine: TheEngine, caller: TheCaller, job: TheJob) -> Job:
     """Stop the job and its children, and remove what they have not yet published."""
-    return engine.cancel(caller, job.id)
+    return Job.model_validate(engine.cancel(caller, job.id))
 
 
 @router.post(
@@ -159,4 +103,4 @@ def cancel_job(engine: TheEngine, caller: TheCaller, job: TheJob) -> Job:
 )
 def retry_job(engine: TheEngine, caller: TheCaller, job: TheJob) -> Job:
     """Queue a failed or cancelled job again, under the same id."""
-    return engine.retry(caller, job.id)
+    return Job.model_validate(engine.retry(caller, job.id))

@@ -13,9 +13,9 @@ from blockport.service.infra.database import Database
 from blockport.service.infra.errors import LostBlobError, WorkerLostError
 from blockport.service.jobs.engine import rows
 from blockport.service.jobs.engine.rows import Ticket
+from blockport.service.jobs.engine.schemas import JobState, Progress, Result
 from blockport.service.jobs.engine.tables import JobRow
-from blockport.service.jobs.engine.tallies import tally
-from blockport.service.jobs.schemas import Job, Progress, Result
+from blockport.service.jobs.engine.tallies import tally, tally_checks
 from blockport.service.zoo.tables import ShardRow
 
 MAX_CRASHES = 3
@@ -30,7 +30,7 @@ class Claim:
     """One run's right to write to a job. Every method raises ClaimLostError once that has ended."""
 
     database: Database
-    job: Job
+    job: JobState
     run: str
     request_id: str | None
 
@@ -58,6 +58,7 @@ class Claim:
             row.result = result.model_dump(mode="json")
             row.error = None if problem is None else problem.model_dump(mode="json")
             row.progress = row.progress and row.progress | {"done": row.progress["total"]}
+            tally_checks(session, result)
             rows.finish(session, row, "succeeded" if problem is None else "failed")
         return problem
 
@@ -109,5 +110,7 @@ def record_crash(session: Session, row: JobRow, reason: str) -> Ticket | None:
 
 
 def _record_failure(session: Session, row: JobRow, error: Exception) -> None:
-    row.error = Problem.of(error).model_dump(mode="json")
+    problem = Problem.of(error)
+    row.error = problem.model_dump(mode="json")
+    tally_checks(session, problem)
     rows.finish(session, row, "failed")

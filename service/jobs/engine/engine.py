@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from blockport.service.access.caller import Caller
 from blockport.service.infra.logs import labelled
 from blockport.service.infra.periodic import repeating
+from blockport.service.jobs.engine.kind import JobKind, R
 from blockport.service.jobs.engine.queue import JobQueue, open_queue
-from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.runner import Runner
+from blockport.service.jobs.engine.schemas import JobState, Queue
 from blockport.service.jobs.engine.store import JobStore
-from blockport.service.jobs.schemas import Job, Queue
 from blockport.service.storage.base import Storage
 from blockport.service.zoo.maintenance.retention import free_unused
 
@@ -36,13 +36,15 @@ class Engine:
     def _data(self) -> Storage:
         return self._runner.workshop.zoo.data
 
-    def submit(self, caller: Caller, submission: Submission) -> Job:
-        return self._enqueue(self.store.create(caller, submission))
+    def submit(self, caller: Caller, kind: JobKind[R], request: R) -> JobState:
+        workshop = self._runner.workshop
+        submission = kind.plan(workshop.zoo, workshop.settings, caller, request)
+        return self._enqueue(self.store.create(caller, kind, submission))
 
-    def retry(self, caller: Caller, job_id: str) -> Job:
+    def retry(self, caller: Caller, job_id: str) -> JobState:
         return self._enqueue(self.store.retry(caller, job_id))
 
-    def cancel(self, caller: Caller, job_id: str) -> Job:
+    def cancel(self, caller: Caller, job_id: str) -> JobState:
         """Its process and files are gone on return if it ran here, and within a second if it ran elsewhere."""
         # The queue need not be told: a run watches the job's row, and one that has yet to start finds nothing to do.
         before = self.store.running()
@@ -52,7 +54,7 @@ class Engine:
         free_unused(self._data)
         return job
 
-    def _enqueue(self, job: Job) -> Job:
+    def _enqueue(self, job: JobState) -> JobState:
         with labelled(job_id=job.id):
             _logger.info("The %s is %s", job.kind, job.status)
             try:

@@ -17,7 +17,7 @@ from dbos import DBOS, DBOSPortableJSONSerializer, SetEnqueueOptions, SetWorkflo
 from blockport.service.infra.database import Database
 from blockport.service.infra.presence import Presence
 from blockport.service.jobs.engine.rows import Ticket
-from blockport.service.jobs.schemas import Queue
+from blockport.service.jobs.engine.schemas import Queue
 
 # DBOS runs only the workflows of its own version, which by default is a hash of the code. This value and the names of
 # the workflow and its step are stored, so they stay the same from release to release.

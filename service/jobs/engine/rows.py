@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pydantic import BaseModel
 from sqlalchemy import Select, delete, select
@@ -11,9 +12,10 @@ from sqlalchemy.orm import Session
 from blockport.service.infra.database import now
 from blockport.service.infra.logs import current
 from blockport.service.infra.presence import is_served
+from blockport.service.jobs.engine.kind import JobKind
+from blockport.service.jobs.engine.schemas import PARENT_QUEUE, UNFINISHED, JobState, Status
 from blockport.service.jobs.engine.tables import JobOwnerRow, JobRow
 from blockport.service.jobs.engine.tallies import tally_ending
-from blockport.service.jobs.schemas import UNFINISHED, Job, Kind, Queue, Status
 from blockport.service.zoo.curation import pin, unpin
 from blockport.service.zoo.names import parse_reference
 from blockport.service.zoo.tables import ShardRow
@@ -29,7 +31,6 @@ _NO_WORKER = "A worker: none is alive. `blockport worker` starts one."
 class Submission:
     """A checked request. What it reads and writes decides who may start, see, cancel and retry its job."""
 
-    kind: Kind
     request: BaseModel
     inputs: Sequence[str]
     """Revisions, as `owner/name@id`. They cannot be deleted until the job has ended."""
@@ -59,16 +60,15 @@ class Ticket:
         return cls(row.id, row.attempt, row.turn, row.queue, row.parent_serial is not None)
 
 
-def new_row(submission: Submission) -> JobRow:
+def new_row(kind: JobKind[Any], submission: Submission) -> JobRow:
     rights = {parse_reference(each)[0].owner.lower(): "read" for each in submission.inputs}
     rights |= {owner.lower(): "write" for owner in submission.writes}
     rights |= {owner.lower(): "admin" for owner in submission.administers}
     request = submission.request.model_dump(mode="json")
-    queue: Queue = "batches" if submission.kind == "batch" else "gpu" if _needs_gpu(request) else "cpu"
     return JobRow(
         id=secrets.token_hex(16),
-        kind=submission.kind,
-        queue=queue,
+        kind=kind.name,
+        queue="gpu" if kind.queue == "cpu" and _needs_gpu(request) else kind.queue,
         key=submission.key,
         inputs=list(submission.inputs),
         owners=[JobOwnerRow(owner_key=owner, rights=right) for owner, right in rights.items()],
@@ -91,9 +91,9 @@ def take_shortcut(session: Session, row: JobRow, submission: Submission) -> bool
     return True
 
 
-def describe(session: Session, row: JobRow) -> Job:
-    job = Job.model_validate(row)
-    waits = row.status == "queued" or (row.status == "running" and row.kind == "batch")
+def describe(session: Session, row: JobRow) -> JobState:
+    job = JobState.model_validate(row)
+    waits = row.status == "queued" or (row.status == "running" and row.queue == PARENT_QUEUE)
     if waits and _needs_gpu(row.request) and not is_served(session, "gpu"):
         job.waiting_for = _NO_GPU
     elif row.status == "queued" and not is_served(session, row.queue):
@@ -129,7 +129,7 @@ def finish(session: Session, row: JobRow, status: Status) -> None:
     unpin(session, row.id)
     session.execute(delete(ShardRow).filter_by(job_id=row.id))
     tally_ending(session, row)
-    if row.kind == "batch":
+    if row.queue == PARENT_QUEUE:
         for child in session.scalars(unfinished_children(row.serial).order_by(JobRow.serial).with_for_update()).all():
             finish(session, child, "cancelled")
 

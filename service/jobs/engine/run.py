@@ -12,12 +12,13 @@ from sqlalchemy.orm import Session
 
 from blockport.errors import UnavailableError
 from blockport.service.infra.errors import LimitError
+from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.claim import Claim
 from blockport.service.jobs.engine.rows import Ticket
+from blockport.service.jobs.engine.schemas import PARENT_QUEUE, JobState, Progress, Result
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.process.child import Parent, Supervisor, call_in_child
 from blockport.service.jobs.process.fork_server import Nursery
-from blockport.service.jobs.schemas import Job, Progress, Result
 from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo
 
@@ -35,10 +36,10 @@ class Workshop:
     """What a process has for all its jobs."""
 
     zoo: Zoo
+    settings: Settings
     store: JobStore
     nursery: Nursery
     torch_nursery: Nursery
-    max_seconds: float
     max_memory: int
     draining: threading.Event = field(default_factory=threading.Event)
     """No job is to start."""
@@ -65,16 +66,16 @@ class Run:
     _started: float = field(default_factory=time.monotonic)
 
     @property
-    def job(self) -> Job:
+    def job(self) -> JobState:
         return self.claim.job
 
     @property
     def zoo(self) -> Zoo:
         return self.workshop.zoo
 
-    def request(self, shape: type[T]) -> T:
-        assert isinstance(self.job.request, shape)
-        return self.job.request
+    @property
+    def settings(self) -> Settings:
+        return self.workshop.settings
 
     def in_child(
         self, function: Callable[[Parent], T], answer: Callable[..., object] = lambda *_: None, *, torch: bool = False
@@ -96,8 +97,8 @@ class Run:
 
     def check(self, after: float = 0) -> None:
         """Raises if the job is to stop. With `after`, it first waits that many seconds."""
-        # A batch only waits for its children, and another worker can do that just as well.
-        stop = self.workshop.draining if self.job.kind == "batch" else self.workshop.stopping
+        # A parent job only waits for its children, and another worker can do that just as well.
+        stop = self.workshop.draining if self.job.queue == PARENT_QUEUE else self.workshop.stopping
         if stop.wait(after):
             raise WorkerStoppingError
         with suppress(UnavailableError):  # It can go on, since it cannot publish without the database.
@@ -105,7 +106,7 @@ class Run:
 
     def _check_child(self, memory: int) -> None:
         self.check()
-        seconds, most = self.workshop.max_seconds, self.workshop.max_memory
+        seconds, most = self.settings.max_job_seconds, self.workshop.max_memory
         if time.monotonic() - self._started > seconds:
             raise LimitError(
                 f"The job was stopped after {seconds:g} seconds. Raise BLOCKPORT_MAX_JOB_SECONDS, and retry it."
@@ -118,5 +119,4 @@ class Run:
 
 
 Publish = Callable[[Session], Result]
-Handler = Callable[[Run], Publish]
-"""Does a job's work, perhaps more than once. The function that it returns commits once, and gives the job's result."""
+"""This function stores what a job has made, in the transaction that ends the job, and returns the job's result."""

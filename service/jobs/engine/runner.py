@@ -4,17 +4,16 @@ import logging
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from blockport.errors import BlockportError, DiskFullError, UnavailableError
+from blockport.errors import BlockportError, DiskFullError, UnavailableError, UsageError
 from blockport.service.infra.errors import WorkerLostError, as_disk_full
 from blockport.service.infra.logs import labelled
 from blockport.service.jobs.engine.claim import Claim, ClaimLostError
 from blockport.service.jobs.engine.rows import Ticket
-from blockport.service.jobs.engine.run import Handler, Run, WorkerStoppingError, Workshop
-from blockport.service.jobs.schemas import Kind
+from blockport.service.jobs.engine.run import Run, WorkerStoppingError, Workshop
 from blockport.service.zoo.maintenance.retention import free_unused
 
 _logger = logging.getLogger(__name__)
@@ -35,9 +34,8 @@ class BackOff:
 
 
 class Runner:
-    def __init__(self, workshop: Workshop, handlers: Mapping[Kind, Handler], back_off: BackOff) -> None:
+    def __init__(self, workshop: Workshop, back_off: BackOff) -> None:
         self.workshop = workshop
-        self._handlers = handlers
         self._back_off = back_off
         self._active: Counter[str] = Counter()
         self._changed = threading.Condition()
@@ -74,10 +72,15 @@ class Runner:
         try:
             if self.workshop.draining.is_set():
                 raise WorkerStoppingError
+            if (kind := self.workshop.store.kinds.get(claim.job.kind)) is None:
+                raise UsageError(
+                    f"This worker knows no job of the kind {claim.job.kind!r}. "
+                    "Install the package that adds it on every worker, and retry the job."
+                )
             _logger.info("The %s started", claim.job.kind)
             with self.workshop.zoo.data.staging() as workspace:
                 run = Run(claim, workspace, self.workshop, lambda ticket: enqueue(ticket, 0))
-                publish = self._handlers[claim.job.kind](run)
+                publish = kind.run(run, kind.request.model_validate(claim.job.request))
                 problem = self.workshop.persist(lambda: claim.succeed(publish))
         except ClaimLostError:
             raise

@@ -1,6 +1,7 @@
 """Starting, finding, cancelling and claiming jobs, each in one transaction."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,24 +16,27 @@ from blockport.service.infra.errors import ConflictError, NotFoundError
 from blockport.service.infra.limits import Limits
 from blockport.service.jobs.engine import rows
 from blockport.service.jobs.engine.claim import Claim, record_crash
+from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.rows import Submission, Ticket, describe
+from blockport.service.jobs.engine.schemas import UNFINISHED, JobState, Status
 from blockport.service.jobs.engine.tables import JobOwnerRow, JobRow
-from blockport.service.jobs.schemas import UNFINISHED, Job, Status
 
 
 @dataclass(frozen=True)
 class JobStore:
     database: Database
+    kinds: Mapping[str, JobKind[Any]]
+    """Callers do not see the jobs of any other kind, such as one whose package has been uninstalled."""
     limits: Limits = field(default_factory=Limits)
 
-    def create(self, caller: Caller, submission: Submission) -> Job:
+    def create(self, caller: Caller, kind: JobKind[Any], submission: Submission) -> JobState:
         try:
-            return self._create(caller, submission)
+            return self._create(caller, kind, submission)
         except IntegrityError:  # An equal request was committed in between, so now there is a job to share.
-            return self._create(caller, submission)
+            return self._create(caller, kind, submission)
 
-    def _create(self, caller: Caller, submission: Submission) -> Job:
-        row = rows.new_row(submission)
+    def _create(self, caller: Caller, kind: JobKind[Any], submission: Submission) -> JobState:
+        row = rows.new_row(kind, submission)
         _require_control(caller, row)
         with self.database.write() as session:
             if live := _find_live(session, row.key):
@@ -49,15 +53,17 @@ class JobStore:
         self.limits.check("max_queued_jobs", session.scalars(waiting).one() + 1)
         rows.queue(session, row)
 
-    def get(self, caller: Caller, job_id: str) -> Job:
+    def get(self, caller: Caller, job_id: str) -> JobState:
         with self.database.read() as session:
-            return describe(session, _find(session, job_id, caller))
+            return describe(session, _find(session, job_id, self._visible(caller)))
 
-    def page(self, caller: Caller, page: PageRequest, status: Status | None, parent: str | None = None) -> Page[Job]:
-        query = _visible(caller) if status is None else _visible(caller).where(JobRow.status == status)
+    def page(
+        self, caller: Caller, page: PageRequest, status: Status | None, parent: str | None = None
+    ) -> Page[JobState]:
+        query = self._visible(caller) if status is None else self._visible(caller).where(JobRow.status == status)
         with self.database.read() as session:
             if parent is not None:
-                query = query.where(JobRow.parent_serial == _find(session, parent, caller).serial)
+                query = query.where(JobRow.parent_serial == _find(session, parent, self._visible(caller)).serial)
             found, cursor = page.newest_first(session, query, JobRow.serial)
             return Page(items=[describe(session, row) for row in found], next_cursor=cursor)
 
@@ -72,9 +78,9 @@ class JobStore:
                 query = query.filter_by(parent_serial=_find(session, parent).serial)
             return [Ticket(*fields) for fields in session.execute(query)]
 
-    def cancel(self, caller: Caller, job_id: str) -> Job:
+    def cancel(self, caller: Caller, job_id: str) -> JobState:
         with self.database.write() as session:
-            row = _find(session, job_id, caller, lock=True)
+            row = _find(session, job_id, self._visible(caller), lock=True)
             _require_control(caller, row)
             if row.status in UNFINISHED:
                 rows.finish(session, row, "cancelled")
@@ -84,9 +90,9 @@ class JobStore:
                 )
             return describe(session, row)
 
-    def retry(self, caller: Caller, job_id: str) -> Job:
+    def retry(self, caller: Caller, job_id: str) -> JobState:
         with self.database.write() as session:
-            row = _find(session, job_id, caller, lock=True)
+            row = _find(session, job_id, self._visible(caller), lock=True)
             _require_control(caller, row)
             if row.status not in ("failed", "cancelled"):
                 raise ConflictError(
@@ -110,7 +116,7 @@ class JobStore:
             if (row.status, row.attempt, row.turn) != ("queued", attempt, turn):
                 return None
             row.status, row.run, row.worker, row.started_at = "running", secrets.token_hex(16), worker, now()
-            return Claim(self.database, Job.model_validate(row), row.run, row.request_id)
+            return Claim(self.database, JobState.model_validate(row), row.run, row.request_id)
 
     def renew(self, ticket: Ticket) -> Ticket | None:
         """For a job that is still queued, although its ticket has been used."""
@@ -132,9 +138,10 @@ class JobStore:
                 return None
             return record_crash(session, row, crash) if crash else rows.requeue(row)
 
-
-def _visible(caller: Caller) -> Select[Any]:
-    return select(JobRow).where(~JobRow.owners.any(~caller.reads(JobOwnerRow.owner_key)))
+    def _visible(self, caller: Caller) -> Select[Any]:
+        """Select the jobs all of whose owners the caller may read. To that caller, no other job exists."""
+        hidden = JobRow.owners.any(~caller.reads(JobOwnerRow.owner_key))
+        return select(JobRow).where(~hidden, JobRow.kind.in_(self.kinds))
 
 
 def _require_control(caller: Caller, row: JobRow) -> None:
@@ -146,9 +153,8 @@ def _find_live(session: Session, key: str | None) -> JobRow | None:
     return None if key is None else session.scalar(select(JobRow).filter_by(live_key=key))
 
 
-def _find(session: Session, job_id: str, caller: Caller | None = None, *, lock: bool = False) -> JobRow:
-    """To a caller who may not read all its owners, a job does not exist."""
-    query = (select(JobRow) if caller is None else _visible(caller)).filter_by(id=job_id)
+def _find(session: Session, job_id: str, among: Select[Any] | None = None, *, lock: bool = False) -> JobRow:
+    query = (select(JobRow) if among is None else among).filter_by(id=job_id)
     row = session.scalar(query.with_for_update(key_share=True) if lock else query) if job_id.isalnum() else None
     if row is None:
         raise NotFoundError(f"There is no job {job_id!r}. Look for its id in the list of jobs.")

@@ -6,7 +6,9 @@ from collections import Counter
 from sqlalchemy import Double, event
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
+from blockport.service.http.problems import Problem
 from blockport.service.infra.database import Table, insert
+from blockport.service.jobs.engine.schemas import Result, report_of
 from blockport.service.jobs.engine.tables import JobRow
 
 SECONDS_BOUNDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, 4 * 3600, float("inf"))
@@ -45,8 +47,9 @@ def tally_ending(session: Session, row: JobRow) -> None:
         seconds = max((row.finished_at - row.started_at).total_seconds(), 0)
         tally(session, "job_seconds", row.kind, str(next(bound for bound in SECONDS_BOUNDS if seconds <= bound)))
         tally(session, "job_seconds", row.kind, "sum", amount=seconds)
-    if report := (row.result or row.error or {}).get("report"):
-        for name, check in report["checks"].items():
-            tally(session, "parity_checks", name, check["status"])
-        if row.kind == "conversion" and row.status == "succeeded":
-            tally(session, "converted_bytes", report["target"], amount=sum(report["files"].values()))
+
+
+def tally_checks(session: Session, outcome: Result | Problem) -> None:
+    if report := report_of(outcome):
+        for name, check in report.checks.items():
+            tally(session, "parity_checks", name, check.status)

@@ -1,13 +1,15 @@
-"""The folders of the server that a batch may read."""
+"""A job may read only the folders of the server that lie under the roots which the operator has allowed."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from blockport.converters.operations.batch.task import own_files
 from blockport.errors import CheckpointError, UsageError
 from blockport.service.infra.errors import ForbiddenError, NotFoundError
+from blockport.service.infra.settings import Settings
 
 _SETTING = "BLOCKPORT_BATCH_ROOTS"
 
@@ -18,7 +20,11 @@ class Roots:
 
     allowed: Sequence[Path]
     data_dir: Path
-    """Never read, even if it lies under a root."""
+    """The data directory is never read, even if it lies under a root."""
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(settings.batch_roots, settings.data_dir.expanduser().resolve())
 
     def folder(self, name: str) -> Path:
         if not self.allowed:
@@ -26,7 +32,7 @@ class Roots:
         if not name.startswith("/"):
             raise UsageError(f"folder: Expected an absolute path on the server, found {name!r}. Begin it with `/`.")
         path = Path(os.path.realpath(name))
-        # Before looking at it, so that the answer says nothing of what lies outside.
+        # This check comes first, so that the answer does not reveal what exists outside the roots.
         if self._root_of(path) is None:
             roots = ", ".join(map(str, self.allowed))
             raise ForbiddenError(
@@ -38,7 +44,7 @@ class Roots:
         return path
 
     def files(self, folder: Path) -> dict[str, Path]:
-        """A checkpoint's files by their path in it. A link to nothing is left for the reader to miss."""
+        """Return a checkpoint's files by their paths in it. A broken link is left out, so the reader reports it."""
         files = {}
         for path in own_files(folder):
             name, target = path.relative_to(folder).as_posix(), Path(os.path.realpath(path))
@@ -52,11 +58,11 @@ class Roots:
         return files
 
     def label(self, folder: Path) -> str:
-        """What the readers of an output learn of its source: nothing above the root."""
+        """Return the name by which an output refers to its source. The name reveals nothing above the root."""
         return f"folder:{self.relative(folder)}"
 
     def relative(self, folder: Path) -> str:
-        """A root itself goes by its name."""
+        """Return the folder's path below its root, or its name if it is a root itself."""
         root = self._root_of(folder)
         return folder.name if root in (None, folder) else str(folder.relative_to(str(root)))
 

@@ -1,37 +1,29 @@
-"""The handler of each kind of job, and what the operator lets jobs reach beyond the zoo."""
+"""The registry lists the kinds of job: our own, and those that installed packages add as entry points."""
 
-from dataclasses import dataclass
-from functools import partial
-from typing import Self
+from importlib.metadata import entry_points
+from typing import Any
 
-from blockport.service.infra.settings import Settings
-from blockport.service.jobs.engine.run import Handler
-from blockport.service.jobs.kinds.batch.job import run_batch_job
-from blockport.service.jobs.kinds.conversion.job import run_conversion_job
-from blockport.service.jobs.kinds.folders import Roots
-from blockport.service.jobs.kinds.hub.job import run_export_job, run_import_job
-from blockport.service.jobs.kinds.hub.work import Hub
-from blockport.service.jobs.kinds.parity.job import run_parity_job
-from blockport.service.jobs.schemas import Kind
+from blockport.errors import UsageError
+from blockport.service.jobs.engine.kind import JobKind
+from blockport.service.jobs.kinds.batch.job import BATCH
+from blockport.service.jobs.kinds.conversion.job import CONVERSION
+from blockport.service.jobs.kinds.hub.job import EXPORT, IMPORT
+from blockport.service.jobs.kinds.parity.job import PARITY_CHECK
+
+_BUILT_IN: list[JobKind[Any]] = [CONVERSION, BATCH, PARITY_CHECK, IMPORT, EXPORT]
 
 
-@dataclass(frozen=True)
-class Reach:
-    roots: Roots
-    hub: Hub | None
+def _load() -> dict[str, JobKind[Any]]:
+    kinds = {kind.name: kind for kind in _BUILT_IN}
+    for entry in entry_points(group="blockport.job_kinds"):
+        kind = entry.load()
+        if kind.name in kinds or any(kind.route == other.route for other in kinds.values()):
+            raise UsageError(
+                f"The kind of job {entry.value} has the name or the route of another. "
+                "Change it, or uninstall its package."
+            )
+        kinds[kind.name] = kind
+    return kinds
 
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        token = settings.hub_token.get_secret_value() if settings.hub_token else None
-        hub = Hub(str(settings.hub_endpoint).rstrip("/"), token) if settings.hub_endpoint else None
-        return cls(Roots(settings.batch_roots, settings.data_dir.expanduser().resolve()), hub)
 
-
-def handlers(reach: Reach) -> dict[Kind, Handler]:
-    return {
-        "conversion": partial(run_conversion_job, reach.roots),
-        "batch": partial(run_batch_job, reach.roots),
-        "parity-check": run_parity_job,
-        "import": partial(run_import_job, reach.hub),
-        "export": partial(run_export_job, reach.hub),
-    }
+KINDS = _load()

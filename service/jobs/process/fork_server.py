@@ -23,24 +23,19 @@ from multiprocessing.connection import Connection
 _NUMBER = struct.Struct("q")
 _FORK = 0
 _PRELOADED = (
-    "blockport.service.jobs.kinds.conversion.work",
     "blockport.service.jobs.process.child",
     "blockport.service.storage.bucket.blobs",
     "blockport.service.storage.disk.blobs",
-    "blockport.converters.formats.huggingface.reader",
-    "blockport.converters.formats.huggingface.writer",
-    "blockport.converters.tensors.evaluate",
 )
-WITH_TORCH = ("blockport.converters.parity.checks", "blockport.service.jobs.kinds.parity.work")
 
 
 class Nursery:
-    def __init__(self, *modules: str) -> None:
-        """It imports these as well. Since they cost seconds and memory, it then starts only when it is first needed."""
+    def __init__(self, *modules: str, lazy: bool = False) -> None:
+        """The fork server imports `modules`. A lazy one starts only when it is first needed."""
         self._modules = modules
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        if not modules:
+        if not lazy:
             self._start()
 
     def fork(self, connection: Connection) -> int:

@@ -6,8 +6,8 @@ from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Inspection
 from blockport.errors import BlockportError, UsageError
 from blockport.service.access.guard import Access, TheCaller
-from blockport.service.jobs.kinds.conversion.job import plan_conversion
-from blockport.service.jobs.kinds.requests import ConversionRequest
+from blockport.service.jobs.kinds.conversion.job import CONVERSION
+from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
 from blockport.service.jobs.routes import TheEngine
 from blockport.service.web.pages.model import PREFIX, TheView
 from blockport.service.web.rendering import Fields, redirect, refused, render
@@ -32,7 +32,7 @@ def submit_convert_form(
     request: Request, zoo: TheZoo, engine: TheEngine, caller: TheCaller, view: TheView, fields: Fields
 ) -> Response:
     try:
-        job = engine.submit(caller, plan_conversion(zoo, caller, _conversion(view.revision, fields)))
+        job = engine.submit(caller, CONVERSION, _conversion(view.revision, fields))
     except BlockportError as error:
         found = _describe(zoo, view.revision, fields.get("code_date", ""))
         return refused(request, "convert.html", error, view=view, fields=fields, found=found)

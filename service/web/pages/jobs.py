@@ -1,12 +1,13 @@
-"""Following, stopping and retrying jobs of any kind."""
+"""These pages follow, stop and retry jobs of any kind."""
 
 from fastapi import APIRouter, Request, Response
 
 from blockport.converters.core.report import CheckedReport
 from blockport.service.access.guard import TheCaller
 from blockport.service.http.paging import Paging
+from blockport.service.jobs.engine.schemas import Status, Summary, report_of
 from blockport.service.jobs.routes import TheEngine, TheJob
-from blockport.service.jobs.schemas import Job, Status
+from blockport.service.jobs.schemas import Job
 from blockport.service.web.plot import plots_of
 from blockport.service.web.rendering import redirect, render
 
@@ -23,7 +24,8 @@ def show_jobs(
 @router.get("/{id}")
 def show_job(request: Request, engine: TheEngine, caller: TheCaller, job: TheJob, page: Paging) -> Response:
     children = engine.store.page(caller, page, None, job.id)
-    return render(request, "job.html", job=job, report=_report(job), children=children)
+    summary = job.result.summary() if job.result else Summary()
+    return render(request, "job.html", job=job, summary=summary, report=_report(job), children=children)
 
 
 @router.get("/{id}/report")
@@ -45,4 +47,4 @@ def submit_retry(engine: TheEngine, caller: TheCaller, job: TheJob) -> Response:
 
 def _report(job: Job) -> CheckedReport | None:
     """A conversion that failed a check published nothing, so its report is only in its error."""
-    return getattr(job.result, "report", None) or (job.error.report if job.error else None)
+    return report_of(job.result) or report_of(job.error)

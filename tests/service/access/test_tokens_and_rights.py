@@ -57,7 +57,7 @@ FORMS = {
 @pytest.fixture(scope="module")
 def routes(tmp_path_factory):
     with open_data_dir(tmp_path_factory.mktemp("routes")) as data:
-        app = create_app(Zoo(data), None, Gate(data.database, loopback=True), None)
+        app = create_app(Zoo(data), None, Gate(data.database, loopback=True))
     # A mounted application has no methods, and none of this one's dependencies.
     return [
         SimpleNamespace(method=method, path=route.path, key=f"{method} {route.path}", access=access_of(route.endpoint))

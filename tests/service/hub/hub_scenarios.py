@@ -111,7 +111,7 @@ def converted(owner):
     import blockport
     from blockport.service.client.connection import Client
     from blockport.service.client.transfer import push
-    from blockport.service.jobs.kinds.requests import ConversionRequest
+    from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
     from blockport.service.zoo.names import ModelName
     from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS, fixture
     from support.hub_models import INPUT_IDS, assert_close, build, logits_of, pretrained, write_tokenizer

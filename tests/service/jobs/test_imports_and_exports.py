@@ -10,6 +10,7 @@ from blockport.errors import UsageError
 from blockport.service.access.caller import LOCAL_USER
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.store import JobStore
+from blockport.service.jobs.kinds.registry import KINDS
 from support.processes import is_gone
 
 
@@ -81,7 +82,7 @@ def test_an_export_whose_job_was_cancelled_unnoticed_commits_nothing(local, guar
     local.process.send_signal(signal.SIGSTOP)
     try:
         with local.database() as database:
-            JobStore(database).cancel(LOCAL_USER, job_id)
+            JobStore(database, KINDS).cancel(LOCAL_USER, job_id)
         child.resume()
         local.wait_for(lambda: f"upstream/{owner}/preupload" in guarded.log)
     finally:

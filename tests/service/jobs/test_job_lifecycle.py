@@ -6,6 +6,7 @@ import pytest
 
 from blockport.service.infra.errors import WorkerLostError
 from blockport.service.jobs.engine.store import JobStore
+from blockport.service.jobs.kinds.registry import KINDS
 from blockport.service.jobs.process.child import Supervisor, call_in_child
 from blockport.service.jobs.process.fork_server import Nursery
 from support.processes import is_gone
@@ -177,7 +178,7 @@ def test_a_job_past_a_limit_is_stopped_for_good(start_server, limit, value):
 
 def waiting(server):
     with server.database() as database:
-        return [ticket.job_id for ticket in JobStore(database).queued()]
+        return [ticket.job_id for ticket in JobStore(database, KINDS).queued()]
 
 
 def test_sigterm_lets_running_jobs_finish_and_starts_no_more(start_server):

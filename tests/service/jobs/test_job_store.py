@@ -8,7 +8,8 @@ from blockport.service.access.caller import LOCAL_USER
 from blockport.service.jobs.engine.claim import MAX_CRASHES, ClaimLostError
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.store import JobStore
-from blockport.service.jobs.kinds.requests import ConversionRequest
+from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
+from blockport.service.jobs.kinds.registry import KINDS
 from blockport.service.zoo.tables import ModelRow
 
 REQUEST = ConversionRequest(source="team/old", destination="team/new", to="fast-llm")
@@ -17,7 +18,7 @@ REQUEST = ConversionRequest(source="team/old", destination="team/new", to="fast-
 @pytest.fixture
 def store(new_server):
     with new_server().database() as database:
-        yield JobStore(database)
+        yield JobStore(database, KINDS)
 
 
 def claim(store):
@@ -27,7 +28,7 @@ def claim(store):
 
 @pytest.fixture
 def job(store):
-    return store.create(LOCAL_USER, Submission("conversion", REQUEST, inputs=[], writes=["team"]))
+    return store.create(LOCAL_USER, KINDS["conversion"], Submission(REQUEST, inputs=[], writes=["team"]))
 
 
 def must_not_publish(session):
@@ -94,7 +95,7 @@ def test_a_job_that_was_recorded_but_never_queued_is_found(start_server):
     server.upload_folder("team/old")
     server.kill()
     with server.database() as database:
-        submission = Submission("conversion", REQUEST.model_copy(update={"verify": False}), ["team/old"], ["team"])
-        job = JobStore(database).create(LOCAL_USER, submission)
+        submission = Submission(REQUEST.model_copy(update={"verify": False}), ["team/old"], ["team"])
+        job = JobStore(database, KINDS).create(LOCAL_USER, KINDS["conversion"], submission)
 
     assert server.start().finished(job.id)["status"] == "succeeded"

@@ -1,4 +1,4 @@
-"""Batch jobs: a parent makes a child for each checkpoint, waits for them, and sums them up."""
+"""A batch starts a child job for each checkpoint, waits for the children, and collects their outcomes."""
 
 from contextlib import suppress
 from functools import partial
@@ -9,12 +9,15 @@ from sqlalchemy.orm import Session
 from blockport.converters.operations.batch.task import left_behind
 from blockport.errors import UnavailableError, UsageError
 from blockport.service.jobs.engine import rows
+from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.run import Publish, Run
+from blockport.service.jobs.engine.schemas import PARENT_QUEUE, JobState
 from blockport.service.jobs.engine.tables import JobRow
-from blockport.service.jobs.kinds.batch.plan import Planned, plan_children
+from blockport.service.jobs.kinds.batch.plan import Planned, plan_batch, plan_children
+from blockport.service.jobs.kinds.batch.schemas import BatchEntry, BatchRequest, BatchResult
+from blockport.service.jobs.kinds.conversion.job import CONVERSION
+from blockport.service.jobs.kinds.conversion.schemas import ConversionResult
 from blockport.service.jobs.kinds.folders import Roots
-from blockport.service.jobs.kinds.requests import BatchRequest
-from blockport.service.jobs.schemas import BatchEntry, BatchResult, ConversionResult, Job
 from blockport.service.zoo.catalogue import find_newest
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.tables import RevisionRow
@@ -22,10 +25,10 @@ from blockport.service.zoo.tables import RevisionRow
 _POLL_SECONDS = 0.25
 
 
-def run_batch_job(roots: Roots, run: Run) -> Publish:
+def _run(run: Run, request: BatchRequest) -> Publish:
     with run.claim.edit() as (_, row):
         stored = row.entries
-    entries = _create_children(run, _plan(roots, run)) if stored is None else [BatchEntry(**each) for each in stored]
+    entries = _create_children(run, _plan(run, request)) if stored is None else [BatchEntry(**each) for each in stored]
     run.report("checkpoints", done := len(entries) - _count_unfinished(run), len(entries))
     run.enqueue_children()
     while done < len(entries):
@@ -40,10 +43,10 @@ def run_batch_job(roots: Roots, run: Run) -> Publish:
     return lambda _: result
 
 
-def _plan(roots: Roots, run: Run) -> list[Planned]:
-    request, planned, taken = run.request(BatchRequest), list[Planned](), dict[str, str]()
+def _plan(run: Run, request: BatchRequest) -> list[Planned]:
+    planned, taken = list[Planned](), dict[str, str]()
     run.report("searching", 0, 0)
-    for entry, child in plan_children(run.zoo, roots, request, run.job.warnings):
+    for entry, child in plan_children(run.zoo, Roots.of(run.settings), request, run.job.warnings):
         run.check()
         output = child and child.request.model_dump()["destination"].lower()
         if output and (rival := taken.setdefault(output, entry.path)) != entry.path:
@@ -57,13 +60,13 @@ def _plan(roots: Roots, run: Run) -> list[Planned]:
 
 
 def _create_children(run: Run, planned: list[Planned]) -> list[BatchEntry]:
-    """In one transaction, so that after a crash there are all of them or none."""
+    """Create the child jobs in one transaction, so that a crash leaves all of them or none."""
     entries = []
     with run.claim.edit() as (session, parent):
         for entry, submission in planned:
             update = {}
             if submission is not None:
-                row = rows.new_row(submission)
+                row = rows.new_row(CONVERSION, submission)
                 output = ModelName.parse(submission.request.model_dump()["destination"])
                 before = find_newest(session, output)
                 if rows.take_shortcut(session, row, submission):
@@ -88,17 +91,18 @@ def _count_unfinished(run: Run) -> int:
 def _outcome(session: Session, entry: BatchEntry) -> BatchEntry:
     if entry.job is None:
         return entry
-    child = Job.model_validate(session.scalars(select(JobRow).filter_by(id=entry.job)).one())
-    if not isinstance(child.result, ConversionResult):
+    child = JobState.model_validate(session.scalars(select(JobRow).filter_by(id=entry.job)).one())
+    if child.result is None:
         error = child.error.detail if child.error else "Its job was cancelled. Submit the batch again to convert it."
         return entry.model_copy(update={"status": "failed", "error": error})
-    report, unchanged = child.result.report, entry.status == "unchanged"
+    result = ConversionResult.model_validate(child.result)
+    report, unchanged = result.report, entry.status == "unchanged"
     left = left_behind(item.name for item in report.dropped)
     return entry.model_copy(
         update={
             "status": "unchanged" if unchanged else "converted",
-            "replaced": entry.replaced if unchanged else _predecessor(session, child.result.revision),
-            "destination": child.result.reference,
+            "replaced": entry.replaced if unchanged else _predecessor(session, result.revision),
+            "destination": result.reference,
             "format": report.source.format,
             "era": report.source.era,
             "verified": report.verified,
@@ -114,3 +118,17 @@ def _predecessor(session: Session, revision: str) -> str | None:
     older = select(RevisionRow).filter_by(model_serial=row.model_serial).where(RevisionRow.serial < row.serial)
     found = session.scalar(older.order_by(RevisionRow.serial.desc()).limit(1))
     return found.reference if found else None
+
+
+BATCH = JobKind(
+    name="batch",
+    route="/batches",
+    description="Convert many models of the zoo, or every checkpoint in a folder of the server, "
+    "each in a child job.\n\n"
+    "One that fails does not stop the rest. A repeat skips what is finished and unchanged.",
+    request=BatchRequest,
+    result=BatchResult,
+    plan=plan_batch,
+    run=_run,
+    queue=PARENT_QUEUE,
+)

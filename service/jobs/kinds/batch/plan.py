@@ -1,4 +1,4 @@
-"""Which checkpoints a batch takes, and the conversion of each."""
+"""This module decides which checkpoints a batch takes, and plans the conversion of each."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,11 +14,13 @@ from blockport.errors import BlockportError, UsageError
 from blockport.service.access.caller import Caller
 from blockport.service.infra.errors import ForbiddenError, NotFoundError
 from blockport.service.infra.names import check_name
+from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.rows import EVERY_OWNER, Submission
-from blockport.service.jobs.kinds.conversion.job import digest, recipe_of, reuse, settle
+from blockport.service.jobs.kinds.batch.schemas import BatchEntry, BatchRequest
+from blockport.service.jobs.kinds.conversion.job import recipe_of, resolve_defaults, reuse
+from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
 from blockport.service.jobs.kinds.folders import Roots
-from blockport.service.jobs.kinds.requests import BatchRequest, ConversionRequest
-from blockport.service.jobs.schemas import BatchEntry
+from blockport.service.jobs.kinds.planning import digest
 from blockport.service.zoo.catalogue import Zoo, find_revision
 from blockport.service.zoo.names import MAIN, ModelName, name_from_path, parse_reference
 from blockport.service.zoo.tables import ModelRow, RevisionRow, TagRow
@@ -26,8 +28,8 @@ from blockport.service.zoo.tables import ModelRow, RevisionRow, TagRow
 Planned = tuple[BatchEntry, Submission | None]
 
 
-def plan_batch(zoo: Zoo, roots: Roots, caller: Caller, request: BatchRequest) -> Submission:
-    """Models are fixed at their present revisions. A folder may be vast, so searching it is left to the job."""
+def plan_batch(zoo: Zoo, settings: Settings, caller: Caller, request: BatchRequest) -> Submission:
+    """Check the request, and fix the revisions of its models. A folder may be vast, so the job searches it."""
     caller.require("write", check_name(request.destination, "an owner"))
     check_name(f"model{request.suffix}", "a name that `suffix` may give")
     if request.folder is not None:
@@ -36,12 +38,11 @@ def plan_batch(zoo: Zoo, roots: Roots, caller: Caller, request: BatchRequest) ->
                 "Reading the server's folders needs a token with `admin` rights to all owners. "
                 "Use such a token, or upload the checkpoints with `blockport batch --server`."
             )
-        request = request.model_copy(update={"folder": str(roots.folder(request.folder))})
+        request = request.model_copy(update={"folder": str(Roots.of(settings).folder(request.folder))})
     else:
         request = _fix_models(zoo, caller, request)
-    request, warnings = settle(zoo, caller, request)
+    request, warnings = resolve_defaults(zoo, caller, request)
     return Submission(
-        "batch",
         request,
         inputs=[*(request.models or ()), *filter(None, [request.tokenizer])],
         writes=[request.destination],
@@ -136,7 +137,7 @@ def _plan_folder(zoo: Zoo, roots: Roots, batch: BatchRequest, found: Found, warn
         roots.files(found.folder)
     except BlockportError as error:
         return entry(status="failed", error=str(error)), None
-    # Named from the root down, so that two batches over different runs do not both write to `checkpoint.1000`.
+    # The name spells the path from the root, so that two runs do not both become `checkpoint.1000`.
     output = ModelName(batch.destination, name_from_path(roots.relative(found.folder), batch.suffix))
     request = _child_request(batch, found, str(found.folder), output)
     size, fingerprint = survey(found.folder, request.options)
@@ -156,7 +157,6 @@ def _child(zoo: Zoo, request: ConversionRequest, inputs: list[str], recipe: str,
     # The token that asked is no longer at hand, so earlier outputs are looked for only where it could write.
     caller = Caller(None, "batch", "write", frozenset([output.owner.lower()]))
     return Submission(
-        "conversion",
         request,
         inputs=[*inputs, *filter(None, [request.tokenizer])],
         writes=[output.owner],

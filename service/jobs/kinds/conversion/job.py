@@ -1,7 +1,5 @@
-"""Conversion jobs: checking a request before it is queued, and running it."""
+"""This module checks a conversion's request before it is queued, and runs the job."""
 
-import hashlib
-import json
 from functools import partial
 from typing import TypeVar
 
@@ -14,15 +12,18 @@ from blockport.converters.operations.batch.task import survey
 from blockport.converters.operations.convert import run_conversion
 from blockport.errors import MissingDependencyError, require_torch
 from blockport.service.access.caller import Caller
+from blockport.service.infra.settings import Settings
+from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.run import Publish, Run
+from blockport.service.jobs.engine.tallies import tally
+from blockport.service.jobs.kinds.conversion.schemas import ConversionFields, ConversionRequest, ConversionResult
 from blockport.service.jobs.kinds.conversion.shards import finished_shards, keep_shard
 from blockport.service.jobs.kinds.conversion.work import IntoStore, convert
 from blockport.service.jobs.kinds.folders import Roots
-from blockport.service.jobs.kinds.requests import ConversionFields, ConversionRequest
-from blockport.service.jobs.schemas import ConversionResult
+from blockport.service.jobs.kinds.planning import digest, readable
 from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest
-from blockport.service.zoo.names import CARD, ModelName, parse_reference
+from blockport.service.zoo.names import CARD, ModelName
 from blockport.service.zoo.publishing import Derivation, Draft, ensure_model, has_own_card, publish, publish_copy
 from blockport.service.zoo.schemas import Revision
 from blockport.service.zoo.tables import ModelRow, RevisionRow
@@ -32,12 +33,12 @@ F = TypeVar("F", bound=ConversionFields)
 _UNVERIFIED = "The output's logits are not verified, because torch is not installed on the server."
 
 
-def plan_conversion(zoo: Zoo, caller: Caller, request: ConversionRequest) -> Submission:
-    """Refuse what the headers show cannot work, and leave nothing in the request open."""
+def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ConversionRequest) -> Submission:
+    """Refuse a request that the files' headers show cannot work, and fill in its revisions and defaults."""
     destination = ModelName.parse(request.destination)
     caller.require("write", destination.owner)
     source = readable(zoo, caller, request.source)
-    request, warnings = settle(zoo, caller, request)
+    request, warnings = resolve_defaults(zoo, caller, request)
     code_date = request.code_date or source.code_date
     request = request.model_copy(update={"source": source.reference, "code_date": code_date})
 
@@ -53,7 +54,6 @@ def plan_conversion(zoo: Zoo, caller: Caller, request: ConversionRequest) -> Sub
             output = IntoStore(workspace, workspace.reserve(request.destination))
             run_conversion(folder, output, options, tokenizer=tokenizer, dry_run=True)
     return Submission(
-        "conversion",
         request,
         inputs=[source.reference, *filter(None, [request.tokenizer])],
         writes=[destination.owner],
@@ -63,8 +63,8 @@ def plan_conversion(zoo: Zoo, caller: Caller, request: ConversionRequest) -> Sub
     )
 
 
-def settle(zoo: Zoo, caller: Caller, request: F) -> tuple[F, list[str]]:
-    """With the tokenizer's revision fixed, and `verify` as it will really be. The rest are warnings."""
+def resolve_defaults(zoo: Zoo, caller: Caller, request: F) -> tuple[F, list[str]]:
+    """Return the request with its tokenizer's revision fixed and `verify` as it will really be, and any warnings."""
     tokenizer = None if request.tokenizer is None else readable(zoo, caller, request.tokenizer).reference
     verify, warnings = request.verify, []
     # A GPU worker has its own torch.
@@ -78,24 +78,17 @@ def settle(zoo: Zoo, caller: Caller, request: F) -> tuple[F, list[str]]:
     return request.model_copy(update={"tokenizer": tokenizer, "verify": verify}), warnings
 
 
-def readable(zoo: Zoo, caller: Caller, reference: str) -> Revision:
-    model, revision = parse_reference(reference)
-    caller.require("read", model.owner)
-    return zoo.revision(model, revision)
-
-
 def recipe_of(request: ConversionRequest, fingerprint: str | None = None) -> str:
-    """A folder can change, so it comes with the `fingerprint` of its files."""
+    """Return a hash of all that decides a conversion's output, by which an equal conversion is recognised.
+
+    A source that is a folder can change, so it comes with the `fingerprint` of its files.
+    """
     options = request.options.model_dump(mode="json")
     return digest([request.source, fingerprint, request.tokenizer, options, blockport.__version__])
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
 def _find_output(session: Session, caller: Caller, destination: ModelName, recipe: str) -> RevisionRow | None:
-    """Of an equal conversion, in `destination` if there is one."""
+    """Find the output of an equal conversion, and prefer one that is a revision of `destination`."""
     query = select(RevisionRow).filter_by(recipe=recipe).join(RevisionRow.model).where(caller.reads(ModelRow.owner_key))
     return session.scalar(query.order_by(ModelRow.key != destination.key, RevisionRow.serial.desc()).limit(1))
 
@@ -103,6 +96,7 @@ def _find_output(session: Session, caller: Caller, destination: ModelName, recip
 def reuse(
     zoo: Zoo, caller: Caller, destination: ModelName, recipe: str, session: Session
 ) -> tuple[ConversionResult, list[str]] | None:
+    """Return the result of an earlier, equal conversion and any warnings. Another model's output is copied first."""
     row = _find_output(session, caller, destination, recipe)
     if row is None:
         return None
@@ -123,10 +117,11 @@ def _result(revision: Revision) -> ConversionResult:
     return ConversionResult(model=revision.model, revision=revision.revision, report=report)
 
 
-def run_conversion_job(roots: Roots, run: Run) -> Publish:
-    request, workspace, zoo = run.request(ConversionRequest), run.workspace, run.zoo
+def _run(run: Run, request: ConversionRequest) -> Publish:
+    workspace, zoo = run.workspace, run.zoo
     # Only a batch makes a job with a path for its source: no model's name begins with a slash.
     if request.source.startswith("/"):
+        roots = Roots.of(run.settings)
         place = roots.folder(request.source)
         recipe, source = recipe_of(request, survey(place, request.options)[1]), roots.label(place)
         folder = workspace.assemble(source, roots.files(place))
@@ -146,11 +141,35 @@ def run_conversion_job(roots: Roots, run: Run) -> Publish:
     )
 
     def publish_once(session: Session) -> ConversionResult:
-        # The children of batches share no job, so an equal conversion may have ended while this one ran.
+        # Equal conversions in different batches run as separate jobs, so one may have ended while this one ran.
         ensure_model(session, draft.model)
         newest = find_newest(session, draft.model)
-        return _result(
+        result = _result(
             describe_revision(newest) if newest and newest.recipe == recipe else publish(zoo, session, draft)
         )
+        tally(session, "converted_bytes", result.report.target, amount=sum(result.report.files.values()))
+        return result
 
     return publish_once
+
+
+CONVERSION = JobKind(
+    name="conversion",
+    route="/conversions",
+    description="Queue a conversion of the revision that `source` names now. "
+    "Its output becomes a revision of `destination`.\n\n"
+    "If the same conversion is under way, that job is returned. If it has been made, the job has already succeeded.",
+    request=ConversionRequest,
+    result=ConversionResult,
+    plan=_plan,
+    run=_run,
+    refusals={422: "An option is invalid, or the target cannot express the model."},
+    counters={"converted_bytes": ("Bytes that conversions have published.", ["target"])},
+    preload=[
+        convert.__module__,
+        "blockport.converters.formats.huggingface.reader",
+        "blockport.converters.formats.huggingface.writer",
+        "blockport.converters.tensors.evaluate",
+    ],
+    preload_with_torch=["blockport.converters.parity.checks"],
+)

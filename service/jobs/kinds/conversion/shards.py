@@ -1,4 +1,4 @@
-"""The files that a conversion has finished, from which it resumes on any worker."""
+"""A conversion records each shard that it has finished, so that any worker can resume it."""
 
 import logging
 
@@ -11,7 +11,7 @@ from blockport.service.zoo.tables import ShardRow
 
 
 def finished_shards(run: Run, recipe: str) -> dict[str, Blob]:
-    """None count if the source or blockport's version has changed since, as the recipe then has."""
+    """Return the shards of this job's earlier runs, unless the source or blockport's version has changed since."""
     with run.zoo.data.database.read() as session:
         rows = session.scalars(select(ShardRow).filter_by(job_id=run.job.id, recipe=recipe))
         shards = {row.path: row.blob.content for row in rows}
@@ -21,7 +21,7 @@ def finished_shards(run: Run, recipe: str) -> dict[str, Blob]:
 
 
 def keep_shard(run: Run, recipe: str, path: str, blob: StagedBlob) -> Blob:
-    """Returns it as it is in the store, which may have had the same content already."""
+    """Record a finished shard, and return its blob in the store, which may have had the same content already."""
 
     def record() -> Blob:
         with run.claim.edit() as (session, row):

@@ -1,4 +1,4 @@
-"""The part of a conversion job that runs in the child process. It imports no web framework and no database."""
+"""This part of a conversion runs in the child process, so it imports no web framework and no database."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,14 +17,14 @@ from blockport.service.storage.workspace import Workspace
 
 @dataclass(frozen=True)
 class IntoStore:
-    """Writes one file after another into the store, and gives the checks a folder that refers to them."""
+    """This destination writes one file after another into the store, and gives the checks a folder of links to them."""
 
     workspace: Workspace
     path: Path
     finished: Mapping[str, Blob] = field(default_factory=dict)
-    """The shards that an earlier run of the same conversion wrote."""
+    """An earlier run of the same conversion wrote these shards."""
     keep: Callable[[str, StagedBlob], Blob] = lambda _, blob: blob
-    """Records a shard for a later run."""
+    """This function records a finished shard, so that a later run can resume after it."""
     files: dict[str, Blob] = field(default_factory=dict)
 
     def check(self, source: Path | None, size: int) -> None:
@@ -46,7 +46,7 @@ class IntoStore:
         self.workspace.place(folder, self.files)
 
     def keep_report(self, report: ConversionReport, folder: Path) -> None:
-        """It goes beside the revision: it has timings, and equal conversions should have equal content."""
+        """The report is stored beside the revision, since its timings would make equal outputs differ."""
 
 
 @dataclass(frozen=True)

@@ -1,48 +1,91 @@
-"""Imports from, and exports to, the Hub that the operator has chosen."""
+"""These jobs import from, and export to, the Hub that the operator has chosen."""
 
 from functools import partial
 
+from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
+from blockport.converters.core.options import ReadOptions
 from blockport.converters.io.hub import HubModel
 from blockport.errors import UsageError
 from blockport.service.access.caller import Caller
 from blockport.service.infra.limits import Limits
+from blockport.service.infra.settings import Settings
+from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.run import Publish, Run
-from blockport.service.jobs.kinds.conversion.job import digest, readable
+from blockport.service.jobs.engine.schemas import Result, Summary
 from blockport.service.jobs.kinds.hub.work import Hub, fetch, send
-from blockport.service.jobs.kinds.requests import ExportRequest, ImportRequest
-from blockport.service.jobs.schemas import ExportResult, ImportResult
+from blockport.service.jobs.kinds.planning import digest, readable
+from blockport.service.jobs.kinds.requests import Destination, Source, Text, request_config
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_newest
 from blockport.service.zoo.names import ModelName, parse_reference
 from blockport.service.zoo.publishing import Draft, ensure_model, publish
+from blockport.service.zoo.schemas import MAX_MESSAGE, RevisionLink
 
 
-def _require(hub: Hub | None) -> Hub:
-    if hub is None:
+class ImportRequest(ReadOptions):
+    model_config = request_config({"source": "hf://openai-community/gpt2", "destination": "team/gpt2"})
+
+    source: str = Field(description="A model of the Hub: `owner/name[@revision]`, with or without `hf://`.")
+    destination: Destination
+
+
+class ImportResult(RevisionLink, Result):
+    source: str = Field(description="The commit that was fetched, as `hf://owner/name@commit`.")
+
+    def summary(self) -> Summary:
+        return Summary([self.reference], self)
+
+
+class ExportRequest(BaseModel):
+    model_config = request_config({"source": "team/current", "destination": "hf://my-org/hybrid"})
+
+    source: Source
+    destination: str = Field(description="A model of the Hub: `owner/name[@branch]`, with or without `hf://`.")
+    private: bool = Field(
+        default=True, description="Create the model as private, and refuse one that is public already."
+    )
+    message: Text | None = Field(default=None, max_length=MAX_MESSAGE, description="Of the commit.")
+
+
+class ExportResult(Result):
+    destination: str = Field(description="The commit that holds the files, as `hf://owner/name@commit`.")
+    removed: list[str] | None = Field(
+        default=None,
+        description="The old files that the commit removed, since they would shadow the new weights. "
+        "Null if the release that ran the job did not record them.",
+    )
+
+    def summary(self) -> Summary:
+        removed = [f"Removed there, in favour of the new weights: {', '.join(self.removed)}"] if self.removed else []
+        return Summary([self.destination, *removed])
+
+
+def _require_hub(settings: Settings) -> Hub:
+    if settings.hub_endpoint is None:
         raise UsageError(
-            "This server talks to no Hub. Its operator can set BLOCKPORT_HUB_ENDPOINT, for example to "
+            "This server talks to no Hub. Ask its operator to set BLOCKPORT_HUB_ENDPOINT, for example to "
             "https://huggingface.co, and BLOCKPORT_HUB_TOKEN."
         )
-    return hub
+    token = settings.hub_token.get_secret_value() if settings.hub_token else None
+    return Hub(str(settings.hub_endpoint).rstrip("/"), token)
 
 
-def plan_import(hub: Hub | None, caller: Caller, request: ImportRequest) -> Submission:
+def _plan_import(_: Zoo, settings: Settings, caller: Caller, request: ImportRequest) -> Submission:
     destination = ModelName.parse(request.destination)
     caller.require("write", destination.owner)
     request = request.model_copy(update={"source": str(HubModel.parse(request.source))})
-    _require(hub)
+    _require_hub(settings)
     key = digest(["import", request.model_dump(mode="json")])
-    return Submission("import", request, inputs=[], writes=[destination.owner], key=key)
+    return Submission(request, inputs=[], writes=[destination.owner], key=key)
 
 
-def run_import_job(hub: Hub | None, run: Run) -> Publish:
-    request = run.request(ImportRequest)
+def _run_import(run: Run, request: ImportRequest) -> Publish:
     folder = run.workspace.reserve(request.source)
     limits = Limits.model_construct(**{name: getattr(run.zoo.limits, name) for name in Limits.model_fields})
     fetched = run.in_child(
-        partial(fetch, _require(hub), request.source, request.code_date, limits, run.workspace, folder)
+        partial(fetch, _require_hub(run.settings), request.source, request.code_date, limits, run.workspace, folder)
     )
     origin = str(HubModel(HubModel.parse(request.source).repo, fetched.commit))
     model = ModelName.parse(request.destination)
@@ -61,24 +104,45 @@ def run_import_job(hub: Hub | None, run: Run) -> Publish:
     return publish_if_new
 
 
-def plan_export(zoo: Zoo, hub: Hub | None, caller: Caller, request: ExportRequest) -> Submission:
-    """It takes `admin` rights, since it publishes the model elsewhere under the operator's name."""
+def _plan_export(zoo: Zoo, settings: Settings, caller: Caller, request: ExportRequest) -> Submission:
+    """An export takes `admin` rights, since it publishes the model elsewhere under the operator's name."""
     owner = parse_reference(request.source)[0].owner
     caller.require("admin", owner)
     source, destination = readable(zoo, caller, request.source).reference, HubModel.parse(request.destination)
-    _require(hub)
+    _require_hub(settings)
     request = request.model_copy(update={"source": source, "destination": str(destination)})
     key = digest(["export", request.model_dump(mode="json")])
-    return Submission("export", request, inputs=[source], writes=[], administers=[owner], key=key)
+    return Submission(request, inputs=[source], writes=[], administers=[owner], key=key)
 
 
-def run_export_job(hub: Hub | None, run: Run) -> Publish:
-    request = run.request(ExportRequest)
+def _run_export(run: Run, request: ExportRequest) -> Publish:
     folder, message = run.zoo.check_out(request.source, run.workspace), request.message or "Upload with blockport"
-    work = partial(send, _require(hub), request.destination, request.private, message, run.workspace, folder)
+    work = partial(
+        send, _require_hub(run.settings), request.destination, request.private, message, run.workspace, folder
+    )
     # The commit is made elsewhere, so the database must confirm just before it that the job is still ours.
     confirm = partial(run.workshop.persist, run.claim.check)
     sent = run.in_child(work, confirm)
     destination = HubModel(HubModel.parse(request.destination).repo, sent.commit)
     result = ExportResult(destination=str(destination), removed=sent.removed)
     return lambda _: result
+
+
+IMPORT = JobKind(
+    name="import",
+    route="/imports",
+    description="Fetch a model from the server's Hub, as a revision of `destination`.",
+    request=ImportRequest,
+    result=ImportResult,
+    plan=_plan_import,
+    run=_run_import,
+)
+EXPORT = JobKind(
+    name="export",
+    route="/exports",
+    description="Commit a revision's files, as they are, to a model on the server's Hub.",
+    request=ExportRequest,
+    result=ExportResult,
+    plan=_plan_export,
+    run=_run_export,
+)

@@ -1,4 +1,4 @@
-"""The parts of imports and exports that run in the child process. It imports no web framework and no database."""
+"""This part of an import or export runs in the child process, so it imports no web framework and no database."""
 
 import datetime
 import os
@@ -21,7 +21,7 @@ _TIMEOUTS = ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")
 
 @dataclass(frozen=True)
 class Hub:
-    """It reaches the child through a pipe, so the token is in no command line and no stored request."""
+    """This record reaches the child through a pipe, so the token is in no command line and no stored request."""
 
     endpoint: str
     token: str | None = field(repr=False)
@@ -94,7 +94,7 @@ def send(
 
 @contextmanager
 def _client(remote: Hub, workspace: Workspace) -> Iterator[hub.Token]:
-    """Keeps the Hub's client from the login and caches of the server's user, and the token out of what it says."""
+    """Hide the login and caches of the server's user from the Hub's client, and keep the token out of its errors."""
     for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_", "HUGGING_FACE_"))]:
         if name not in _TIMEOUTS:
             del os.environ[name]

@@ -1,27 +1,62 @@
-"""Parity checks of revisions that already exist."""
+"""This module checks the request for a parity check, runs the job, and stores its report with the revision."""
 
 from functools import partial
 
+from pydantic import Field
 from sqlalchemy.orm import Session
 
+from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import ParityReport
 from blockport.converters.formats import registry
 from blockport.errors import UsageError, require_torch
 from blockport.service.access.caller import Caller
+from blockport.service.http.problems import Problem
+from blockport.service.infra.settings import Settings
+from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.run import Publish, Run
-from blockport.service.jobs.kinds.conversion.job import digest, readable
+from blockport.service.jobs.engine.schemas import Result, Summary
 from blockport.service.jobs.kinds.parity.work import compare
-from blockport.service.jobs.kinds.requests import ParityRequest
-from blockport.service.jobs.schemas import ParityResult
+from blockport.service.jobs.kinds.planning import digest, readable
+from blockport.service.jobs.kinds.requests import Device, Source, Text, request_config
 from blockport.service.zoo.catalogue import Zoo, find_revision
 from blockport.service.zoo.names import parse_reference
-from blockport.service.zoo.schemas import Parity
+from blockport.service.zoo.schemas import Parity, RevisionLink
 from blockport.service.zoo.tables import ReportRow
 
 
-def plan_parity_check(zoo: Zoo, caller: Caller, request: ParityRequest) -> Submission:
-    """It takes `write` rights to the source, since the verdict may become the revision's `parity`."""
+class ParityRequest(ReadOptions):
+    model_config = request_config({"source": "team/current", "other": "team/legacy"})
+
+    source: Source
+    other: str | None = Field(default=None, description="A revision to compare it with, named as `source` is.")
+    reference: Text | None = Field(
+        default=None,
+        description="A safetensors file with `input_ids` and recorded `logits`: its path in the source's revision, "
+        "or `owner/name[@revision]:path`.",
+    )
+    kernels: bool = Field(default=False, description="Compare each fast back end with the reference, and time it.")
+    device: Device = "cpu"
+
+
+class ParityResult(RevisionLink, Result):
+    report: ParityReport
+
+    def problem(self) -> Problem | None:
+        for name, check in self.report.checks.items():
+            if check.status == "failed":
+                return Problem.named(422, "verification-failed", f"The {name} check failed. {check.detail}")
+        for name in self.report.unfinished:
+            detail = f"The {name} check could not be made. {self.report.checks[name].detail}"
+            return Problem.named(422, "verification-failed", detail)
+        return None
+
+    def summary(self) -> Summary:
+        return Summary([self.reference], self)
+
+
+def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ParityRequest) -> Submission:
+    """A parity check takes `write` rights to the source, since its verdict may become the revision's `parity`."""
     owner = parse_reference(request.source)[0].owner
     caller.require("write", owner)
     source = readable(zoo, caller, request.source)
@@ -49,11 +84,11 @@ def plan_parity_check(zoo: Zoo, caller: Caller, request: ParityRequest) -> Submi
     fixed = {"source": inputs[0], "other": other and other.reference, "reference": reference, "code_date": code_date}
     request = request.model_copy(update=fixed)
     key = digest(["parity-check", request.model_dump(mode="json")])
-    return Submission("parity-check", request, inputs=inputs, writes=[owner], key=key)
+    return Submission(request, inputs=inputs, writes=[owner], key=key)
 
 
-def run_parity_job(run: Run) -> Publish:
-    request, folder_of = run.request(ParityRequest), partial(run.zoo.check_out, workspace=run.workspace)
+def _run(run: Run, request: ParityRequest) -> Publish:
+    folder_of = partial(run.zoo.check_out, workspace=run.workspace)
     other, recording = folder_of(request.other) if request.other else None, None
     if request.reference is not None:
         holder, path = request.reference.split(":", 1)
@@ -87,3 +122,16 @@ def _verdict(report: ParityReport, converted_from: str | None) -> Parity | None:
     if asked and all(check.status == "passed" for check in asked) and independent.status != "failed":
         return "passed"
     return None
+
+
+PARITY_CHECK = JobKind(
+    name="parity-check",
+    route="/parity-checks",
+    description="Compare a revision with another, with recorded logits or with transformers. "
+    "The report is stored beside it.",
+    request=ParityRequest,
+    result=ParityResult,
+    plan=_plan,
+    run=_run,
+    preload_with_torch=[compare.__module__],
+)

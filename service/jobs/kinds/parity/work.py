@@ -1,4 +1,4 @@
-"""The part of a parity check that runs in the child process. It imports no web framework and no database."""
+"""This part of a parity check runs in the child process, so it imports no web framework and no database."""
 
 import datetime
 from pathlib import Path
