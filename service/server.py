@@ -18,13 +18,13 @@ from blockport.service.infra import logs
 from blockport.service.infra.periodic import repeating
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.engine import Engine, start_engine
-from blockport.service.jobs.engine.run import Workshop
-from blockport.service.jobs.engine.runner import BackOff, Runner
+from blockport.service.jobs.engine.run import WorkerContext
+from blockport.service.jobs.engine.runner import BackOff, JobExecutor
 from blockport.service.jobs.engine.schemas import Queue
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.kinds.registry import KINDS
 from blockport.service.jobs.process.devices import has_cuda, memory_size
-from blockport.service.jobs.process.fork_server import Nursery
+from blockport.service.jobs.process.fork_server import ForkServer
 from blockport.service.storage.disk.embedded import DATABASE_FILE
 from blockport.service.storage.opening import open_database, open_storage
 from blockport.service.zoo.catalogue import Zoo
@@ -99,30 +99,30 @@ def _running(
     modules = [module for kind in KINDS.values() for module in kind.preload]
     with_torch = [module for kind in KINDS.values() for module in kind.preload_with_torch]
     with (
-        closing(Nursery(*modules)) as nursery,
-        closing(Nursery(*modules, *with_torch, lazy=True)) as torch_nursery,
+        closing(ForkServer(*modules)) as fork_server,
+        closing(ForkServer(*modules, *with_torch, lazy=True)) as torch_fork_server,
         open_storage(settings) as data,
     ):
         logs.configure(settings.log_format, settings.log_level, data.presence.id)
-        zoo, slots = Zoo(data, settings), _slots(settings, queues, nursery, insist=not api)
+        zoo, slots = Zoo(data, settings), _slots(settings, queues, fork_server, insist=not api)
         memory = settings.max_job_memory or int(_MEMORY_SHARE * memory_size())
         store = JobStore(data.database, KINDS, settings)
-        workshop = Workshop(zoo, settings, store, nursery, torch_nursery, memory)
-        runner = Runner(workshop, BackOff(settings.job_retries, settings.retry_seconds))
+        context = WorkerContext(zoo, settings, store, fork_server, torch_fork_server, memory)
+        executor = JobExecutor(context, BackOff(settings.job_retries, settings.retry_seconds))
         with (
             data.presence.announced([*slots, *["api"] * api]),
-            start_engine(runner, slots, settings.drain_seconds, signals.hurry) as engine,
+            start_engine(executor, slots, settings.drain_seconds, signals.hurry) as engine,
             repeating(data.tidy, 2 * data.presence.beat_seconds, "remove what dead processes have left"),
             repeating(lambda: sweep(zoo), min(_SWEEP_SECONDS, settings.upload_seconds), "free unused files"),
         ):
             yield zoo, engine
 
 
-def _slots(settings: Settings, queues: Collection[Queue], nursery: Nursery, *, insist: bool) -> dict[Queue, int]:
+def _slots(settings: Settings, queues: Collection[Queue], fork_server: ForkServer, *, insist: bool) -> dict[Queue, int]:
     slots: dict[Queue, int] = {}
     if "cpu" in queues:
         slots |= {"cpu": settings.concurrent_jobs, "batches": _WAITING_BATCHES}
-    if "gpu" in queues and settings.concurrent_gpu_jobs and has_cuda(nursery):
+    if "gpu" in queues and settings.concurrent_gpu_jobs and has_cuda(fork_server):
         slots["gpu"] = settings.concurrent_gpu_jobs
     elif "gpu" in queues and insist:
         cause = "torch finds no CUDA device" if settings.concurrent_gpu_jobs else "BLOCKPORT_CONCURRENT_GPU_JOBS is 0"

@@ -10,7 +10,7 @@ from blockport.service.infra.logs import labelled
 from blockport.service.infra.periodic import repeating
 from blockport.service.jobs.engine.kind import JobKind, R
 from blockport.service.jobs.engine.queue import JobQueue, open_queue
-from blockport.service.jobs.engine.runner import Runner
+from blockport.service.jobs.engine.runner import JobExecutor
 from blockport.service.jobs.engine.schemas import JobState, Queue
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.storage.base import Storage
@@ -23,22 +23,22 @@ _CHECKED_AT_ONCE = 500
 
 
 class Engine:
-    def __init__(self, runner: Runner, queue: JobQueue, drain_seconds: float, hurry: threading.Event) -> None:
-        self._runner = runner
+    def __init__(self, executor: JobExecutor, queue: JobQueue, drain_seconds: float, hurry: threading.Event) -> None:
+        self._executor = executor
         self._queue = queue
         self._drainer = threading.Thread(target=self._drain, args=(drain_seconds, hurry), name="drain")
 
     @property
     def store(self) -> JobStore:
-        return self._runner.workshop.store
+        return self._executor.context.store
 
     @property
     def _data(self) -> Storage:
-        return self._runner.workshop.zoo.data
+        return self._executor.context.zoo.data
 
     def submit(self, caller: Caller, kind: JobKind[R], request: R) -> JobState:
-        workshop = self._runner.workshop
-        submission = kind.plan(workshop.zoo, workshop.settings, caller, request)
+        context = self._executor.context
+        submission = kind.plan(context.zoo, context.settings, caller, request)
         return self._enqueue(self.store.create(caller, kind, submission))
 
     def retry(self, caller: Caller, job_id: str) -> JobState:
@@ -50,7 +50,7 @@ class Engine:
         before = self.store.running()
         job = self.store.cancel(caller, job_id)
         ended = {each[0] for each in before} - {each[0] for each in self.store.running()}
-        self._runner.wait_until(ended.isdisjoint, _CLEANUP_SECONDS)
+        self._executor.wait_until(ended.isdisjoint, _CLEANUP_SECONDS)
         free_unused(self._data)
         return job
 
@@ -66,10 +66,10 @@ class Engine:
 
     def rescue(self) -> None:
         """Find the jobs that nobody is going to finish. Any number of processes may do this at once."""
-        if self._runner.workshop.draining.is_set():
+        if self._executor.context.draining.is_set():
             return
         presence, running = self._data.presence, self.store.running()
-        active = self._runner.active  # After the rows were read, so it has each job that this process has claimed.
+        active = self._executor.active  # After the rows were read, so it has each job that this process has claimed.
         for job_id, run, worker in running:
             if worker == presence.id and job_id not in active:  # The database was down when the run ended.
                 self._take_back(job_id, run, None)
@@ -86,7 +86,7 @@ class Engine:
                     f"Its worker, {worker or 'the server'}, died or stopped answering. Look in its log for the cause.",
                 )
         self._queue.take_back_from([holder for holder in holders if holder in dead])
-        for ticket, used in self._queue.astray(self.store.queued(limit=_CHECKED_AT_ONCE)):
+        for ticket, used in self._queue.undelivered(self.store.queued(limit=_CHECKED_AT_ONCE)):
             if fresh := self.store.renew(ticket) if used else ticket:
                 self._queue.put(fresh)
 
@@ -106,30 +106,30 @@ class Engine:
         self._drainer.join()
 
     def _drain(self, seconds: float, hurry: threading.Event) -> None:
-        workshop = self._runner.workshop
+        context = self._executor.context
 
         def stop_in_time() -> None:
             hurry.wait(seconds)
-            workshop.stopping.set()
+            context.stopping.set()
 
-        if busy := len(self._runner.active):
+        if busy := len(self._executor.active):
             _logger.info("Waiting up to %g s for %d running jobs", 0 if hurry.is_set() else seconds, busy)
-        workshop.draining.set()
+        context.draining.set()
         threading.Thread(target=stop_in_time, daemon=True).start()
         try:
             self._queue.close(seconds + _CLEANUP_SECONDS if busy else 0)
         finally:
-            workshop.stopping.set()
-            self._runner.wait_until(lambda active: not active, _CLEANUP_SECONDS)
+            context.stopping.set()
+            self._executor.wait_until(lambda active: not active, _CLEANUP_SECONDS)
 
 
 @contextmanager
 def start_engine(
-    runner: Runner, slots: Mapping[Queue, int], drain_seconds: float, hurry: threading.Event
+    executor: JobExecutor, slots: Mapping[Queue, int], drain_seconds: float, hurry: threading.Event
 ) -> Iterator[Engine]:
-    data = runner.workshop.zoo.data
-    with open_queue(data.database, data.presence, slots, runner.run) as queue:
-        engine = Engine(runner, queue, drain_seconds, hurry)
+    data = executor.context.zoo.data
+    with open_queue(data.database, data.presence, slots, executor.run) as queue:
+        engine = Engine(executor, queue, drain_seconds, hurry)
         try:
             engine.rescue()
             with repeating(engine.rescue, data.presence.beat_seconds, "look for lost jobs"):

@@ -60,7 +60,7 @@ class JobQueue:
         if ticket.queue in self._served:
             DBOS.wake_queue(ticket.queue)
 
-    def astray(self, tickets: Sequence[Ticket]) -> Iterator[tuple[Ticket, bool]]:
+    def undelivered(self, tickets: Sequence[Ticket]) -> Iterator[tuple[Ticket, bool]]:
         """Those that are not on their way to a worker, and whether each has been used or was never put in."""
         ids = list(map(_workflow_id, tickets))
         found = DBOS.list_workflows(workflow_ids=ids, load_input=False, load_output=False) if ids else []

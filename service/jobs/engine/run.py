@@ -18,7 +18,7 @@ from blockport.service.jobs.engine.rows import Ticket
 from blockport.service.jobs.engine.schemas import PARENT_QUEUE, JobState, Progress, Result
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.process.child import Parent, Supervisor, call_in_child
-from blockport.service.jobs.process.fork_server import Nursery
+from blockport.service.jobs.process.fork_server import ForkServer
 from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo
 
@@ -32,21 +32,21 @@ class WorkerStoppingError(Exception):
 
 
 @dataclass(frozen=True)
-class Workshop:
+class WorkerContext:
     """What a process has for all its jobs."""
 
     zoo: Zoo
     settings: Settings
     store: JobStore
-    nursery: Nursery
-    torch_nursery: Nursery
+    fork_server: ForkServer
+    torch_fork_server: ForkServer
     max_memory: int
     draining: threading.Event = field(default_factory=threading.Event)
     """No job is to start."""
     stopping: threading.Event = field(default_factory=threading.Event)
     """No job is to go on."""
 
-    def persist(self, write: Callable[[], T]) -> T:
+    def retry_write(self, write: Callable[[], T]) -> T:
         """Work that is done is worth waiting for the database."""
         for seconds in _PATIENCE:
             try:
@@ -61,7 +61,7 @@ class Workshop:
 class Run:
     claim: Claim
     workspace: Workspace
-    workshop: Workshop
+    context: WorkerContext
     _enqueue: Callable[[Ticket], None]
     _started: float = field(default_factory=time.monotonic)
 
@@ -71,23 +71,23 @@ class Run:
 
     @property
     def zoo(self) -> Zoo:
-        return self.workshop.zoo
+        return self.context.zoo
 
     @property
     def settings(self) -> Settings:
-        return self.workshop.settings
+        return self.context.settings
 
     def in_child(
         self, function: Callable[[Parent], T], answer: Callable[..., object] = lambda *_: None, *, torch: bool = False
     ) -> T:
         """Do heavy work in a process that a cancellation kills. `function` and its result must pickle."""
         # A GPU job imports torch itself, since an import that touches CUDA would spoil it for every fork.
-        nursery = self.workshop.torch_nursery if torch and self.job.queue == "cpu" else self.workshop.nursery
+        fork_server = self.context.torch_fork_server if torch and self.job.queue == "cpu" else self.context.fork_server
         supervisor = Supervisor(self._check_child, self.report, answer)
-        return call_in_child(nursery, partial(self.workspace.visit, function), supervisor)
+        return call_in_child(fork_server, partial(self.workspace.visit, function), supervisor)
 
     def enqueue_children(self) -> None:
-        for ticket in self.workshop.store.queued(parent=self.job.id):
+        for ticket in self.context.store.queued(parent=self.job.id):
             self.check()
             self._enqueue(ticket)
 
@@ -98,7 +98,7 @@ class Run:
     def check(self, after: float = 0) -> None:
         """Raises if the job is to stop. With `after`, it first waits that many seconds."""
         # A parent job only waits for its children, and another worker can do that just as well.
-        stop = self.workshop.draining if self.job.queue == PARENT_QUEUE else self.workshop.stopping
+        stop = self.context.draining if self.job.queue == PARENT_QUEUE else self.context.stopping
         if stop.wait(after):
             raise WorkerStoppingError
         with suppress(UnavailableError):  # It can go on, since it cannot publish without the database.
@@ -106,7 +106,7 @@ class Run:
 
     def _check_child(self, memory: int) -> None:
         self.check()
-        seconds, most = self.settings.max_job_seconds, self.workshop.max_memory
+        seconds, most = self.settings.max_job_seconds, self.context.max_memory
         if time.monotonic() - self._started > seconds:
             raise LimitError(
                 f"The job was stopped after {seconds:g} seconds. Raise BLOCKPORT_MAX_JOB_SECONDS, and retry it."

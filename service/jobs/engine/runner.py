@@ -13,7 +13,7 @@ from blockport.service.infra.errors import WorkerLostError, as_disk_full
 from blockport.service.infra.logs import labelled
 from blockport.service.jobs.engine.claim import Claim, ClaimLostError
 from blockport.service.jobs.engine.rows import Ticket
-from blockport.service.jobs.engine.run import Run, WorkerStoppingError, Workshop
+from blockport.service.jobs.engine.run import Run, WorkerContext, WorkerStoppingError
 from blockport.service.zoo.maintenance.retention import free_unused
 
 _logger = logging.getLogger(__name__)
@@ -33,9 +33,9 @@ class BackOff:
         return min(self.first_seconds * 2.0 ** min(faults, 32), _LONGEST_DELAY) * random.uniform(0.75, 1.25)
 
 
-class Runner:
-    def __init__(self, workshop: Workshop, back_off: BackOff) -> None:
-        self.workshop = workshop
+class JobExecutor:
+    def __init__(self, context: WorkerContext, back_off: BackOff) -> None:
+        self.context = context
         self._back_off = back_off
         self._active: Counter[str] = Counter()
         self._changed = threading.Condition()
@@ -51,7 +51,7 @@ class Runner:
         rest = 0.0
         with self._tracked(job_id), labelled(job_id=job_id):
             try:
-                if claim := self.workshop.store.claim(job_id, attempt, turn, self.workshop.zoo.data.presence.id):
+                if claim := self.context.store.claim(job_id, attempt, turn, self.context.zoo.data.presence.id):
                     with labelled(request_id=claim.request_id):
                         rest = self._run(claim, enqueue)
             except ClaimLostError:
@@ -60,7 +60,7 @@ class Runner:
             except BlockportError as error:
                 _logger.warning("The job's state could not be recorded: %s", error)
         # If the fault is this machine's own, it would otherwise be first in line for this job and all the others.
-        self.workshop.draining.wait(rest)
+        self.context.draining.wait(rest)
 
     def wait_until(self, condition: Callable[[set[str]], bool], seconds: float) -> bool:
         """The condition takes `active`."""
@@ -70,18 +70,18 @@ class Runner:
     def _run(self, claim: Claim, enqueue: Enqueue) -> float:
         """Returns the seconds for which its slot is to stay empty."""
         try:
-            if self.workshop.draining.is_set():
+            if self.context.draining.is_set():
                 raise WorkerStoppingError
-            if (kind := self.workshop.store.kinds.get(claim.job.kind)) is None:
+            if (kind := self.context.store.kinds.get(claim.job.kind)) is None:
                 raise UsageError(
                     f"This worker knows no job of the kind {claim.job.kind!r}. "
                     "Install the package that adds it on every worker, and retry the job."
                 )
             _logger.info("The %s started", claim.job.kind)
-            with self.workshop.zoo.data.staging() as workspace:
-                run = Run(claim, workspace, self.workshop, lambda ticket: enqueue(ticket, 0))
+            with self.context.zoo.data.staging() as workspace:
+                run = Run(claim, workspace, self.context, lambda ticket: enqueue(ticket, 0))
                 publish = kind.run(run, kind.request.model_validate(claim.job.request))
-                problem = self.workshop.persist(lambda: claim.succeed(publish))
+                problem = self.context.retry_write(lambda: claim.succeed(publish))
         except ClaimLostError:
             raise
         except Exception as error:
@@ -90,20 +90,20 @@ class Runner:
         return 0
 
     def _settle(self, claim: Claim, error: Exception, enqueue: Enqueue) -> float:
-        persist, ticket, delay = self.workshop.persist, None, 0.0
+        retry_write, ticket, delay = self.context.retry_write, None, 0.0
         if isinstance(error, WorkerStoppingError):
             _logger.info("The job goes back in the queue, since this process is stopping")
-            ticket = persist(claim.release)
+            ticket = retry_write(claim.release)
         elif isinstance(error, WorkerLostError):
             _logger.warning("%s", error)
-            ticket = persist(lambda: claim.crash(str(error)))
+            ticket = retry_write(lambda: claim.crash(str(error)))
         elif isinstance(error, UnavailableError | DiskFullError):
-            ticket, faults = persist(lambda: claim.postpone(error, self._back_off.retries))
+            ticket, faults = retry_write(lambda: claim.postpone(error, self._back_off.retries))
             delay = self._back_off.delay(faults)
             _logger.warning("The job %s: %s", f"will be tried again in {delay:.1f} s" if ticket else "failed", error)
         else:
             _logger.warning("The job failed: %s", error, exc_info=not isinstance(error, BlockportError) and error)
-            persist(lambda: claim.fail(error))
+            retry_write(lambda: claim.fail(error))
         if ticket is None:
             self._free_shards()
         else:
@@ -112,7 +112,7 @@ class Runner:
 
     def _free_shards(self) -> None:
         with suppress(BlockportError, OSError):  # Then the next sweep does it.
-            free_unused(self.workshop.zoo.data)
+            free_unused(self.context.zoo.data)
 
     @contextmanager
     def _tracked(self, job_id: str) -> Iterator[None]:

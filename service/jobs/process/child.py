@@ -16,7 +16,7 @@ import psutil
 from blockport.converters.core.options import Progress
 from blockport.errors import BlockportError
 from blockport.service.infra.errors import WorkerLostError
-from blockport.service.jobs.process.fork_server import Nursery
+from blockport.service.jobs.process.fork_server import ForkServer
 
 T = TypeVar("T")
 
@@ -62,13 +62,13 @@ class Supervisor:
     answer: Callable[..., object] = lambda *_: None
 
 
-def call_in_child(nursery: Nursery, function: Callable[[Parent], T], supervisor: Supervisor) -> T:
+def call_in_child(fork_server: ForkServer, function: Callable[[Parent], T], supervisor: Supervisor) -> T:
     """Return or raise what `function` does. It and its result must pickle."""
     ours, theirs = Pipe()
     with ours:
         with theirs:
             try:
-                pid = nursery.fork(theirs)
+                pid = fork_server.fork(theirs)
             except ConnectionError:
                 raise WorkerLostError(
                     "The job's process died as it started. Look in the worker's log for the cause."
@@ -79,7 +79,7 @@ def call_in_child(nursery: Nursery, function: Callable[[Parent], T], supervisor:
         except (EOFError, ConnectionError):
             kind = "died"
         finally:
-            status = nursery.end(pid)
+            status = fork_server.end(pid)
     if kind == "died":
         raise WorkerLostError(_describe_death(status))
     if kind == "raised":

@@ -9,7 +9,7 @@ import psutil
 
 from blockport.errors import BlockportError, require_torch
 from blockport.service.jobs.process.child import Parent, Supervisor, call_in_child
-from blockport.service.jobs.process.fork_server import Nursery
+from blockport.service.jobs.process.fork_server import ForkServer
 
 
 def memory_size() -> int:
@@ -20,14 +20,14 @@ def memory_size() -> int:
     return int(min(sizes))
 
 
-def has_cuda(nursery: Nursery) -> bool:
+def has_cuda(fork_server: ForkServer) -> bool:
     """Asked in a child, so that the server holds neither torch nor a CUDA context."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:  # Without a driver, start-up is spared the seconds that importing torch takes.
         return False
     try:
-        return call_in_child(nursery, _look_for_cuda, Supervisor())
+        return call_in_child(fork_server, _look_for_cuda, Supervisor())
     except (BlockportError, OSError, RuntimeError) as error:
         logging.getLogger(__name__).warning("There is a CUDA driver, but GPU jobs will not run here: %s", error)
         return False

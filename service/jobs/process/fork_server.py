@@ -29,7 +29,7 @@ _PRELOADED = (
 )
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, *modules: str, lazy: bool = False) -> None:
         """The fork server imports `modules`. A lazy one starts only when it is first needed."""
         self._modules = modules

@@ -8,7 +8,7 @@ from blockport.service.infra.errors import WorkerLostError
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.kinds.registry import KINDS
 from blockport.service.jobs.process.child import Supervisor, call_in_child
-from blockport.service.jobs.process.fork_server import Nursery
+from blockport.service.jobs.process.fork_server import ForkServer
 from support.processes import is_gone
 
 
@@ -71,7 +71,7 @@ def test_an_import_that_kills_the_forking_process_counts_as_a_crash(tmp_path, mo
     (tmp_path / "fatal.py").write_text("import os; os._exit(1)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(WorkerLostError, match="died as it started"):
-        call_in_child(closing(Nursery("fatal")), str, Supervisor())
+        call_in_child(closing(ForkServer("fatal")), str, Supervisor())
 
 
 def test_a_refusal_in_the_job_names_the_file_and_not_the_server(server, owner, example_files):

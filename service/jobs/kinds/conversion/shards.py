@@ -30,4 +30,4 @@ def keep_shard(run: Run, recipe: str, path: str, blob: StagedBlob) -> Blob:
             session.merge(ShardRow(job_id=run.job.id, path=path, recipe=recipe, sha256=blob.sha256))
         return stored[blob.sha256]
 
-    return run.workshop.persist(record)
+    return run.context.retry_write(record)

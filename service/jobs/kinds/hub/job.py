@@ -121,7 +121,7 @@ def _run_export(run: Run, request: ExportRequest) -> Publish:
         send, _require_hub(run.settings), request.destination, request.private, message, run.workspace, folder
     )
     # The commit is made elsewhere, so the database must confirm just before it that the job is still ours.
-    confirm = partial(run.workshop.persist, run.claim.check)
+    confirm = partial(run.context.retry_write, run.claim.check)
     sent = run.in_child(work, confirm)
     destination = HubModel(HubModel.parse(request.destination).repo, sent.commit)
     result = ExportResult(destination=str(destination), removed=sent.removed)
