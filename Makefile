@@ -15,7 +15,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-faults: $(VENV)/.installed-dev
-	BLOCKPORT_FAULT_JOBS=100 $(BIN)/pytest tests/service/jobs/test_faults.py $(ARGS)
+	BLOCKPORT_FAULT_JOBS=100 $(BIN)/pytest tests/service/jobs/test_fault_injection.py $(ARGS)
 
 test-kernels: install-kernels
 	$(BIN)/pytest tests/model/kernels $(ARGS)
