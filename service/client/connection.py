@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import httpx
 from pydantic import BaseModel, ValidationError
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from blockport.converters.core.options import Progress
 from blockport.errors import BlockportError, UsageError
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R", bound=BaseModel)
 
-_PAUSES = (0.2, 0.5, 1, 2, 4, 8, 15, 30)
 _POLL_SECONDS = 0.25
 _SILENT_SECONDS = 60
 
@@ -43,7 +43,7 @@ class TransferError(BlockportError):
 class Client:
     """Threads may share one. `push` and `pull` in `transfer` move whole folders with it."""
 
-    def __init__(self, url: str, token: str | None = None, *, pauses: Sequence[float] = _PAUSES) -> None:
+    def __init__(self, url: str, token: str | None = None, *, retries: int = 8) -> None:
         try:
             address = httpx.URL(url)
         except httpx.InvalidURL:
@@ -54,7 +54,7 @@ class Client:
         if not (token.isascii() and token.isprintable()):
             raise UsageError("The token has characters that no token has. Copy it again.")
         self.url = url.rstrip("/")
-        self._pauses = pauses
+        self._retries = retries
         self._answered = False
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._http = httpx.Client(base_url=address, headers=headers)
@@ -118,23 +118,26 @@ class Client:
                 raise UsageError(f"{self.url} does not answer. Check the address, and the server's log.") from None
             raise TransferError(f"Lost the connection to {self.url}: {reason}. Run again to resume.") from None
 
-    def persist(self, attempt: Callable[[], T], advance: Callable[[], int] = lambda: 0) -> T:
-        """Repeat `attempt` through passing faults. Patience is renewed whenever `advance` reaches a new height."""
-        failures, height = 0, advance()
-        while True:
-            try:
-                return attempt()
-            except TransferError:
-                if advance() > height:
-                    failures, height = 0, advance()
-                if failures == len(self._pauses):
-                    raise
-            time.sleep(self._pauses[failures])
-            failures += 1
+    def retry(self, attempt: Callable[[], T], bytes_moved: Callable[[], int] = lambda: 0) -> T:
+        """Retry for about a minute after a temporary fault, and start that minute anew when more bytes have moved."""
+        most = bytes_moved()
+
+        def restart_after_progress(state: RetryCallState) -> None:
+            nonlocal most
+            if bytes_moved() > most:
+                most, state.attempt_number = bytes_moved(), 1
+
+        return Retrying(
+            retry=retry_if_exception_type(TransferError),
+            after=restart_after_progress,
+            wait=wait_exponential(0.25, max=30),
+            stop=stop_after_attempt(self._retries + 1),
+            reraise=True,
+        )(attempt)
 
     def _call(self, answer: type[R], method: str, url: str, body: BaseModel | None = None) -> R:
         document = None if body is None else body.model_dump(mode="json", exclude_unset=True)
-        response = self.persist(lambda: self.send(method, url, json=document))
+        response = self.retry(lambda: self.send(method, url, json=document))
         try:
             return answer.model_validate_json(response.content)
         except ValidationError:

@@ -92,7 +92,7 @@ def push(
         sources = {contents[name].sha256: path for name, path in paths.items()}
         distinct = list({content.sha256: content for content in contents.values()}.values())
         meter = _Meter(progress, "uploading", sum(content.size for content in distinct))
-        client.persist(partial(_upload_missing, client, model, distinct, sources, meter), lambda: meter.done)
+        client.retry(partial(_upload_missing, client, model, distinct, sources, meter), lambda: meter.done)
     except OSError as error:
         raise CheckpointError(
             f"Cannot read {error.filename or folder}: {error.strerror}. Check the path and its permissions."
@@ -239,7 +239,7 @@ def _download(client: Client, revision: Revision, meter: _Meter, file: File, pat
                     writer.write(block)
                     meter.add(len(block))
 
-        client.persist(fetch_rest, output.tell)
+        client.retry(fetch_rest, output.tell)
     meter.add(0)  # A file that was abandoned is kept for the next run.
     if digest.hexdigest() != file.sha256:
         path.unlink()

@@ -31,6 +31,20 @@ def test_a_server_that_is_unavailable_gives_its_reason():
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
-        remote = client.Client(f"http://127.0.0.1:{server.server_port}", pauses=())
+        remote = client.Client(f"http://127.0.0.1:{server.server_port}", retries=0)
         with remote, pytest.raises(client.TransferError, match=r"refuses the credentials\. Run again"):
             remote.job("1")
+
+
+@pytest.mark.parametrize(("moved", "pauses"), [([0, 0, 0], [0.25, 0.5]), ([0, 5, 3, 5], [0.25, 0.25, 0.5])])
+def test_retries_start_anew_only_when_more_bytes_have_moved_than_ever(monkeypatch, moved, pauses):
+    slept, seen = [], [0]
+    monkeypatch.setattr("time.sleep", slept.append)
+
+    def attempt():
+        seen.append(moved[len(seen) - 1])
+        raise client.TransferError("Lost")
+
+    with client.Client("http://127.0.0.1", retries=2) as remote, pytest.raises(client.TransferError):
+        remote.retry(attempt, lambda: seen[-1])
+    assert (seen[1:], slept) == (moved, pauses)
