@@ -1,4 +1,4 @@
-"""The FastAPI application."""
+"""This module assembles the FastAPI application from the routers of each package."""
 
 from fastapi import FastAPI
 
@@ -26,7 +26,7 @@ Upload a checkpoint, convert it, and download the result with the proof that it 
 
 
 def create_probes(zoo: Zoo) -> FastAPI:
-    """All that a worker answers."""
+    """Create a worker's application, which answers only the health probes."""
     app = FastAPI(openapi_url=None)
     app.state.zoo = zoo
     problems.install_handlers(app)

@@ -1,4 +1,4 @@
-"""`/metrics`. The figures about jobs and the zoo are read from the database, so every process gives the same."""
+"""This module serves `/metrics`. Figures about jobs and the zoo come from the database, so all processes agree."""
 
 import json
 from collections import defaultdict
@@ -40,17 +40,17 @@ _COUNTERS: dict[str, tuple[str, Sequence[str]]] = {
     "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
 )
 def get_metrics(zoo: TheZoo, caller: TheCaller) -> Response:
-    """For Prometheus. A token for some owners gets only the count of processes, since the rest would tell of others."""
+    """Report metrics for Prometheus. A token that is limited to some owners gets only the count of processes."""
     if caller.owners is None:
-        text = generate_latest(_Catalogue(zoo.data.database, (_queues, _processes, _blobs, _tallies)))
+        text = generate_latest(_DatabaseCollector(zoo.data.database, (_queues, _processes, _blobs, _tallies)))
         text += generate_latest(REGISTRY)
     else:
-        text = _WITHHELD + generate_latest(_Catalogue(zoo.data.database, (_processes,)))
+        text = _WITHHELD + generate_latest(_DatabaseCollector(zoo.data.database, (_processes,)))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @dataclass(frozen=True)
-class _Catalogue:
+class _DatabaseCollector:
     database: Database
     readers: Sequence[Callable[[Session], Iterator[Metric]]]
 

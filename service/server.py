@@ -1,4 +1,4 @@
-"""The two kinds of process: a server, which may also run jobs, and a worker, which only does."""
+"""This module runs the two kinds of process: a server, which may also run jobs, and a worker, which only runs jobs."""
 
 import logging
 import signal
@@ -37,7 +37,7 @@ _MEMORY_SHARE = 0.9
 
 @dataclass(frozen=True)
 class _Signals:
-    """SIGTERM sets `stop`, which drains. Ctrl-C, or any second signal, sets `hurry` as well."""
+    """SIGTERM sets `stop`, which lets running jobs finish. Ctrl-C, or any second signal, sets `hurry` as well."""
 
     stop: threading.Event = field(default_factory=threading.Event)
     hurry: threading.Event = field(default_factory=threading.Event)

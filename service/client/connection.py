@@ -1,4 +1,4 @@
-"""A client of the REST service, which carries on after a broken connection or a restart of the server."""
+"""This client of the REST API retries after a broken connection or a restart of the server."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -37,11 +37,11 @@ class RemoteError(BlockportError):
 
 
 class TransferError(BlockportError):
-    """A fault that may pass: the connection broke, or the server is away."""
+    """The connection broke or the server is unavailable, so the same request may work later."""
 
 
 class Client:
-    """Threads may share one. `push` and `pull` in `transfer` move whole folders with it."""
+    """Threads may share a client. `transfer.push` and `transfer.pull` move whole folders with it."""
 
     def __init__(self, url: str, token: str | None = None, *, retries: int = 8) -> None:
         try:
@@ -66,7 +66,7 @@ class Client:
         self._http.close()
 
     def revision(self, reference: str) -> Revision:
-        """`owner/name[@revision]`."""
+        """Fetch the revision that `owner/name[@revision]` names."""
         model, revision = parse_reference(reference)
         return self._call(Revision, "GET", f"/v1/models/{model}/revisions/{revision}")
 
@@ -77,14 +77,14 @@ class Client:
         return self._call(Revision, "POST", f"/v1/models/{model}/commits", request)
 
     def convert(self, request: ConversionRequest) -> "Job":
-        """Safe to repeat: equal requests share their job, or its result."""
+        """Start a conversion. This is safe to repeat, since equal requests share their job or its result."""
         return self._call(_job_schema(), "POST", "/v1/conversions", request)
 
     def job(self, job_id: str) -> "Job":
         return self._call(_job_schema(), "GET", f"/v1/jobs/{quote(job_id, safe='')}")
 
     def wait(self, job: "Job", progress: Progress | None = None) -> "Job":
-        """The job once it has ended, whether or not it succeeded."""
+        """Poll the job until it ends, and return it whether or not it succeeded."""
         while job.status in UNFINISHED:
             time.sleep(_POLL_SECONDS)
             job = self.job(job.id)
@@ -94,7 +94,7 @@ class Client:
         return job
 
     def send(self, method: str, url: str, **request: Any) -> httpx.Response:
-        """One attempt."""
+        """Send the request once, without retrying."""
         with self.stream(method, url, **request) as response:
             response.read()
             return response
@@ -170,7 +170,7 @@ def _job_schema() -> type["Job"]:
 
 
 def _timeout(method: str, url: str) -> httpx.Timeout:
-    """The answer to a part waits until it is stored, and that to the end of an upload until a whole file is hashed."""
+    """Allow more time where the server answers only after storing a part, or after hashing a whole file."""
     ends_upload = "/v1/uploads/complete" in url or url.endswith("/commits")
     patience = 60 if ends_upload else 5 if method == "PUT" else 1
     return httpx.Timeout(_SILENT_SECONDS * patience, connect=10)

@@ -1,4 +1,4 @@
-"""The form that starts a conversion."""
+"""This page holds the form that starts a conversion."""
 
 from fastapi import APIRouter, Request, Response
 
@@ -57,7 +57,7 @@ def _conversion(source: Revision, fields: dict[str, str]) -> ConversionRequest:
 
 
 def _describe(zoo: Zoo, revision: Revision, code_date: str) -> Inspection | str:
-    """Files that cannot tell their era have no targets until a date is given."""
+    """Return the revision's architecture, or why it has none. Ambiguous files are read again with the given date."""
     if revision.architecture or not code_date:
         return revision.architecture or revision.architecture_error or ""
     try:

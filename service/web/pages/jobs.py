@@ -1,4 +1,4 @@
-"""These pages follow, stop and retry jobs of any kind."""
+"""These pages list, follow, cancel and retry jobs of any kind."""
 
 from fastapi import APIRouter, Request, Response
 

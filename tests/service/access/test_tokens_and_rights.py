@@ -1,3 +1,5 @@
+"""Every route requires a token with the right owner and the right level of access."""
+
 import json
 import re
 import time

@@ -1,3 +1,5 @@
+"""Jobs can be followed, cancelled and retried, and they survive the death of a process or of the server."""
+
 import json
 import signal
 import socket

@@ -1,4 +1,4 @@
-"""The orderings that are too narrow to hit from outside a server."""
+"""The job store handles races that are too narrow to bring about from outside a server."""
 
 from concurrent.futures import ThreadPoolExecutor
 
