@@ -23,7 +23,7 @@ KERNELS = ["causal_conv", "selective_scan", "ssd_scan", "delta_rule", "attention
 
 
 def arguments(kernel: str, tokens: int, past: int, device: torch.device, dtype: torch.dtype) -> list[Any]:
-    """A call that reads `tokens` after `past` earlier ones."""
+    """Return a call that reads `tokens` after `past` earlier ones."""
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, device=device, dtype=dtype)

@@ -1,4 +1,4 @@
-"""Generated checkpoints of any size, with random weights."""
+"""These functions write checkpoints of any size, with random weights."""
 
 import math
 import shutil
@@ -34,7 +34,7 @@ MIXERS = {
         "self_attn.key_value.weight": (2 * GROUPS * HEAD_SIZE, HIDDEN),
         "self_attn.dense.weight": (HIDDEN, HIDDEN),
     },
-    # July's spelling, in which the dt rows are still part of `in_proj`.
+    # As in Fast-LLM of July 2025, the dt rows are part of `in_proj`.
     "m2": {
         "mixer.in_proj.weight": (2 * INNER + 2 * XB + RANK, HIDDEN),
         "mixer.conv1d_weight": (INNER, 1, 4),
@@ -49,7 +49,7 @@ MIXERS = {
 
 
 def write_legacy_hybrid(folder: Path, gigabytes: float, *, only_renamed: bool) -> None:
-    """Otherwise it has interleaved rotary, whose rows must be reordered, and a logit scale."""
+    """Write a 0.2 hybrid. Unless `only_renamed`, it has a logit scale and rotary rows that must be reordered."""
     pair = sum(math.prod(shape) for kind in MIXERS for shape in (BLOCK | MIXERS[kind]).values())
     layout = ["m2", "t"] * max(round((gigabytes * 1e9 / BFLOAT16.size - 2 * VOCAB * HIDDEN) / pair), 1)
     shapes = {"layers.0.word_embeddings_weight": (VOCAB, HIDDEN)}
@@ -118,7 +118,7 @@ def write_llama(folder: Path, gigabytes: float, *, to: str = "hf:llama", dtype: 
 
 
 def write_mixtral(folder: Path, gigabytes: float) -> None:
-    """Experts of under half a megabyte for each matrix: 4,600 tensors in 2 GB."""
+    """Write a Mixtral whose expert matrices are under half a megabyte each, which gives 4,600 tensors in 2 GB."""
     mlp = {"type": "moe", "experts": 64, "experts_per_token": 2, "intermediate_size": 448, "gated": True}
     blockport.init(
         _decoder(512, mlp, gigabytes * 1e9 / 2 / (64 * 3 * 448 * 512)), folder, to="hf:mixtral", dtype="bfloat16"
@@ -126,13 +126,13 @@ def write_mixtral(folder: Path, gigabytes: float) -> None:
 
 
 def write_one_wide_mlp(folder: Path, gigabytes: float) -> None:
-    """Its second matrix has this size, and Fast-LLM stores it transposed. So has its first."""
+    """Write one block whose two MLP matrices each have this size. Fast-LLM stores the second one transposed."""
     mlp = {"intermediate_size": int(gigabytes * 1e9 / 2 / 8192), "activation": "gelu", "gated": False}
     blockport.init(_decoder(8192, mlp, 1, vocabulary=256), folder, to="blockport", dtype="bfloat16")
 
 
 def write_tensor_parallel(folder: Path, gigabytes: float) -> None:
-    """The float32 shards of two ranks of Fast-LLM 0.4. Adam's state is left out: it would only slow the copy."""
+    """Write the float32 shards of two ranks of Fast-LLM 0.4, without Adam's state, which would only slow the copy."""
     named = folder.with_name("named")
     config = _llama(gigabytes * 1e9 / FLOAT32.size)
     blockport.init(config, named, to="fast-llm", dtype="bfloat16")

@@ -1,6 +1,7 @@
-"""Each path of conversion beside `cp -r` plus `sync` of its larger side, and beside a transformers load and save.
+"""Time each conversion against `cp -r` plus `sync` of its larger side, and against a transformers load and save.
 
-Then the peak memory on very large checkpoints, and the time to start. It needs 45 GB of disk, or 10 with `--no-large`.
+Then measure the peak memory on very large checkpoints, and the time to start.
+This needs 45 GB of disk, or 10 with `--no-large`.
 """
 
 import argparse
@@ -32,7 +33,7 @@ class Case:
     options: str
     target: float = 1.4
     theirs: str | None = None
-    """The dtype in which transformers loads and saves the side that is a Hugging Face folder."""
+    """This is the dtype in which transformers loads and saves the side that is a Hugging Face folder."""
 
 
 CASES = (
@@ -71,7 +72,7 @@ class Result:
     theirs: list[Measurement]
 
     def ratios(self, runs: Sequence[Measurement]) -> list[float]:
-        """Each against the copy of its own round, since a disk's speed wanders."""
+        """Compare each time with the copy of the same round, since a disk's speed varies."""
         return [run.seconds / copy.seconds for run, copy in zip(runs, self.copies, strict=False)]
 
     @property

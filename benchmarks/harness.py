@@ -1,4 +1,4 @@
-"""What the benchmarks share: a scratch folder, and commands measured from outside."""
+"""These helpers give the benchmarks a scratch folder, and measure commands from outside."""
 
 import os
 import platform
@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 BLOCKPORT = (sys.executable, "-m", "blockport")
 EXAMPLE = Path(__file__).parent.parent / "examples" / "legacy-hybrid"
@@ -35,13 +37,13 @@ class Measurement:
 
 @contextmanager
 def scratch(parent: Path | None = None) -> Iterator[Path]:
-    """By default in the working directory, since the temporary one may be held in memory."""
+    """Yield a temporary folder, by default in the working directory, since the system's may be held in memory."""
     with tempfile.TemporaryDirectory(prefix="blockport-bench-", dir=parent or Path.cwd()) as folder:
         yield Path(folder)
 
 
 def measure(command: Sequence[str | Path], *, then_sync: bool = False) -> Measurement:
-    """Wall time and peak resident memory of a command that starts with nothing waiting to be written."""
+    """Flush all pending writes, then run a command and return its wall time and peak resident memory."""
     os.sync()
     launch = [sys.executable, "-I", "-S", "-c", _LAUNCHER, *map(str, command)]
     seconds, peak = map(float, subprocess.run(launch, check=True, stdout=subprocess.PIPE, text=True).stdout.split())
@@ -53,7 +55,7 @@ def measure(command: Sequence[str | Path], *, then_sync: bool = False) -> Measur
 
 
 def copy_baseline(source: Path, destination: Path) -> Measurement:
-    """`cp -r` plus `sync`. The copy is removed again."""
+    """Time `cp -r` plus `sync`, and remove the copy."""
     result = measure(["cp", "-r", source, destination], then_sync=True)
     shutil.rmtree(destination)
     return result
@@ -65,8 +67,8 @@ class Server:
     pid: int
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        times = psutil.Process(self.pid).cpu_times()
+        return times.user + times.system
 
     def peak_mib(self) -> float:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
@@ -74,7 +76,7 @@ class Server:
 
 @contextmanager
 def running(*arguments: str | Path) -> Iterator[tuple[int, str]]:
-    """The process id of a command that keeps running, and the line by which it says that it has started."""
+    """Start a command that keeps running, and yield its process id and the first line that it prints."""
     command = [*BLOCKPORT, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:

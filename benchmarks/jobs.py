@@ -1,7 +1,7 @@
-"""How soon a tiny conversion is finished, and how quickly a job's status answers while conversions run.
+"""Measure how soon a tiny conversion ends, and how quickly a job's status answers while conversions run.
 
-Then the time, memory and scratch space of a large one. With BLOCKPORT_DATABASE_URL and BLOCKPORT_BUCKET naming a new
-fleet, it measures a server and a worker there.
+Then measure the time, memory and scratch space of a large one. If BLOCKPORT_DATABASE_URL and BLOCKPORT_BUCKET name a
+new fleet, the server and the worker run there.
 """
 
 import argparse
@@ -24,7 +24,7 @@ _numbers = count()
 
 
 def run_job(http: httpx.Client, body: dict[str, Any], wait: Callable[[], None]) -> dict[str, Any]:
-    """`wait` is called before each look at the job."""
+    """Run a conversion to its end, calling `wait` before each poll of the job."""
     job: dict[str, Any] = http.post("/v1/conversions", json=body).raise_for_status().json()
     while job["finished_at"] is None:
         wait()
@@ -34,7 +34,7 @@ def run_job(http: httpx.Client, body: dict[str, Any], wait: Callable[[], None]) 
 
 
 def convert(http: httpx.Client, *, verify: bool = False) -> dict[str, Any]:
-    """Each differs in an option, so none is answered with an earlier output."""
+    """Make each request differ in an option, so that none is answered with an earlier output."""
     number = next(_numbers)
     body = {"source": "bench/old", "destination": f"bench/{number}", "to": "fast-llm", "verify": verify}
     return run_job(http, body | {"max_shard_size": 10**9 + number}, lambda: time.sleep(0.02))
@@ -95,7 +95,7 @@ def run(folder: Path, jobs: int, requests: int, gigabytes: float) -> None:
         print(f"Status during {len(converted)} conversions: median {median:.0f} ms, p99 {worst:.0f} ms (target 100)")
         if gigabytes:
             convert_large(http, folder, worker, gigabytes)
-        # Last, since torch then stays loaded in one of the processes whose memory is sampled above.
+        # This comes last, since torch then stays loaded in one of the processes whose memory is sampled above.
         times = [timed(lambda: convert(http, verify=True)) for _ in range(jobs)]
         print(f"With verification: median {statistics.median(times):.2f} s, and {times[0]:.2f} s for the first")
 

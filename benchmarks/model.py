@@ -101,7 +101,7 @@ def best_times(runs: list[Callable[[], object]], repeats: int, clock: Clock) -> 
 
 
 def matrix_products(model: LanguageModel) -> Callable[[], None]:
-    """The linear layers and the head alone: the floor of a forward pass."""
+    """Return a call that runs only the linear layers and the head, which no forward pass can beat."""
     weights = [module.weight for module in model.modules() if isinstance(module, Linear)] + [model.output_weights]
     inputs = {width: torch.randn(PROMPT_TOKENS, width) for width in {weight.size(1) for weight in weights}}
 

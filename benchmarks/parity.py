@@ -1,4 +1,4 @@
-"""The peak memory of verifying a 2 GB model, and whether it grows with depth.
+"""Measure the peak memory of verifying a 2 GB model, and whether it grows with depth.
 
     python benchmarks/parity.py [large] [wide] [narrow] [full] [--scratch DIR]
 

@@ -1,4 +1,4 @@
-"""How fast the service moves a large checkpoint on loopback, and searches a large zoo.
+"""Measure how fast the service moves a large checkpoint on loopback, and searches a large zoo.
 
     python benchmarks/service.py [--gigabytes 2] [--revisions 10000]
 

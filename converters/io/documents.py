@@ -1,4 +1,7 @@
-"""YAML and JSON files as people really save them: any Unicode encoding, anchors, and numbers such as `1e-5`."""
+"""This module reads YAML and JSON as people save them: in any Unicode encoding, with anchors, or with `1e-5`."""
+
+# ruamel.yaml 0.19 refuses duplicate keys by itself, but it takes 27 ms for a metadata file of 10 kB where this module
+# takes 4 ms. The limits on aliases and depth would still need the scan in `_check_yaml`, which finds duplicates too.
 
 import json
 import re
@@ -16,7 +19,7 @@ from blockport.errors import ConfigError
 MAX_DOCUMENT_BYTES = 64 << 20
 MAX_DEPTH = 64
 MAX_YAML_VALUES = 300_000
-"""With aliases followed. Each takes half a kilobyte while it is parsed."""
+"""Values are counted with aliases expanded. Each takes half a kilobyte while it is parsed."""
 MAX_JSON_VALUES = 4_000_000
 """The largest tokenizers have about half as many."""
 _BYTES_PER_VALUE = 64
@@ -32,7 +35,7 @@ _BaseDumper: type[yaml.SafeDumper] = getattr(yaml, "CSafeDumper", yaml.SafeDumpe
 
 
 class AmbiguousText(str):
-    """Something that YAML versions or people read as different numbers: `010`, `1:30`, `1,024`.
+    """This is text that YAML versions or people read as different numbers, such as `010`, `1:30` or `1,024`.
 
     It is fine as a name, so it is refused only by a reader that needs the value.
     """
@@ -54,11 +57,11 @@ class _Loader(BaseLoader):  # type: ignore[valid-type,misc]
             text.line = node.start_mark.line + 1
             return text
         if node.tag == "tag:yaml.org,2002:int":
-            _short(node.value)
+            _check_digits(node.value)
         return super().construct_object(node, deep)
 
 
-def _short(digits: str) -> str:
+def _check_digits(digits: str) -> str:
     if len(digits) > _MAX_DIGITS:
         raise ValueError(f"a whole number has over {_MAX_DIGITS} digits")
     return digits
@@ -111,7 +114,7 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def read_optional(path: Path) -> dict[str, Any]:
-    """A document that is not there states nothing."""
+    """Read a document, or return an empty one if the file does not exist."""
     return read_document(path) if path.is_file() else {}
 
 
@@ -129,33 +132,29 @@ def parse_value(text: str, name: object, *, json_only: bool = False) -> Any:
             raise ConfigError(f"{name}: expected at most {MAX_JSON_VALUES:,} values, found more. {_CHECK_THE_FILE}")
         try:
             unique = partial(_unique, text=text, name=name)
-            document = json.loads(text, object_pairs_hook=unique, parse_int=lambda digits: int(_short(digits)))
-            return _require_sane_json(document, name)
+            document = json.loads(text, object_pairs_hook=unique, parse_int=lambda digits: int(_check_digits(digits)))
+            return _check_json(document, name)
         except RecursionError:
             raise _too_deep(name) from None
         except ValueError as error:
             if json_only:
                 raise ConfigError(f"{name}: expected JSON, found a fault: {error}. {_CORRECT_IT}") from None
     try:
-        _require_sane_yaml(text, name)
+        _check_yaml(text, name)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         advice = _advise_on_yaml(text, error.problem_mark.line if error.problem_mark else 0)
         raise ConfigError(f"{name}: expected YAML, found a fault{where}: {error.problem}. {advice}") from None
-    except (
-        yaml.YAMLError,
-        ValueError,
-        KeyError,
-        AttributeError,
-    ) as error:  # The last three: explicit tags on nonsense.
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
+        # PyYAML raises the last three for a value that does not suit its tag, such as `!!bool maybe`.
         raise ConfigError(
             f"{name}: expected YAML, found a fault: {' '.join(str(error).split())}. {_CORRECT_IT}"
         ) from None
 
 
 def _advise_on_yaml(text: str, fault: int) -> str:
-    """The parser does not name these slips, which are hard to see, and may stumble only on the line after."""
+    """Name a common slip on the faulty line or the one before it. The parser does not, and they are hard to see."""
     for number, line in list(enumerate(text.split("\n", fault + 1), 1))[max(fault - 1, 0) : fault + 1]:
         if line.lstrip(" ").startswith("\t"):
             return f"Indent line {number} with spaces, not tabs."
@@ -180,7 +179,8 @@ def _too_deep(name: object) -> ConfigError:
     return ConfigError(f"{name}: expected at most {MAX_DEPTH} levels of nesting, found more. {_CHECK_THE_FILE}")
 
 
-def _require_sane_json(document: Any, name: object) -> Any:
+def _check_json(document: Any, name: object) -> Any:
+    """Return the document, unless it is nested too deeply or holds text that is not Unicode."""
     level = [document]
     for _ in range(MAX_DEPTH):
         if not all(is_text(item) for item in level if isinstance(item, str)):
@@ -202,7 +202,7 @@ def _unique(pairs: list[tuple[str, Any]], text: str, name: object) -> dict[str, 
     for key, value in pairs:
         if key in mapping:
             try:
-                _require_sane_yaml(text.replace("\t", " "), name)  # JSON is YAML, and that parser knows the line.
+                _check_yaml(text.replace("\t", " "), name)  # JSON is YAML, and that parser knows the line.
             except yaml.YAMLError:
                 break
         mapping[key] = value
@@ -212,7 +212,7 @@ def _unique(pairs: list[tuple[str, Any]], text: str, name: object) -> dict[str, 
 
 
 class _Collection:
-    """An open mapping or list, while its events are scanned."""
+    """This holds the counts for a mapping or list whose end the scan has not reached."""
 
     def __init__(self, anchor: str | None, is_mapping: bool) -> None:
         self.anchor, self.is_mapping = anchor, is_mapping
@@ -220,7 +220,7 @@ class _Collection:
         self.keys: dict[Hashable, int] = {}
 
 
-def _require_sane_yaml(text: str, name: object) -> None:
+def _check_yaml(text: str, name: object) -> None:
     """Refuse duplicate keys, and anything that would be huge or endless once aliases are followed."""
     stack = [_Collection(None, False)]
     anchors: dict[str | None, tuple[int, int]] = {}
@@ -261,8 +261,6 @@ def _require_sane_yaml(text: str, name: object) -> None:
             cause = "its aliases expand to" if isinstance(event, yaml.AliasEvent) else "it has"
             raise ConfigError(f"{name}: {cause} more than {MAX_YAML_VALUES:,} values. {_CHECK_THE_FILE}")
         parent = stack[-1]
-        parent.children, parent.size, parent.depth = (
-            parent.children + 1,
-            parent.size + size,
-            max(parent.depth, depth + 1),
-        )
+        parent.children += 1
+        parent.size += size
+        parent.depth = max(parent.depth, depth + 1)

@@ -1,1 +1,1 @@
-"""Lazy tensors, the safetensors container, and the streaming writer."""
+"""This package describes tensors as lazy expressions over byte ranges, and streams them into files."""

@@ -1,4 +1,4 @@
-"""Building expressions. Operations that only move values fuse and cancel here, so a rename ends as a range copy."""
+"""These functions build expressions. Steps that only move values fuse or cancel, so a rename is a plain copy."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ def _resized(node: Node, axis: Axis, size: int) -> tuple[int, int, DType]:
 
 
 def overlaps(sizes: Iterable[int], start: int, size: int) -> Iterator[tuple[int, int, int, int]]:
-    """For each part that a range touches: its index, and the overlap's start in the part, in the range, and size."""
+    """Yield (index, start in the part, start in the range, length) for each part that a range overlaps."""
     position = 0
     for index, length in enumerate(sizes):
         begin, end = max(start, position), min(start + size, position + length)
@@ -67,7 +67,7 @@ def cut(node: Node, axis: Axis, start: int, size: int) -> Node:
 
 
 def _merge(a: Node, b: Node, axis: Axis) -> Node | None:
-    """One node for two neighbours, if they are two parts of the same thing."""
+    """Return a single node for two neighbours if they can be read as one, or else None."""
     size = a.size(axis) + b.size(axis)
     match a, b:
         case Stored(), Stored() if axis == 0 or a.rows == 1:
@@ -86,7 +86,7 @@ def _merge(a: Node, b: Node, axis: Axis) -> Node | None:
 
 
 def join(parts: Sequence[Node], axis: Axis) -> Node:
-    """Parts of different types are widened to one that holds them all."""
+    """Concatenate along an axis. Parts of different types are widened to a type that holds them all."""
     if len({part.size(_other(axis)) for part in parts}) != 1:
         raise ValueError("The parts do not fit together.")
     dtype = common_type({part.dtype for part in parts})
@@ -128,7 +128,7 @@ def gather(node: Node, order: Sequence[int]) -> Node:
 
 
 def cast(node: Node, dtype: DType) -> Node:
-    """Casts sink below the moves, so that they run on rows as these are read. Two casts never cancel."""
+    """Cast before any join or transposition, so that rows are cast as they are read. Two casts never cancel."""
     if node.dtype == dtype:
         return node
     match node:
@@ -142,7 +142,7 @@ def cast(node: Node, dtype: DType) -> Node:
 
 
 def flat_range(node: Node, start: int, size: int) -> list[Node]:
-    """A range of the row-major values: the end of a row, whole rows, and the start of a row."""
+    """Cut a range of row-major values into up to three pieces: the end of a row, whole rows, the start of a row."""
     row, column = divmod(start, node.columns)
     pieces = []
     while size:

@@ -1,4 +1,4 @@
-"""Conversions between storage types. Values travel as unsigned integers of their width, so moves keep every bit."""
+"""These functions convert between float types. Values are held as unsigned integers, so moving them keeps every bit."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ Floats = NDArray[np.floating[Any]]
 
 
 class CastOverflowError(ArithmeticError):
-    """Its argument is a finite value that the narrower type would make infinite."""
+    """A cast would make a finite value infinite. That value is the argument."""
 
 
 def bits_type(dtype: DType) -> np.dtype[Any]:
@@ -20,7 +20,7 @@ def bits_type(dtype: DType) -> np.dtype[Any]:
 
 
 def decode(bits: Bits, dtype: DType) -> Floats:
-    """The exact values."""
+    """Return the floats that these bits stand for, without rounding."""
     if dtype == BFLOAT16:
         return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
     return bits.view(f"<f{dtype.size}")
@@ -33,7 +33,7 @@ def encode(values: Floats, dtype: DType, out: Bits) -> None:
             _round_to_bfloat16(values.astype(np.float32, copy=False), out)
         else:
             out.view(f"<f{dtype.size}")[...] = values
-    if dtype != FLOAT64 and not _is_moderate(values):
+    if dtype != FLOAT64 and not _fits_float16(values):
         if dtype == BFLOAT16:
             out[np.isnan(values)] = 0x7FC0  # The carry of the rounding may have turned a NaN into something else.
         lost = np.isfinite(values) & ~np.isfinite(decode(out, dtype))
@@ -41,8 +41,8 @@ def encode(values: Floats, dtype: DType, out: Bits) -> None:
             raise CastOverflowError(float(values[lost][0]))
 
 
-def _is_moderate(values: Floats) -> bool:
-    """Whether every value is finite in every type. A NaN fails both comparisons."""
+def _fits_float16(values: Floats) -> bool:
+    """Return whether every value is finite even in float16. A NaN fails both comparisons."""
     return bool(values.max() <= 65504 and values.min() >= -65504)
 
 

@@ -1,4 +1,4 @@
-"""The element types of safetensors files."""
+"""This module lists the element types, with the codes that safetensors gives them."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ BY_CODE = {
 
 
 def common_type(dtypes: set[DType]) -> DType:
-    """The narrowest type that holds all of these exactly."""
+    """Return the narrowest type that holds all of these exactly."""
     if len(dtypes) == 1:
         return next(iter(dtypes))
     return FLOAT64 if FLOAT64 in dtypes else FLOAT32

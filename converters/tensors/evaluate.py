@@ -1,4 +1,4 @@
-"""Computing any rectangle of an expression, in strips that stay in the processor's cache."""
+"""This module computes any rectangle of an expression, in strips that fit the processor's cache."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +35,7 @@ _CACHE_LINE = 64
 _SKIPPABLE_BYTES = 16384
 """Reading past this many unwanted bytes of a row costs about as much as one more system call."""
 _DRAW_VALUES = 1 << 18
-"""Each run of rows of this size has its own random stream. Changing it changes what a seed gives."""
+"""Each group of rows with this many values has its own random stream, so changing it changes what a seed gives."""
 
 
 def _strips(out: Bits, values: int = _STRIP_VALUES) -> Iterator[tuple[int, Bits]]:
@@ -44,7 +44,7 @@ def _strips(out: Bits, values: int = _STRIP_VALUES) -> Iterator[tuple[int, Bits]
 
 
 class Evaluator:
-    """Holds the open files and scratch buffers of one thread."""
+    """An evaluator holds open files and scratch buffers, so each thread needs its own."""
 
     def __init__(self, files: OpenFiles | None = None) -> None:
         self._files = files or OpenFiles()
@@ -70,7 +70,7 @@ class Evaluator:
 
     @contextmanager
     def scratch(self, rows: int, columns: int, dtype: np.dtype[Any]) -> Iterator[Bits]:
-        """Buffers are reused, because fresh memory costs a page fault every 4 KiB."""
+        """Lend a buffer. Buffers are reused, because fresh memory costs a page fault every 4 KiB."""
         size = rows * columns * dtype.itemsize
         buffer = self._spare.pop() if self._spare and self._spare[-1].size >= size else None
         if buffer is None:

@@ -1,4 +1,4 @@
-"""A tensor that is only a recipe over byte ranges until someone reads it."""
+"""A lazy tensor is a shape and an expression over byte ranges. Nothing is read until it is written or evaluated."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from blockport.model.config.initialization import InitializationConfig, Shape
 
 
 def matrix_shape(shape: Shape) -> tuple[int, int]:
-    """Every tensor is a matrix whose columns are its last axis. A vector is one column."""
+    """Return the shape as that of a matrix whose columns are the last axis. A vector becomes one column."""
     return (math.prod(shape), 1) if len(shape) < 2 else (math.prod(shape[:-1]), shape[-1])
 
 
@@ -69,7 +69,7 @@ class LazyTensor:
         return LazyTensor(shape, replace(self.node, rows=rows, columns=columns))
 
     def rows(self, start: int, count: int) -> "LazyTensor":
-        """A slice of the first axis."""
+        """Return a slice of the first axis."""
         unit = self.node.rows // self.shape[0]
         return LazyTensor((count, *self.shape[1:]), algebra.cut(self.node, 0, start * unit, count * unit))
 
@@ -81,14 +81,14 @@ class LazyTensor:
         return LazyTensor((columns, rows), algebra.transpose(self.node))
 
     def take(self, order: Sequence[int]) -> "LazyTensor":
-        """Rows of a matrix, or entries of a vector, in this order."""
+        """Select rows of a matrix, or entries of a vector, in this order."""
         return LazyTensor((len(order), *self.shape[1:]), algebra.gather(self.node, order))
 
     def cast(self, dtype: DType) -> "LazyTensor":
         return LazyTensor(self.shape, algebra.cast(self.node, dtype))
 
     def affine(self, scale: float = 1.0, shift: float = 0.0) -> "LazyTensor":
-        """scale * self + shift, in float32 wherever the tensor's own type would round."""
+        """Return scale * self + shift, in float32 wherever the tensor's own type would round."""
         if (scale, shift) == (1, 0):
             return self
         exact = self.dtype == BFLOAT16 and not shift and math.frexp(scale)[0] == 0.5
@@ -103,11 +103,12 @@ class LazyTensor:
         return [extent for node in self.node.walk() if isinstance(node, Stored) for extent in node.extents]
 
     def sources(self) -> list[str]:
-        """The names of the source tensors that this one reads."""
+        """Return the names of the source tensors that this one reads."""
         return list(dict.fromkeys(extent.tensor for extent in self.extents()))
 
     @property
     def absorbs_a_setting(self) -> bool:
+        """This is true if a scale, a shift or a low-rank adapter has been folded into the values."""
         return any(isinstance(node, Affine | LowRankSum) for node in self.node.walk())
 
     def operations(self) -> list[str]:
@@ -127,7 +128,7 @@ def side_by_side(parts: Sequence[LazyTensor]) -> LazyTensor:
 
 
 def flatten(parts: Sequence[LazyTensor], start: int, size: int) -> LazyTensor:
-    """A range of the vector that holds the values of all parts, one after the other."""
+    """Flatten and concatenate the parts, and return `size` values of the result from `start` on."""
     dtype = common_type({part.dtype for part in parts})
     pieces = [
         algebra.cast(piece, dtype)

@@ -1,4 +1,4 @@
-"""The expressions behind lazy tensors. Each node is a matrix; `algebra` builds them and `evaluate` computes them."""
+"""A lazy tensor's expression is a tree of these nodes, each a matrix. `algebra` builds it and `evaluate` runs it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ class Node:
         return self
 
     def walk(self) -> Iterator["Node"]:
-        """All nodes of the expression, inputs first."""
+        """Yield all nodes of the expression, inputs first."""
         for child in self.children:
             yield from child.walk()
         yield self
@@ -40,17 +40,17 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class Stored(Node):
-    """Row-major values in files."""
+    """The values lie in files, in row-major order."""
 
     extents: tuple[Extent, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Held(Node):
-    """Row-major values in memory, which `fetch` gives as bytes when they are needed."""
+    """The values lie in memory, and `fetch` returns them as row-major bytes when they are needed."""
 
     fetch: Callable[[int, int], memoryview]
-    """Takes the first row and a number of rows."""
+    """Its arguments are the first row and the number of rows."""
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -63,7 +63,7 @@ class Constant(Node):
 
 @dataclass(frozen=True, slots=True)
 class Drawn(Node):
-    """Fresh random values. The same seed gives the same values however the matrix is cut into tiles."""
+    """The values are random. The same seed gives the same values however the matrix is cut into tiles."""
 
     initialization: InitializationConfig
     seed: tuple[int, ...]
@@ -88,7 +88,7 @@ class Joined(Composed):
 
 @dataclass(frozen=True, slots=True)
 class Flattened(Composed):
-    """One column that holds each part's values in row-major order."""
+    """This node is one column that holds each part's values in row-major order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +105,8 @@ class Derived(Node):
 
 @dataclass(frozen=True, slots=True)
 class Window(Derived):
+    """This node is a slice of the source along one axis."""
+
     axis: Axis
     start: int
 
@@ -116,7 +118,7 @@ class Transposed(Derived):
 
 @dataclass(frozen=True, slots=True)
 class Gathered(Derived):
-    """Row i is row `order[i]` of the source: a reordering or, with repeats, a broadcast."""
+    """Row i is row `order[i]` of the source. This reorders rows or, with repeats, broadcasts them."""
 
     order: tuple[int, ...]
 
@@ -134,7 +136,7 @@ class Affine(Derived):
 
 @dataclass(frozen=True, slots=True)
 class LowRankSum(Derived):
-    """source + scale * up @ down."""
+    """The values are source + scale * up @ down."""
 
     up: Node
     down: Node

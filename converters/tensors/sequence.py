@@ -1,4 +1,4 @@
-"""A file's bytes from first to last, for a destination that takes them only in order."""
+"""This module produces a file's bytes from first to last, for a destination such as a bucket that cannot seek."""
 
 import dataclasses
 import tempfile
@@ -23,9 +23,9 @@ _THREADS = 4
 
 
 def in_order(function: Callable[[T], R], items: Iterable[T], threads: int, *, wait: bool = True) -> Iterator[R]:
-    """`map` on threads. Unlike an executor's own, it runs no further ahead than it has threads.
+    """Map a function on threads. Unlike `Executor.map`, this runs at most `threads` items ahead of the consumer.
 
-    If it is left early, it waits for the calls that are under way only with `wait`.
+    If the consumer stops early, `wait` says whether to wait for the calls that are under way.
     """
     pool = ThreadPoolExecutor(threads)
     try:
@@ -41,7 +41,7 @@ def in_order(function: Callable[[T], R], items: Iterable[T], threads: int, *, wa
 
 
 def read_content(content: Content, scratch: Path) -> Iterator[bytes | memoryview]:
-    """Only a large transposed tensor passes through `scratch`, which must have room for it twice."""
+    """Yield the bytes in order. A large transposed tensor passes through `scratch`, which needs room for it twice."""
     for scattered, pieces in groupby(content, _is_scattered):
         if not scattered:
             yield from in_order(_produce, (work for _, work in cut(list(pieces), TILE_BYTES)), _THREADS)
@@ -52,7 +52,7 @@ def read_content(content: Content, scratch: Path) -> Iterator[bytes | memoryview
 
 
 def _is_scattered(piece: bytes | Node) -> bool:
-    """Each row of a transposition takes a little from every row of its source."""
+    """Return whether this is a large transposition, each of whose rows needs a little of every source row."""
     return isinstance(piece, Node) and piece.nbytes > TILE_BYTES and transposes(piece)
 
 

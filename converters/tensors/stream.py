@@ -1,4 +1,4 @@
-"""Writing files as fast as the disk takes them.
+"""This module writes files as fast as the disk takes them.
 
 A file is cut into tasks that each know their offset, so a few threads can read, compute and write at once. Bytes that
 do not change are copied by the kernel. Each task starts the write-back of its range, and the calling thread syncs as
@@ -37,9 +37,9 @@ def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
 
 
 class _Worker:
-    def __init__(self, turn: threading.Lock) -> None:
-        # Writes to one file take turns in the kernel anyway, where the thread that waits spins. Here it sleeps.
-        self._turn = turn
+    def __init__(self, write_lock: threading.Lock) -> None:
+        # The kernel serialises writes to one file anyway, but a thread that waits there spins. On this lock it sleeps.
+        self._write_lock = write_lock
         self._files = OpenFiles()
         self._range_copy = hasattr(os, "copy_file_range")
 
@@ -58,7 +58,7 @@ class _Worker:
         self._files.close()
 
     def run(self, path: Path, offset: int, work: Work) -> int:
-        """Returns the number of bytes written."""
+        """Write one piece of work at this offset of the file, and return the number of bytes written."""
         descriptor = os.open(path, os.O_WRONLY)
         try:
             match work:
@@ -78,7 +78,7 @@ class _Worker:
             try:
                 source = self._files.descriptor(extent.file)
                 start_reading(source, extent.offset + done, extent.length - done)
-                with self._turn:
+                with self._write_lock:
                     count = os.copy_file_range(
                         source, descriptor, extent.length - done, extent.offset + done, offset + done
                     )
@@ -105,7 +105,7 @@ class _Worker:
         with self._evaluator.scratch(tile.height, tile.width, bits_type(node.dtype)) as out:
             self._evaluator.fill(node, tile.row, tile.column, out)
             data = out.reshape(-1).data.cast("B")
-            with self._turn:
+            with self._write_lock:
                 if length == stride:
                     _write_all(descriptor, data, offset)
                 else:
@@ -117,17 +117,17 @@ class _Worker:
 
 
 def write_files(files: Mapping[Path, Content], advance: Callable[[int], None]) -> None:
-    """Create these files, and report each finished piece's size. Their ends are left to the caller to sync."""
+    """Create these files, and call `advance` with each finished piece's size. The caller must do the final sync."""
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("xb") as stream:
             stream.truncate(content_size(content))
     tasks = ((path, *task) for path, content in files.items() for task in cut(content, _COPY_BYTES))
     touched: set[Path] = set()
-    lock, turn, stop = threading.Lock(), threading.Lock(), threading.Event()
+    lock, write_lock, stop = threading.Lock(), threading.Lock(), threading.Event()
 
     def work() -> None:
-        worker = _Worker(turn)
+        worker = _Worker(write_lock)
         try:
             while not stop.is_set():
                 with lock:
@@ -137,7 +137,7 @@ def write_files(files: Mapping[Path, Content], advance: Callable[[int], None]) -
                 path, _, piece = task
                 size = worker.run(*task)
                 with lock:
-                    # Rows with gaps would go to the disk as thousands of small writes.
+                    # Syncing rows that are only partly written would cost thousands of small writes.
                     if not isinstance(piece, Tile) or piece.ends_its_rows:
                         touched.add(path)
                     advance(size)

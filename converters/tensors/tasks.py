@@ -1,4 +1,4 @@
-"""Cutting a file's content into pieces of work that each know their offset."""
+"""This module cuts a file's content into pieces of work that each know their offset."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ Content = Sequence[bytes | Node]
 TILE_BYTES = 4 << 20
 _TRANSPOSED_TILE_BYTES = 32 << 20
 _WIDEST_BAND = 4
-"""In sides of a square tile. Up to here, short reads cost less than scattered writes."""
+"""A transposition up to this many square tiles wide is cut into whole rows: short reads beat scattered writes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ def transposes(node: Node) -> bool:
 
 
 def cut(content: Content, copy_bytes: int, offset: int = 0) -> Iterator[tuple[int, Work]]:
-    """In the order of the file. Bytes that do not change come in ranges of at most `copy_bytes`."""
+    """Yield each piece of work with its offset, in order. Unchanged bytes come in ranges of at most `copy_bytes`."""
     for piece in content:
         match piece:
             case bytes():
@@ -61,7 +61,7 @@ def cut(content: Content, copy_bytes: int, offset: int = 0) -> Iterator[tuple[in
 
 
 def _tiles(node: Node) -> Iterator[Tile]:
-    """Bands of whole rows. A large transposition gets squares, so that neither its reads nor its writes are tiny."""
+    """Yield bands of whole rows, or squares for a wide transposition, so that neither reads nor writes are tiny."""
     if transposes(node):
         values = _TRANSPOSED_TILE_BYTES // node.dtype.size
         side = math.isqrt(values)

@@ -1,1 +1,1 @@
-"""Migrating configs without their weights."""
+"""This package migrates configs without their weights."""

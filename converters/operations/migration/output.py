@@ -1,4 +1,4 @@
-"""Where a migrated config must not be written."""
+"""This module keeps a migrated config from being written over its source or into a checkpoint."""
 
 import os
 from pathlib import Path
@@ -37,5 +37,5 @@ def _belongs_to_checkpoint(path: Path) -> bool:
     # Even a new file of such a name changes how the folder is read.
     if path.name in (*configs, INDEX_FILE) or is_weight_file(path.name):
         return True
-    # No format has another YAML file, so that one is a config which the user keeps there.
+    # No format uses any other YAML file, so such a file is the user's own config.
     return path.exists() and path.suffix not in (".yaml", ".yml")

@@ -1,10 +1,10 @@
-"""A config that leans on a pretrained model must say no more after migration than it did before."""
+"""A partial config takes its architecture from `pretrained`. Its migration must set no key that it left unset."""
 
 from blockport.converters.core.draft import Draft, Leaf
 
 
 def keep_stated(section: Draft, *, names_blocks: bool = False, path: tuple[str, ...] = ()) -> None:
-    """Remove every value that does not descend from the source, but for the `type` that a section needs."""
+    """Remove every value that does not come from the source, except a `type` that its section needs."""
     if path[-1:] in ((), ("decoder",)):
         names_blocks = bool(section.sources("pattern", "block_pattern"))
     for key, node in list(section.tree.items()):

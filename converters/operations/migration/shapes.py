@@ -1,4 +1,4 @@
-"""The kinds of document that hold a model config, and how to find it in each."""
+"""This module tells which kind of document a config is, and finds the model section in it."""
 
 from dataclasses import dataclass
 from datetime import date
@@ -21,9 +21,9 @@ class Source:
     kind: Kind
     document: dict[str, Any]
     model: Metadata
-    """The model section, whichever kind of document held it."""
+    """This is the model section, whichever kind of document held it."""
     prefix: str
-    """The path of the model section."""
+    """This is the dotted path of the model section, such as `model.`."""
     partial: bool = False
 
     def clues(self, code_date: date | None) -> Clues:
@@ -41,7 +41,8 @@ class Source:
         return clues
 
 
-def leans_on_pretrained(document: dict[str, Any]) -> bool:
+def is_partial(document: dict[str, Any]) -> bool:
+    """Return whether the config takes its architecture from the checkpoint named under `pretrained`."""
     pretrained = document.get("pretrained")
     return (
         isinstance(pretrained, dict)
@@ -60,7 +61,7 @@ def identify(document: dict[str, Any], name: str) -> Source:
         return parse_metadata({"config": {"base_model": None, **model}}, name)
 
     if document.get("model_type") == native.MODEL_TYPE or "blocks" in document:
-        return Source("native", document, model_section({}), "", leans_on_pretrained(document))
+        return Source("native", document, model_section({}), "", is_partial(document))
     if "model_type" in document:
         raise ConfigError(
             f"{name}: expected a Fast-LLM or native config, found a Hugging Face one. "
@@ -76,7 +77,7 @@ def identify(document: dict[str, Any], name: str) -> Source:
     if is_metadata(document):
         return Source("metadata", document, parse_metadata(document, name), "config.")
     if _TRAINING_SECTIONS & document.keys():
-        if "model" not in document and not leans_on_pretrained(document):
+        if "model" not in document and not is_partial(document):
             raise ConfigError(
                 f"{name}: expected a training config with a `model` section, found none. "
                 "Add that section, or migrate the file that has it."
@@ -86,7 +87,7 @@ def identify(document: dict[str, Any], name: str) -> Source:
             document,
             model_section(section(document, "model", name)),
             "model.",
-            leans_on_pretrained(document),
+            is_partial(document),
         )
     if _MODEL_SECTIONS & document.keys():
         return Source("model", document, model_section(document), "")

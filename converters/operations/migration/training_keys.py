@@ -1,4 +1,4 @@
-"""The keys that each Fast-LLM version accepts in a training config, outside `model.base_model`."""
+"""This module knows the keys that each Fast-LLM version accepts in a training config, outside `model.base_model`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -75,7 +75,7 @@ _RUNTIME_ONLY_IN_0_4 = ("backend", "use_cuda", "force_cpu_initialization", "infe
 
 
 def migrate_runtime(model: Draft, dialect: Dialect) -> None:
-    """The `distributed` and `multi_stage` sections, which barely changed."""
+    """Migrate the `distributed` and `multi_stage` sections."""
     for old in ("training_dtype", "compute_dtype"):
         model.move(f"distributed.{old}", f"distributed.{dtype_key(dialect)}")
     model.move("distributed.distributed_timeout", "distributed.timeout")
@@ -88,7 +88,7 @@ def migrate_runtime(model: Draft, dialect: Dialect) -> None:
 
 
 def obsolete_keys(document: dict[str, Any], dialect: Dialect) -> dict[str, str]:
-    """The keys outside `model` that the target refuses, each with what to do about it."""
+    """Return the keys outside `model` that the target refuses, each with a hint."""
     known: dict[str, set[str]] = {}
     for layer in _LAYERS[dialect.name]:
         for section, keys in layer.items():
@@ -96,7 +96,7 @@ def obsolete_keys(document: dict[str, Any], dialect: Dialect) -> dict[str, str]:
     hints = _HINTS_0_4 if dialect is V0_4 else {}
 
     def visit(section: object, path: str, shape: str) -> Iterator[tuple[str, str]]:
-        """`shape` is the path with a star for each name that the user chose."""
+        """Yield the unknown keys of a section. `shape` is its path with a star for each name that the user chose."""
         named = shape == "training.evaluators"
         for key, value in section.items() if isinstance(section, dict) else ():
             child, child_shape = f"{path}.{key}".lstrip("."), f"{shape}.{'*' if named else key}".lstrip(".")
