@@ -2,10 +2,10 @@
 
 import json
 
-from rich.filesize import decimal
-
 
 def size(amount: float) -> str:
+    from rich.filesize import decimal
+
     return decimal(round(amount))
 
 

@@ -95,7 +95,8 @@ class _Editor:
 
     def _inline_aliases(self) -> list[str]:
         """Return the old lines, with each alias of a removed or changed anchor replaced by its old value."""
-        stale, uses = {}, []
+        stale: dict[str | None, bool] = {}
+        uses: list[Any] = []
         for event in _events(self.text):
             line = event.start_mark.line
             if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
