@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
+from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.errors import UsageError
 from blockport.service.access.gate import Gate
 from blockport.service.access.loopback import is_loopback
@@ -18,13 +19,12 @@ from blockport.service.infra import logs
 from blockport.service.infra.periodic import repeating
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.engine import Engine, start_engine
+from blockport.service.jobs.engine.executor import BackOff, JobExecutor
 from blockport.service.jobs.engine.run import WorkerContext
-from blockport.service.jobs.engine.runner import BackOff, JobExecutor
 from blockport.service.jobs.engine.schemas import Queue
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.kinds.registry import KINDS
 from blockport.service.jobs.process.devices import has_cuda, memory_size
-from blockport.service.jobs.process.fork_server import ForkServer
 from blockport.service.storage.disk.embedded import DATABASE_FILE
 from blockport.service.storage.opening import open_database, open_storage
 from blockport.service.zoo.catalogue import Zoo

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from blockport.service.access.caller import Caller
 from blockport.service.infra.logs import labelled
 from blockport.service.infra.periodic import repeating
+from blockport.service.jobs.engine.executor import JobExecutor
 from blockport.service.jobs.engine.kind import JobKind, R
 from blockport.service.jobs.engine.queue import JobQueue, open_queue
-from blockport.service.jobs.engine.runner import JobExecutor
 from blockport.service.jobs.engine.schemas import JobState, Queue
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.storage.base import Storage

@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from sqlalchemy.orm import Session
 
+from blockport.converters.io.processes.child import Parent, Supervisor, call_in_child
+from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.errors import UnavailableError
 from blockport.service.infra.errors import LimitError
 from blockport.service.infra.settings import Settings
@@ -17,8 +19,6 @@ from blockport.service.jobs.engine.claim import Claim
 from blockport.service.jobs.engine.rows import Ticket
 from blockport.service.jobs.engine.schemas import PARENT_QUEUE, JobState, Progress, Result
 from blockport.service.jobs.engine.store import JobStore
-from blockport.service.jobs.process.child import Parent, Supervisor, call_in_child
-from blockport.service.jobs.process.fork_server import ForkServer
 from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo
 

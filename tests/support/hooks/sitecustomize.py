@@ -22,7 +22,7 @@ def _obey():
         if not shards:
             _freeze()
             return
-        parent = sys.modules["blockport.service.jobs.process.child"].Parent
+        parent = sys.modules["blockport.converters.io.processes.child"].Parent
         ask, answers = parent.ask, []
 
         def counted(*arguments):

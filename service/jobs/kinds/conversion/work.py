@@ -7,10 +7,10 @@ from pathlib import Path
 
 from blockport.converters.core.options import ConvertOptions
 from blockport.converters.core.report import ConversionReport, Inspection
+from blockport.converters.io.processes.child import Parent
 from blockport.converters.operations.convert import run_conversion
 from blockport.converters.operations.plan import Plan
 from blockport.converters.tensors.tasks import content_size
-from blockport.service.jobs.process.child import Parent
 from blockport.service.storage.blobs import Blob, StagedBlob
 from blockport.service.storage.workspace import Workspace
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from blockport.converters.core.report import Inspection
 from blockport.converters.io import hub
+from blockport.converters.io.processes.child import Parent
 from blockport.errors import BlockportError
 from blockport.service.infra.limits import Limits
-from blockport.service.jobs.process.child import Parent
 from blockport.service.storage.blobs import StagedBlob
 from blockport.service.storage.workspace import Workspace
 

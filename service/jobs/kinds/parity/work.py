@@ -4,8 +4,8 @@ import datetime
 from pathlib import Path
 
 from blockport.converters.core.report import ParityReport
+from blockport.converters.io.processes.child import Parent
 from blockport.converters.operations.verification import verify
-from blockport.service.jobs.process.child import Parent
 
 
 def compare(

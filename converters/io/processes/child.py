@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import psutil
 
 from blockport.converters.core.options import Progress
+from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.errors import BlockportError
 from blockport.service.infra.errors import WorkerLostError
-from blockport.service.jobs.process.fork_server import ForkServer
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from multiprocessing.connection import Connection
 _NUMBER = struct.Struct("q")
 _FORK = 0
 _PRELOADED = (
-    "blockport.service.jobs.process.child",
+    "blockport.converters.io.processes.child",
     "blockport.service.storage.bucket.blobs",
     "blockport.service.storage.disk.blobs",
 )
