@@ -33,6 +33,7 @@ from blockport.service.zoo.curation import sweep
 _SWEEP_SECONDS = 600
 _WAITING_BATCHES = 64
 _MEMORY_SHARE = 0.9
+_BLOB_STORES = ("blockport.service.storage.bucket.blobs", "blockport.service.storage.disk.blobs")
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def _running(
     logs.configure(settings.log_format, settings.log_level)
     for warning in settings.misspellings():
         logging.getLogger(__name__).warning("%s", warning)
-    modules = [module for kind in KINDS.values() for module in kind.preload]
+    modules = [*_BLOB_STORES, *(module for kind in KINDS.values() for module in kind.preload)]
     with_torch = [module for kind in KINDS.values() for module in kind.preload_with_torch]
     with (
         closing(ForkServer(*modules)) as fork_server,

@@ -57,11 +57,11 @@ def batch(
     )
     selection = Selection.of(include or (), exclude or (), latest, dates)
     with progress_bars() as progress, ExitStack() as stack:
-        runner = None
+        converter = None
         if server is not None and not dry_run:
             from blockport.cli.remote_batch import connect
 
-            runner = stack.enter_context(connect(server, os.environ.get(options.TOKEN_VARIABLE), owner))
+            converter = stack.enter_context(connect(server, os.environ.get(options.TOKEN_VARIABLE), owner))
         elif verify and not dry_run:
             require_torch("Verifying")
         report = run_batch(
@@ -73,7 +73,7 @@ def batch(
             dry_run=dry_run,
             overwrite=overwrite,
             progress=progress,
-            runner=runner,
+            converter=converter,
         )
     print_json(report) if as_json else print(render_batch(report))
     if dry_run:

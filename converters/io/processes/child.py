@@ -1,7 +1,6 @@
-"""Calling a function in a process of its own, which can be killed and which dies with its parent."""
+"""This module calls a function in a child process, and carries the messages between that child and its parent."""
 
 import logging
-import signal
 import threading
 import time
 import traceback
@@ -11,33 +10,35 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
-import psutil
-
-from blockport.converters.core.options import Progress
 from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.errors import BlockportError
-from blockport.service.infra.errors import WorkerLostError
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.2
-_PROGRESS_SECONDS = 0.5
+
+
+class ChildDiedError(Exception):
+    def __init__(self, status: int | None) -> None:
+        """The status is negative for a signal, and None if the child died as it started."""
+        self.status = status
 
 
 class Parent(logging.Handler):
-    """What a child can say. Any of its threads may. Its log goes this way too, to get the job's id and the format."""
+    """Any thread of a child talks to the parent through this object, which also forwards the child's log."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, progress_seconds: float) -> None:
         super().__init__()
+        self._progress_seconds = progress_seconds
         self._connection = connection
         self._lock = threading.Lock()
         self._stage = ""
         self._sent_at = 0.0
 
     def report(self, stage: str, done: int, total: int) -> None:
-        """Passes on the start of each stage, and little after, since each message is a database write."""
+        """Pass on the start of each stage, and after that one report in each interval, since reports may be costly."""
         with self._lock:
-            if stage != self._stage or time.monotonic() - self._sent_at >= _PROGRESS_SECONDS:
+            if stage != self._stage or time.monotonic() - self._sent_at >= self._progress_seconds:
                 self._stage, self._sent_at = stage, time.monotonic()
                 self._connection.send(("progress", (stage, done, total)))
 
@@ -46,7 +47,7 @@ class Parent(logging.Handler):
             self._connection.send(("logged", (record.levelno, "%s", self.format(record))))
 
     def ask(self, *question: object) -> Any:
-        """Waits for the supervisor's `answer`."""
+        """Pass the arguments to the supervisor's `answer`, and return its result."""
         with self._lock:
             self._connection.send(("asked", question))
             return self._connection.recv()
@@ -54,38 +55,54 @@ class Parent(logging.Handler):
 
 @dataclass(frozen=True)
 class Supervisor:
-    """Any of these ends the child by raising."""
+    """The parent calls these functions while a child works. Any of them stops the child by raising."""
 
     check: Callable[[int], None] = lambda _: None
-    """Called often, with the bytes of memory that the child holds."""
-    report: Progress = lambda *_: None
+    """This function is called several times a second with the child's process id."""
+    report: Callable[[str, int, int], None] = lambda *_: None
     answer: Callable[..., object] = lambda *_: None
 
 
-def call_in_child(fork_server: ForkServer, function: Callable[[Parent], T], supervisor: Supervisor) -> T:
-    """Return or raise what `function` does. It and its result must pickle."""
-    ours, theirs = Pipe()
-    with ours:
+class Child:
+    """A child process runs one function at a time. It is forked at the first call, and again after it has died."""
+
+    def __init__(self, fork_server: ForkServer, progress_seconds: float = 0.5) -> None:
+        self._fork_server = fork_server
+        self._progress_seconds = progress_seconds
+        self._process: tuple[int, Connection] | None = None
+
+    def call(self, function: Callable[[Parent], T], supervisor: Supervisor) -> T:
+        """Return or raise what `function` does. The function and its result must pickle."""
+        pid, connection = self._process = self._process or self._fork()
+        try:
+            connection.send(partial(_call, function, self._progress_seconds))
+            kind, value = _supervise(connection, pid, supervisor)
+        except (EOFError, ConnectionError):
+            raise ChildDiedError(self.close()) from None
+        except BaseException:
+            self.close()
+            raise
+        if kind == "raised":
+            raise value
+        result: T = value
+        return result
+
+    def close(self) -> int | None:
+        """Stop the process if there is one, and return its exit code."""
+        if self._process is None:
+            return None
+        (pid, connection), self._process = self._process, None
+        connection.close()
+        return self._fork_server.end(pid)
+
+    def _fork(self) -> tuple[int, Connection]:
+        ours, theirs = Pipe()
         with theirs:
             try:
-                pid = fork_server.fork(theirs)
+                return self._fork_server.fork(theirs), ours
             except ConnectionError:
-                raise WorkerLostError(
-                    "The job's process died as it started. Look in the worker's log for the cause."
-                ) from None
-        try:
-            ours.send(partial(_call, function))
-            kind, value = _supervise(ours, pid, supervisor)
-        except (EOFError, ConnectionError):
-            kind = "died"
-        finally:
-            status = fork_server.end(pid)
-    if kind == "died":
-        raise WorkerLostError(_describe_death(status))
-    if kind == "raised":
-        raise value
-    result: T = value
-    return result
+                ours.close()
+                raise ChildDiedError(None) from None
 
 
 def _supervise(connection: Connection, pid: int, supervisor: Supervisor) -> tuple[str, Any]:
@@ -101,28 +118,12 @@ def _supervise(connection: Connection, pid: int, supervisor: Supervisor) -> tupl
         elif kind == "logged":
             logging.getLogger(__name__).log(*value)
         if time.monotonic() - checked_at >= _POLL_SECONDS:
-            supervisor.check(_memory_of(pid))
+            supervisor.check(pid)
             checked_at = time.monotonic()
 
 
-def _memory_of(pid: int) -> int:
-    """Without the pages of mapped files, such as torch's libraries, which the system can drop."""
-    try:
-        memory = psutil.Process(pid).memory_info()
-    except psutil.Error:
-        return 0
-    return int(memory.rss - getattr(memory, "shared", 0))
-
-
-def _describe_death(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "The job's process was killed. Check whether the machine ran out of memory, which is the usual cause."
-    how = f"signal {-status}" if status < 0 else f"exit status {status}"
-    return f"The job's process ended with {how}. Look in the worker's log for the cause."
-
-
-def _call(function: Callable[[Parent], object], connection: Connection) -> None:
-    parent = Parent(connection)
+def _call(function: Callable[[Parent], object], progress_seconds: float, connection: Connection) -> None:
+    parent = Parent(connection, progress_seconds)
     logging.basicConfig(handlers=[parent], format="%(message)s", force=True)
     logging.captureWarnings(True)
     try:
@@ -130,6 +131,6 @@ def _call(function: Callable[[Parent], object], connection: Connection) -> None:
     except (BlockportError, OSError) as error:
         outcome = ("raised", error)
     except Exception:
-        # As text, because unpickling another library's exception would import that library into the server.
+        # The error travels as text, because unpickling it could import another library into the parent.
         outcome = ("raised", RuntimeError(traceback.format_exc()))
     connection.send(outcome)

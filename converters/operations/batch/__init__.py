@@ -1,1 +1,1 @@
-"""Whole archives of checkpoints."""
+"""This package converts whole archives of checkpoints."""

@@ -1,4 +1,4 @@
-"""Finding the checkpoints in a tree."""
+"""This module finds the checkpoints in a tree of folders."""
 
 import os
 import re
@@ -17,22 +17,27 @@ from blockport.converters.io.files import unreadable
 from blockport.converters.io.publish import STAGING_SUFFIX
 
 OWN_FOLDER = "_checkpoint"
-"""Where the output goes of a checkpoint that has other checkpoints inside it, so that each is replaced by itself."""
+"""A checkpoint with others inside it has its output in this subfolder, so that each output can be replaced alone."""
 
+_SKIPPED_LINK = (
+    "It is a link to a folder, which this batch does not follow. Run a batch on the folder that it leads to."
+)
 _STEP = re.compile(r"(?:(?:checkpoint|step|iter)[-_])?(\d{1,18})", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Found:
     path: PurePosixPath
-    """Relative to the root."""
+    """The path is relative to the root."""
     folder: Path
     output: PurePosixPath
     unfinished: bool = False
     error: str | None = None
-    """Why this folder could not even be listed."""
+    """This text says why the folder could not even be listed."""
     unreadable: str | None = None
-    """Why the weights in this folder are no checkpoint that blockport reads."""
+    """This text says why the batch cannot read what the folder holds."""
+    skipped_link: bool = False
+    """The folder is a link that the search did not follow."""
 
 
 def matches(path: PurePosixPath, pattern: str) -> bool:
@@ -91,20 +96,22 @@ def discover(root: Path, skip: Collection[Path] = (), *, follow_links: bool = Tr
                 continue
             if not entry.is_symlink():
                 real.append(path / entry.name)
-            elif follow_links:
-                target = Path(entry.path).resolve()
-                # A link to a folder above the root is a loop too, and would pull in all that lies beside it.
-                if not inside.is_relative_to(target) and not any(
-                    target.is_relative_to(each.resolve()) for each in skip
-                ):
-                    links.append(path / entry.name)
+                continue
+            link, target = path / entry.name, Path(entry.path).resolve()
+            # A link to a folder above the root is a loop too, and would pull in all that lies beside it.
+            if inside.is_relative_to(target) or any(target.is_relative_to(each.resolve()) for each in skip):
+                continue
+            if follow_links:
+                links.append(link)
+            elif not target.is_relative_to(inside):
+                found.append(Found(link, root / link, link, unreadable=_SKIPPED_LINK, skipped_link=True))
     return _with_outputs(sorted(found, key=lambda each: natural_order(each.path)), root)
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # A link that leads to itself.
+    except OSError:  # The entry is a link that leads to itself.
         return False
 
 

@@ -1,4 +1,4 @@
-"""blockport_batch.json, which has a row for every checkpoint that any batch into its folder has met."""
+"""blockport_batch.json has a row for every checkpoint that any batch into its folder has met."""
 
 import fcntl
 import os

@@ -1,27 +1,32 @@
-"""`batch`: every checkpoint under a folder, mirrored under another."""
+"""`batch` converts every checkpoint under one folder, and mirrors the tree under another."""
 
 import os
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Collection, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 from blockport.converters.core.options import ConvertOptions, Progress, ReadOptions, StrPath
 from blockport.converters.core.report import BatchItem, BatchReport
 from blockport.converters.operations.batch.discover import Found, discover, matches, select
 from blockport.converters.operations.batch.record import record
-from blockport.converters.operations.batch.task import Task, already_done, describe_output, earlier_report, survey
-from blockport.converters.operations.batch.worker import Worker
+from blockport.converters.operations.batch.sources import Sources
+from blockport.converters.operations.batch.task import (
+    Converter,
+    Task,
+    TaskProgress,
+    already_done,
+    describe_output,
+    earlier_report,
+    triage,
+)
+from blockport.converters.operations.batch.worker import local_converter
 from blockport.errors import OutputError, UsageError, require_torch
-
-UNFINISHED = "The trainer never finished it: it has no `ok` file. To try it all the same, run `convert` on it."
 
 CodeDates = date | str | Mapping[str, date | str] | None
 
@@ -68,7 +73,7 @@ def batch(
 
 @dataclass(frozen=True)
 class Selection:
-    """Which checkpoints of a tree to take, and the code date of each."""
+    """A selection says which checkpoints of a tree to take, and gives the code date of each."""
 
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -81,9 +86,6 @@ class Selection:
         dates = {pattern: ReadOptions.parse(code_date=day).code_date for pattern, day in stated.items()}
         patterns = [(each,) if isinstance(each, str) else tuple(each) for each in (include, exclude)]
         return cls(patterns[0], patterns[1], latest, dates)
-
-    def find(self, root: Path, skip: Collection[Path] = (), *, follow_links: bool = True) -> list[Found]:
-        return self.choose(discover(root, skip, follow_links=follow_links), f"under {root}")
 
     def choose(self, found: list[Found], where: str) -> list[Found]:
         for pattern in self.dates.keys() - {"*"}:
@@ -100,14 +102,6 @@ class Selection:
         return options if best is None else options.model_copy(update={"code_date": self.dates[best]})
 
 
-class Runner(Protocol):
-    """Does one task at a time."""
-
-    def run(self, task: Task, advance: Callable[[float], None]) -> BatchItem: ...
-
-    def close(self) -> None: ...
-
-
 def run_batch(
     root: Path,
     out: Path,
@@ -118,9 +112,9 @@ def run_batch(
     dry_run: bool = False,
     overwrite: bool = False,
     progress: Progress | None = None,
-    runner: Callable[[], Runner] | None = None,
+    converter: Converter | None = None,
 ) -> BatchReport:
-    """By default each of the `jobs` runners is a process on this machine."""
+    """Convert `jobs` checkpoints at a time with `converter`, or by default in processes on this machine."""
     started, cores = time.monotonic(), os.cpu_count() or 1
     jobs = min(cores, 4) if jobs is None else jobs
     if type(jobs) is not int or not 1 <= jobs <= 256:
@@ -132,10 +126,15 @@ def run_batch(
     if os.path.lexists(out) and not out.is_dir():
         raise OutputError(f"{out} exists, and is not a folder. Name another place for the output.")
 
-    found = selection.find(root, [] if root.resolve().is_relative_to(out.resolve()) else [out])
-    prepared = [_prepare(each, root, out, selection.options_for(each, options), dry_run, overwrite) for each in found]
+    found = discover(root, [] if root.resolve().is_relative_to(out.resolve()) else [out])
+    sources = Sources(found)
+    prepared = [
+        _prepare(each, sources, root, out, selection.options_for(each, options), dry_run, overwrite)
+        for each in selection.choose(found, f"under {root}")
+    ]
     tasks = [each for each in prepared if isinstance(each, Task)]
-    results = _run_all(tasks, jobs, runner or (lambda: Worker(max(cores // jobs, 1))), progress or (lambda *_: None))
+    with nullcontext(converter) if converter else local_converter(jobs, max(cores // jobs, 1)) as convert:
+        results = _run_all(tasks, jobs, convert, progress or (lambda *_: None))
     report = BatchReport(
         root=str(root),
         out=str(out),
@@ -150,41 +149,44 @@ def run_batch(
 
 
 def _prepare(
-    found: Found, root: Path, out: Path, options: ConvertOptions, dry_run: bool, overwrite: bool
+    found: Found, sources: Sources, root: Path, out: Path, options: ConvertOptions, dry_run: bool, overwrite: bool
 ) -> Task | BatchItem:
-    path, destination = str(found.path), out / found.output
-    if found.error:
-        return BatchItem(path=path, status="failed", error=found.error)
-    size, fingerprint = survey(found.folder, options)
-    if found.unreadable:
-        return BatchItem(path=path, status="unreadable", size=size, error=found.unreadable)
-    if found.unfinished:
-        return BatchItem(path=path, status="unfinished", size=size, error=UNFINISHED)
+    """Return the task that converts a checkpoint, or its final row if there is nothing to do."""
+    item, fingerprint = triage(found, options)
+    if item.status != "ready":
+        return item
+    destination = out / found.output
     if root.resolve().is_relative_to(out.resolve()) and destination.resolve().is_relative_to(root.resolve()):
         error = f"Its output, {destination}, would lie among the sources. Name an output folder that is not above them."
-        return BatchItem(path=path, status="failed", size=size, error=error)
+        return item.model_copy(update={"status": "failed", "error": error})
     report = earlier_report(destination)
     overwrite = overwrite or report is not None
     task = Task(
-        path=path,
+        path=str(found.path),
         source=str(found.folder),
         destination=str(destination),
         options=options,
-        size=size,
+        size=item.size or 0,
         fingerprint=fingerprint,
         overwrite=overwrite,
         dry_run=dry_run,
         replaces=describe_output(destination, report) if overwrite else None,
     )
-    return already_done(task, report) or task
+    if done := already_done(task, report):
+        return done
+    try:
+        if overwrite:
+            sources.require_none_in(destination)
+    except OutputError as refusal:
+        return task.item(status="failed", error=str(refusal))
+    return task
 
 
-def _run_all(
-    tasks: list[Task], jobs: int, new_runner: Callable[[], Runner], progress: Progress
-) -> dict[str, BatchItem]:
-    waiting, results = deque(tasks), dict[str, BatchItem]()
+def _run_all(tasks: list[Task], jobs: int, convert: Converter, progress: Progress) -> dict[str, BatchItem]:
+    results: dict[str, BatchItem] = {}
     shares: dict[str, float] = {}
-    total, finished, lock = sum(task.size for task in tasks), 0, threading.RLock()
+    total, finished = sum(task.size for task in tasks), 0
+    lock, stopped = threading.RLock(), threading.Event()
 
     def advance(task: Task, share: float) -> None:
         with lock:
@@ -193,27 +195,22 @@ def _run_all(
             if not task.dry_run:
                 progress("writing", finished + int(sum(shares.values())), total)
 
-    def take() -> Task | None:
-        try:
-            return waiting.popleft()
-        except IndexError:
-            return None
+    def check() -> None:
+        if stopped.is_set():
+            raise CancelledError
 
-    def work(runner: Runner) -> None:
+    def work(task: Task) -> None:
         nonlocal finished
-        while task := take():
-            item = runner.run(task, partial(advance, task))
-            with lock:
-                results[task.path], finished = item, finished + task.size
-                advance(task, 0)
-                del shares[task.path]
+        item = convert(task, TaskProgress(partial(advance, task), check))
+        with lock:
+            results[task.path], finished = item, finished + task.size
+            advance(task, 0)
+            del shares[task.path]
 
-    runners = [new_runner() for _ in range(min(jobs, len(tasks)))]
-    with ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(jobs))
-        for runner in runners:
-            stack.callback(runner.close)
-        stack.callback(waiting.clear)
-        for future in [pool.submit(work, runner) for runner in runners]:
-            future.result()
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        list(pool.map(work, tasks))
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
     return results

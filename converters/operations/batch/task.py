@@ -1,10 +1,11 @@
-"""One checkpoint of a batch: whether it is already done, and doing it."""
+"""A task is one checkpoint of a batch. This module tells whether it needs converting, and converts it."""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from blockport.converters.containers.foreign import possible_weights
 from blockport.converters.core.options import ConvertOptions, Progress
 from blockport.converters.core.report import REPORT_FILE, BatchItem, ConversionReport
 from blockport.converters.formats.reading import read_checkpoint
-from blockport.converters.operations.convert import write_checkpoint
+from blockport.converters.operations.batch.discover import Found
+from blockport.converters.operations.convert import run_conversion
 from blockport.converters.operations.destination import Folder
-from blockport.converters.operations.plan import make_plan
 from blockport.errors import BlockportError
+
+_UNFINISHED = "The trainer never finished it: it has no `ok` file. To try it all the same, run `convert` on it."
 
 
 class Task(BaseModel):
@@ -32,15 +35,27 @@ class Task(BaseModel):
     overwrite: bool
     dry_run: bool
     replaces: str | None = None
-    """What the destination holds now."""
+    """This text describes what the destination holds now."""
 
     def item(self, **values: Any) -> BatchItem:
         replaced = self.replaces if values["status"] in ("converted", "ready") else None
         return BatchItem(path=self.path, size=self.size, replaced=replaced, **values)
 
 
+@dataclass(frozen=True)
+class TaskProgress:
+    advance: Callable[[float], None]
+    """This function takes the share of the task that is done, from 0 to 1."""
+    check: Callable[[], None]
+    """This function raises an exception once the batch has been stopped."""
+
+
+Converter = Callable[[Task, TaskProgress], BatchItem]
+"""A converter does a task, on this machine or on a server. Several threads may call it at once."""
+
+
 def own_files(folder: Path) -> Iterator[Path]:
-    """Without those of the checkpoints inside it."""
+    """Yield the files in a checkpoint's folder, without those of the checkpoints inside it."""
     for directory, subfolders, names in os.walk(folder):
         subfolders[:] = [name for name in subfolders if name not in (".git", ".cache")]
         if directory != str(folder) and any(map(is_weight_file, names)):
@@ -50,10 +65,10 @@ def own_files(folder: Path) -> Iterator[Path]:
 
 
 def survey(folder: Path, options: ConvertOptions) -> tuple[int, str]:
-    """The size of a checkpoint's own files, and a fingerprint that changes with them, the options or blockport."""
+    """Return the size of a checkpoint's files, and a fingerprint that changes with them, the options or blockport."""
     files = []
     for path in own_files(folder):
-        with suppress(OSError):  # A link to nothing. The conversion names it.
+        with suppress(OSError):  # The conversion reports a broken link.
             status = path.stat()
             files.append((str(path.relative_to(folder)), status.st_size, status.st_mtime_ns))
     settings = options.model_dump(mode="json", exclude={"verify", "device"})
@@ -61,8 +76,23 @@ def survey(folder: Path, options: ConvertOptions) -> tuple[int, str]:
     return sum(size for _, size, _ in files), digest.hexdigest()
 
 
+def triage(found: Found, options: ConvertOptions) -> tuple[BatchItem, str]:
+    """Return a checkpoint's row, which is `ready` if a conversion is worth trying, and its fingerprint."""
+    path = str(found.path)
+    if found.error:
+        return BatchItem(path=path, status="failed", error=found.error), ""
+    if found.skipped_link:
+        return BatchItem(path=path, status="unreadable", error=found.unreadable), ""
+    size, fingerprint = survey(found.folder, options)
+    if found.unreadable:
+        return BatchItem(path=path, status="unreadable", size=size, error=found.unreadable), fingerprint
+    if found.unfinished:
+        return BatchItem(path=path, status="unfinished", size=size, error=_UNFINISHED), fingerprint
+    return BatchItem(path=path, status="ready", size=size), fingerprint
+
+
 def earlier_report(destination: Path) -> dict[str, Any] | None:
-    """The report of an output that a batch wrote, which a later batch may therefore replace."""
+    """Return the output's report if a batch wrote the output, since a later batch may then replace it."""
     with suppress(OSError, ValueError):
         report = json.loads((destination / REPORT_FILE).read_bytes())
         if isinstance(report, dict) and report.get("fingerprint"):
@@ -92,46 +122,40 @@ def describe_output(destination: Path, report: dict[str, Any] | None) -> str | N
     return f"files that no batch wrote: {some(names)}" if names else None
 
 
-def left_behind(dropped: Iterable[str]) -> list[str]:
-    """Warn of weight files beside a checkpoint that its output lacks, since the source may be deleted next."""
-    names = possible_weights([name for name in dropped if "/" not in name])
-    return [f"The output lacks {some(names)}, which the checkpoint does not refer to."] if names else []
+def outcome_of(report: ConversionReport) -> dict[str, Any]:
+    """Return the fields that a batch's row takes from the report of its conversion."""
+    # The source may be deleted next, so the row warns of weight files beside it that the output lacks.
+    left = possible_weights([item.name for item in report.dropped if "/" not in item.name])
+    lacking = [f"The output lacks {some(left)}, which the checkpoint does not refer to."] if left else []
+    return {
+        "format": report.source.format,
+        "era": report.source.era,
+        "verified": report.verified,
+        "warnings": report.warnings + lacking,
+    }
 
 
-def already_done(task: Task, report: dict[str, Any] | None) -> BatchItem | None:
-    if report is None or report["fingerprint"] != task.fingerprint:
+def already_done(task: Task, stored: dict[str, Any] | None) -> BatchItem | None:
+    """Return the task's row if its output is whole and up to date. `stored` is the output's `earlier_report`."""
+    if stored is None or stored["fingerprint"] != task.fingerprint:
         return None
-    with suppress(OSError, LookupError, TypeError, AttributeError, ValueError):
-        whole = all(Path(task.destination, name).stat().st_size == size for name, size in report["files"].items())
-        if whole and (_is_verified(report) or not task.options.verify):
-            return task.item(
-                status="unchanged",
-                destination=task.destination,
-                format=report["source"]["format"],
-                era=report["source"]["era"],
-                verified=_is_verified(report),
-                warnings=report["warnings"] + left_behind(item["name"] for item in report["dropped"]),
-            )
+    with suppress(OSError, ValueError):
+        report = ConversionReport.model_validate(stored)
+        whole = all(Path(task.destination, name).stat().st_size == size for name, size in report.files.items())
+        if whole and (report.verified or not task.options.verify):
+            return task.item(status="unchanged", destination=task.destination, **outcome_of(report))
     return None
 
 
 def perform(task: Task, progress: Progress) -> BatchItem:
-    origin: dict[str, str] = {}
+    source, destination = Path(task.source), Folder(Path(task.destination), task.overwrite, task.fingerprint)
     try:
-        checkpoint = read_checkpoint(Path(task.source), task.options)
-        origin = {"format": checkpoint.origin.format, "era": checkpoint.origin.era}
-        left = left_behind(item.name for item in checkpoint.dropped)
-        if task.dry_run:
-            warnings = make_plan(checkpoint, task.options).output.checkpoint.ledger.warnings
-            return task.item(status="ready", destination=task.destination, warnings=warnings + left, **origin)
-        destination = Folder(Path(task.destination), task.overwrite, task.fingerprint)
-        report = write_checkpoint(checkpoint, destination, task.options, progress=progress)
+        report = run_conversion(source, destination, task.options, dry_run=task.dry_run, progress=progress)
     except BlockportError as error:
-        return task.item(status="failed", error=str(error), **origin)
+        with suppress(BlockportError):  # Even a failed row tells the format, if the source can be read.
+            origin = read_checkpoint(source, task.options).origin
+            return task.item(status="failed", error=str(error), format=origin.format, era=origin.era)
+        return task.item(status="failed", error=str(error))
     return task.item(
-        status="converted",
-        destination=task.destination,
-        verified=report.verified,
-        warnings=report.warnings + left,
-        **origin,
+        status="ready" if task.dry_run else "converted", destination=task.destination, **outcome_of(report)
     )

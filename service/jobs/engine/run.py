@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from sqlalchemy.orm import Session
 
-from blockport.converters.io.processes.child import Parent, Supervisor, call_in_child
+from blockport.converters.io.processes.child import Parent, Supervisor
 from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.errors import UnavailableError
 from blockport.service.infra.errors import LimitError
@@ -19,6 +19,7 @@ from blockport.service.jobs.engine.claim import Claim
 from blockport.service.jobs.engine.rows import Ticket
 from blockport.service.jobs.engine.schemas import PARENT_QUEUE, JobState, Progress, Result
 from blockport.service.jobs.engine.store import JobStore
+from blockport.service.jobs.process.calls import call_in_child, memory_of
 from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo
 
@@ -104,14 +105,14 @@ class Run:
         with suppress(UnavailableError):  # It can go on, since it cannot publish without the database.
             self.claim.check()
 
-    def _check_child(self, memory: int) -> None:
+    def _check_child(self, pid: int) -> None:
         self.check()
         seconds, most = self.settings.max_job_seconds, self.context.max_memory
         if time.monotonic() - self._started > seconds:
             raise LimitError(
                 f"The job was stopped after {seconds:g} seconds. Raise BLOCKPORT_MAX_JOB_SECONDS, and retry it."
             )
-        if memory > most:
+        if memory_of(pid) > most:
             raise LimitError(
                 f"The job was stopped for using over {most:,} bytes of memory. "
                 "Raise BLOCKPORT_MAX_JOB_MEMORY, and retry it."

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import psutil
 
-from blockport.converters.io.processes.child import Parent, Supervisor, call_in_child
+from blockport.converters.io.processes.child import Parent, Supervisor
 from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.errors import BlockportError, require_torch
+from blockport.service.jobs.process.calls import call_in_child
 
 
 def memory_size() -> int:

@@ -92,8 +92,29 @@ def test_an_output_that_no_batch_wrote_is_left_alone(tmp_path):
     step(tmp_path / "root" / "a")
     (tmp_path / "out" / "a").mkdir(parents=True)
     (tmp_path / "out" / "a" / "thesis.tex").write_text("mine")
-    assert "--overwrite" in blockport.batch(tmp_path / "root", tmp_path / "out", to="fast-llm").items[0].error
+    for dry_run in (True, False):
+        (item,) = blockport.batch(tmp_path / "root", tmp_path / "out", to="fast-llm", dry_run=dry_run).items
+        assert (item.status, item.format, "--overwrite" in item.error) == ("failed", "fast_llm", True)
     assert os.listdir(tmp_path / "out" / "a") == ["thesis.tex"]
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_an_output_into_which_another_source_links_is_not_replaced(link, tmp_path):
+    root, out = tmp_path / "root", tmp_path / "out"
+    step(root / "a")
+    weights = step(root / "b") / "model_0.safetensors"
+    weights.rename(touch(out / "a") / "weights")
+    link(out / "a" / "weights", weights)
+    for options in ({"dry_run": True}, {"include": ["a"]}):
+        item = blockport.batch(root, out, to="fast-llm", overwrite=True, jobs=1, **options).items[0]
+        assert (item.status, str(weights) in item.error) == ("failed", True)
+    assert weights.read_bytes() == (EXAMPLE / "model_0.safetensors").read_bytes()
+
+
+def test_a_script_needs_no_main_guard(tmp_path):
+    step(tmp_path / "root" / "a")
+    (tmp_path / "script.py").write_text("import blockport; print(blockport.batch('root', 'out', to='fast-llm').counts)")
+    assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True) == "{'converted': 1}\n"
 
 
 @pytest.mark.parametrize(
@@ -126,7 +147,8 @@ def test_links_are_followed_once_and_loops_are_harmless(tmp_path):
     for name, target in links.items():
         (root / name).symlink_to(target)
     assert [str(each.path) for each in discover(root)] == ["far/model", "run/z"]
-    assert [str(each.path) for each in discover(root, follow_links=False)] == ["run/z"]
+    assert [str(each.path) for each in discover(root, follow_links=False) if not each.skipped_link] == ["run/z"]
+    assert [str(each.path) for each in discover(root, follow_links=False) if each.skipped_link] == ["far"]
 
 
 def test_a_checkpoint_inside_another_gets_its_own_output(tmp_path):
@@ -162,22 +184,25 @@ def wait_for(condition):
     pytest.fail("It never happened.")
 
 
-@pytest.mark.parametrize("victim", ["the batch", "its worker"])
-def test_kill_9_costs_only_the_work_in_flight(victim, tmp_path):
+@pytest.mark.parametrize(
+    ("victim", "sent"), [("the batch", signal.SIGKILL), ("the batch", signal.SIGINT), ("its worker", signal.SIGKILL)]
+)
+def test_a_signal_costs_only_the_work_in_flight(victim, sent, tmp_path):
     root, out = tmp_path / "root", tmp_path / "out"
     for number in range(40):
         step(root / f"m{number:02}")
     command = [sys.executable, "-m", "blockport", "batch", root, out, "--to", "fast-llm", "--jobs", "1", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as batch:
         wait_for((out / "m02").exists)
-        (worker,) = psutil.Process(batch.pid).children()
-        os.kill(batch.pid if victim == "the batch" else worker.pid, signal.SIGKILL)
+        _, worker = psutil.Process(batch.pid).children(recursive=True)
+        os.kill(batch.pid if victim == "the batch" else worker.pid, sent)
         output = batch.communicate()[0]
     if victim == "its worker":
         report = json.loads(output)
         assert (batch.returncode, report["counts"]) == (1, {"converted": 39, "failed": 1})
     else:
         wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+        assert not list(out.glob(".*/new"))
 
     finished = len(list(out.glob("m*")))
     counts = blockport.batch(root, out, to="fast-llm", jobs=1).counts
@@ -244,6 +269,7 @@ def touch(folder, *names):
     folder.mkdir(parents=True, exist_ok=True)
     for name in names:
         (folder / name).write_bytes(bytes(10))
+    return folder
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """A report and an exit status claim no more than was checked, and blame the side that is at fault."""
 
 import json
-from types import SimpleNamespace
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -91,8 +91,8 @@ def test_a_check_that_was_asked_for_and_skipped_exits_with_1(shop, source, stock
 @pytest.mark.parametrize("arguments", [["convert"], ["batch", "--jobs", "1"]], ids=lambda each: each[0])
 def test_an_output_that_could_not_be_checked_is_kept_and_exits_with_1(shop, source, no_memory, monkeypatch, arguments):
     # A batch's work stays in this process, since a child would see the machine's real memory.
-    in_process = SimpleNamespace(run=lambda task, _: perform(task, lambda *_: None), close=lambda: None)
-    monkeypatch.setattr("blockport.converters.operations.batch.run.Worker", lambda _: in_process)
+    in_process = nullcontext(lambda task, _: perform(task, lambda *_: None))
+    monkeypatch.setattr("blockport.converters.operations.batch.run.local_converter", lambda *_: in_process)
 
     def run(*flags):
         return CliRunner().invoke(app, [*arguments, str(source), str(output), "--to", "fast-llm", *flags])

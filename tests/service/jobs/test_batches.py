@@ -69,10 +69,11 @@ def test_a_folder_with_good_bad_and_unfinished_checkpoints(lab, root, owner, tmp
     job = run(lab, **body)
 
     expected = {"a/checkpoint/2": "converted", "a/checkpoint/3": "unfinished", "broken": "failed", "leaky": "failed"}
-    assert statuses(job["result"]) == expected
+    assert statuses(job["result"]) == expected | {"away": "unreadable"}
     assert (job["status"], job["error"]["type"]) == ("failed", "urn:blockport:batch-incomplete")
-    assert job["progress"] == {"stage": "checkpoints", "done": 4, "total": 4}
-    converted, _, broken, leaky = job["result"]["items"]
+    assert job["progress"] == {"stage": "checkpoints", "done": 5, "total": 5}
+    converted, _, away, broken, leaky = job["result"]["items"]
+    assert (away["size"], "link to a folder" in away["error"]) == (None, True)
     assert "tokenizer.json is a link that leads out" in leaky["error"]
     assert "model_0.safetensors" in broken["error"]
     assert "scratch" not in json.dumps(job)

@@ -6,11 +6,12 @@ import socket
 
 import pytest
 
-from blockport.converters.io.processes.child import Supervisor, call_in_child
+from blockport.converters.io.processes.child import Supervisor
 from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.service.infra.errors import WorkerLostError
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.kinds.registry import KINDS
+from blockport.service.jobs.process.calls import call_in_child
 from support.processes import is_gone
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from blockport.converters.operations.batch.task import left_behind
+from blockport.converters.operations.batch.task import outcome_of
 from blockport.errors import UnavailableError, UsageError
 from blockport.service.jobs.engine import rows
 from blockport.service.jobs.engine.kind import JobKind
@@ -96,17 +96,14 @@ def _outcome(session: Session, entry: BatchEntry) -> BatchEntry:
         error = child.error.detail if child.error else "Its job was cancelled. Submit the batch again to convert it."
         return entry.model_copy(update={"status": "failed", "error": error})
     result = ConversionResult.model_validate(child.result)
-    report, unchanged = result.report, entry.status == "unchanged"
-    left = left_behind(item.name for item in report.dropped)
+    outcome, unchanged = outcome_of(result.report), entry.status == "unchanged"
     return entry.model_copy(
         update={
             "status": "unchanged" if unchanged else "converted",
             "replaced": entry.replaced if unchanged else _predecessor(session, result.revision),
             "destination": result.reference,
-            "format": report.source.format,
-            "era": report.source.era,
-            "verified": report.verified,
-            "warnings": list(dict.fromkeys(report.warnings + child.warnings + left)),
+            **outcome,
+            "warnings": list(dict.fromkeys(outcome["warnings"] + child.warnings)),
         }
     )
 

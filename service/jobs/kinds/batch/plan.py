@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 
 from sqlalchemy import select
 
-from blockport.converters.operations.batch.discover import Found
-from blockport.converters.operations.batch.run import UNFINISHED, Selection
-from blockport.converters.operations.batch.task import survey
+from blockport.converters.operations.batch.discover import Found, discover
+from blockport.converters.operations.batch.run import Selection
+from blockport.converters.operations.batch.task import triage
 from blockport.errors import BlockportError, UsageError
 from blockport.service.access.caller import Caller
 from blockport.service.infra.errors import ForbiddenError, NotFoundError
@@ -109,7 +109,8 @@ def _expand(zoo: Zoo, caller: Caller, request: BatchRequest) -> Iterator[str]:
 def plan_children(zoo: Zoo, roots: Roots, request: BatchRequest, warnings: Sequence[str]) -> Iterator[Planned]:
     if request.folder is None:
         return (_plan_model(zoo, request, reference, warnings) for reference in request.models or ())
-    found = _selection(request).find(roots.folder(request.folder), [roots.data_dir], follow_links=False)
+    root = roots.folder(request.folder)
+    found = _selection(request).choose(discover(root, [roots.data_dir], follow_links=False), f"under {root}")
     return (_plan_folder(zoo, roots, request, each, warnings) for each in found)
 
 
@@ -125,26 +126,23 @@ def _plan_model(zoo: Zoo, batch: BatchRequest, reference: str, warnings: Sequenc
 
 
 def _plan_folder(zoo: Zoo, roots: Roots, batch: BatchRequest, found: Found, warnings: Sequence[str]) -> Planned:
-    entry = partial(BatchEntry, path=str(found.path))
-    if found.error:
-        return entry(status="failed", error=found.error), None
     if not str(found.folder).isprintable():
-        return entry(status="failed", error="Its path is not UTF-8, or has control characters. Rename it."), None
-    if found.unreadable:
-        size, _ = survey(found.folder, batch.options)
-        return entry(status="unreadable", size=size, error=found.unreadable), None
-    try:
-        roots.files(found.folder)
-    except BlockportError as error:
-        return entry(status="failed", error=str(error)), None
+        found = replace(found, error="Its path is not UTF-8, or has control characters. Rename it.")
+    elif not (found.error or found.unreadable):
+        try:
+            roots.files(found.folder)
+        except BlockportError as error:
+            found = replace(found, error=str(error))
+    item, fingerprint = triage(found, _selection(batch).options_for(found, batch.options))
+    entry = BatchEntry(**dict(item))
+    if entry.status != "ready":
+        return entry, None
     # The name spells the path from the root, so that two runs do not both become `checkpoint.1000`.
     output = ModelName(batch.destination, name_from_path(roots.relative(found.folder), batch.suffix))
     request = _child_request(batch, found, str(found.folder), output)
-    size, fingerprint = survey(found.folder, request.options)
-    if found.unfinished:
-        return entry(status="unfinished", size=size, error=UNFINISHED), None
-    child = _child(zoo, request, [], recipe_of(request, fingerprint), warnings)
-    return entry(status="ready", size=size), replace(child, administers=[EVERY_OWNER])
+    return entry, replace(
+        _child(zoo, request, [], recipe_of(request, fingerprint), warnings), administers=[EVERY_OWNER]
+    )
 
 
 def _child_request(batch: BatchRequest, found: Found, source: str, output: ModelName) -> ConversionRequest:
