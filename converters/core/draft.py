@@ -1,4 +1,4 @@
-"""A config under translation, in which every value remembers which source settings it came from and why.
+"""A draft is a config under translation. Each value in it remembers which source settings it came from, and why.
 
 Steps from one spelling to the next move, derive and drop values. However many steps run, the report can then say what
 became of each setting of the source, and an error can name a key as the user wrote it.
@@ -19,16 +19,18 @@ CORRECT_IT = "Correct this in the config, and try again"
 UNSUPPORTED = "If the model was really trained this way, keep it in its present format"
 DEFAULT = "It is the default."
 
-# A report names these in place of a key, for a setting that lives on without one.
+# A report shows one of these in place of the target's key, for a setting that reaches the output without a key.
 TENSORS, CARRIED, IMPLIED = "(tensors)", "(carried)", "(implied)"
 
 
 @dataclass(frozen=True, slots=True)
 class Leaf:
+    """A leaf is one value, with the dotted keys of the source that it was made from."""
+
     value: Any
     sources: tuple[str, ...] = ()
     reason: str | None = None
-    """Why the value is what it is. A plain rename needs none."""
+    """This explains the value in the report. A value that was only renamed needs no reason."""
 
 
 Tree = dict[str, "Tree | Leaf"]
@@ -36,11 +38,12 @@ Tree = dict[str, "Tree | Leaf"]
 
 @dataclass
 class Ledger:
-    """What one translation has to say."""
+    """This collects what one conversion will report: notes, warnings, and the fate of each source setting."""
 
     name: str
-    """Of the source file, for messages."""
+    """Messages call the source's config by this name."""
     source: dict[str, Any] = field(default_factory=dict)
+    """This holds every setting of the source, by its dotted key."""
     dropped: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -48,15 +51,15 @@ class Ledger:
     """For settings that reach the output even if no key descends from them, this says where they go and why."""
 
     def drop(self, sources: Iterable[str], reason: str) -> None:
-        """Say why these settings end here. The report shows it only for those of which no copy reaches the target."""
+        """Record why these settings are dropped. The report omits the reason for any that still reaches the target."""
         self.dropped.update(dict.fromkeys(sources, reason))
 
     def keep(self, sources: Iterable[str], place: str, reason: str) -> None:
-        """Say that these settings live on in `TENSORS`, `CARRIED` or `IMPLIED`."""
+        """Record that these settings reach the output without a key: as `TENSORS`, `CARRIED` or `IMPLIED`."""
         self.keyless.update(dict.fromkeys(sources, (place, reason)))
 
     def carry(self, sources: Iterable[str], owner: str) -> None:
-        """Say that every other format stores these settings for the one that they belong to."""
+        """Record that only the format `owner` uses these settings, and that the others store them for it."""
         self.keep(sources, CARRIED, _carried_for(owner))
 
     def unpack(self, owner: str) -> None:
@@ -110,7 +113,7 @@ def _copy(node: Tree | Leaf, reason: str | None = None) -> Tree | Leaf:
 
 
 def jsonable(value: Any) -> Any:
-    """Free-form YAML as strict JSON holds it. What JSON lacks, such as NaN, becomes text."""
+    """Convert free-form YAML to strict JSON. A value that JSON lacks, such as NaN, becomes text."""
     if isinstance(value, dict):
         return {str(key): jsonable(child) for key, child in value.items()}
     if isinstance(value, list | tuple):
@@ -120,7 +123,7 @@ def jsonable(value: Any) -> Any:
 
 
 class Draft:
-    """A view of one section. Paths are dotted; `child` reaches keys that users name, which may hold dots."""
+    """A draft views one section. Its methods take dotted paths, but `child` takes one key, which may hold dots."""
 
     def __init__(self, ledger: Ledger, tree: Tree | None = None) -> None:
         self.ledger = ledger
@@ -168,7 +171,7 @@ class Draft:
         return node
 
     def get(self, path: str, default: Any = None) -> Any:
-        """A null counts as absent."""
+        """Return the value at a path, or the default if it is absent or null."""
         node = self.node(path)
         value = None if node is None else plain(node)
         return default if value is None else value
@@ -191,7 +194,7 @@ class Draft:
         return tuple(dict.fromkeys(source for node in nodes for _, leaf in leaves(node) for source in leaf.sources))
 
     def child(self, key: str) -> "Draft":
-        """The section under one key, which is made if it is absent or null."""
+        """Return the section under one key, and create it if it is absent or null."""
         node = self.tree.setdefault(key, {})
         if isinstance(node, Leaf):
             if node.value is not None:
@@ -207,7 +210,7 @@ class Draft:
         return draft
 
     def sections(self) -> Iterator[tuple[str, "Draft"]]:
-        """The children that are sections."""
+        """Yield the children that are sections, with their keys."""
         return ((key, Draft(self.ledger, node)) for key, node in list(self.tree.items()) if isinstance(node, dict))
 
     def pop(self, path: str) -> Tree | Leaf | None:
@@ -221,7 +224,7 @@ class Draft:
         return section
 
     def put(self, path: str, node: "Draft | Tree | Leaf", reason: str | None = None) -> None:
-        """Place a copy."""
+        """Store a copy of a node at a path. A `reason` replaces those of all its values."""
         parent, _, key = path.rpartition(".")
         section = self.section(parent) if parent else self
         section.tree[key] = _copy(node.tree if isinstance(node, Draft) else node, reason)
@@ -273,7 +276,7 @@ class Draft:
         return ConfigError(f"{self.ledger.name}: {self.source_name(tuple(path.split('.')))}: {problem}. {remedy}.")
 
     def source_name(self, path: KeyPath) -> str:
-        """The key at this path, as the source spells it."""
+        """Return the key at this path as the source spells it."""
         node: Tree | Leaf | None = self.tree
         for key in path:
             node = node.get(str(key)) if isinstance(node, dict) else node
@@ -283,32 +286,32 @@ class Draft:
         return dotted(path)
 
     def restate(self, error: InvalidConfigError) -> ConfigError:
-        """An error about the native config that this draft became, with the keys of the source."""
+        """Reword an error about the native config that this draft became, so that it names the source's keys."""
         problems = dict.fromkeys(f"{self.source_name(path)}: {text}" for path, text in error.problems)
         return ConfigError(f"{self.ledger.name}: {'; '.join(problems)}. {CORRECT_IT}.")
 
     def changes(self) -> list[ConfigChange]:
-        """What became of each setting of the source, given that this draft is the finished target."""
-        heirs: dict[str, list[tuple[str, Leaf]]] = {}
+        """List what became of each setting of the source, given that this draft is the finished target."""
+        derived: dict[str, list[tuple[str, Leaf]]] = {}
         added, written = [], {}
         for path, leaf in leaves(self.tree):
             written[dotted(path)] = leaf.value
             for source in dict.fromkeys(leaf.sources):
-                heirs.setdefault(source, []).append((dotted(path), leaf))
+                derived.setdefault(source, []).append((dotted(path), leaf))
             if leaf.reason and not leaf.sources:
                 added.append(ConfigChange(target=dotted(path), new=jsonable(leaf.value), reason=leaf.reason))
         changes = []
         for source, value in self.ledger.source.items():
             old = jsonable(value)
-            if source not in heirs and (source, value) in written.items():
+            if source not in derived and (source, value) in written.items():
                 continue
-            if source not in heirs and source in self.ledger.keyless:
+            if source not in derived and source in self.ledger.keyless:
                 place, reason = self.ledger.keyless[source]
                 changes.append(ConfigChange(source=source, old=old, target=place, new=old, reason=reason))
-            elif source not in heirs:
+            elif source not in derived:
                 reason = self.ledger.dropped.get(source, "The target needs no setting for this.")
                 changes.append(ConfigChange(source=source, old=old, reason=reason))
-            for target, leaf in heirs.get(source, []):
+            for target, leaf in derived.get(source, []):
                 if (target, leaf.value) != (source, value):
                     reason = leaf.reason or ("Renamed." if leaf.value == value else "Spelled anew.")
                     new = jsonable(leaf.value)

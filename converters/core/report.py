@@ -1,4 +1,4 @@
-"""The typed reports that Python, the command line and REST all return."""
+"""Python, the command line and REST all return these reports."""
 
 import math
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, computed_field
 
 REPORT_FILE = "blockport_report.json"
-"""The name under which a conversion's report is stored in its output folder."""
+"""A conversion stores its report under this name in its output folder."""
 
 PathText = Annotated[str, BeforeValidator(lambda path: str(path).encode(errors="backslashreplace").decode())]
 """A file name may hold bytes that are not text, and JSON may not."""
@@ -15,7 +15,7 @@ PathText = Annotated[str, BeforeValidator(lambda path: str(path).encode(errors="
 Measure = Annotated[
     float | None, AfterValidator(lambda value: value if value is not None and math.isfinite(value) else None)
 ]
-"""Null where the value was NaN or infinite, which JSON cannot hold."""
+"""A measure is null where the value was NaN or infinite, which JSON cannot hold."""
 
 CheckName = Literal["tensors", "logits", "independent", "kernels"]
 
@@ -25,15 +25,15 @@ class Record(BaseModel):
 
 
 class Origin(Record):
-    """Where a checkpoint came from."""
+    """This says where a checkpoint came from."""
 
     path: PathText
-    format: str = Field(description="`blockport`, or a Fast-LLM container: `fast_llm`, `state_dict`, `distributed`.")
+    format: str = Field(description="The format as its reader names it, such as `blockport` or `huggingface`.")
     era: str = Field(description="The generation of that format, as told by its keys and tensors.")
 
 
 class ConfigChange(Record):
-    """One setting on its way from source to target. An added one has no `source`, a dropped one no `target`."""
+    """This follows one setting from source to target. An added one has no `source`, and a dropped one no `target`."""
 
     source: str | None = None
     old: JsonValue = None
@@ -43,7 +43,7 @@ class ConfigChange(Record):
 
 
 class TensorMove(Record):
-    """One tensor of the output and what it is made from."""
+    """This names one tensor of the output and what it is made from."""
 
     target: str
     sources: list[str]
@@ -58,7 +58,7 @@ class DroppedItem(Record):
 
 
 class BlockResult(Record):
-    """One block, given the same input on both sides. The figures are those of its sublayer nearest to failing."""
+    """Both sides ran this block on the same input. The figures are those of its sublayer nearest to failing."""
 
     block: int = Field(description="Counted from 0 through the decoder, and on through the extra heads' blocks.")
     name: str
@@ -70,7 +70,7 @@ class BlockResult(Record):
 
 
 class Drift(Record):
-    """How far a cast moved the logits of the model as it is stored. The check's own figures leave the cast out."""
+    """This measures how far a cast moved the logits. The check's own figures leave the cast out."""
 
     dtypes: list[str] = Field(description="The types that weights were rounded to.")
     max_error: Measure
@@ -79,7 +79,7 @@ class Drift(Record):
 
 
 class BackendResult(Record):
-    """One kernel back end in one type, against `reference`. The figures are those of its worst block."""
+    """This compares one kernel back end in one type with `reference`. The figures are those of its worst block."""
 
     backend: str
     dtype: str
@@ -113,7 +113,7 @@ class Check(Record):
 
 
 class Environment(Record):
-    """What ran the checks. Device and type are absent when no model was run."""
+    """This says what ran the checks. The device and the type are absent if no model was run."""
 
     device: str | None = None
     dtype: str | None = None
@@ -158,7 +158,7 @@ class ParityReport(CheckedReport):
 
     @property
     def unfinished(self) -> list[CheckName]:
-        """The checks that were asked for, and skipped. While there is one, the run is no success."""
+        """List the checks that were asked for but skipped. A run with such a check has not succeeded."""
         alone = self.other is None and "kernels" not in self.checks
         asked = {"logits": self.other is not None, "independent": self.reference is not None or alone, "kernels": True}
         return [name for name, check in self.checks.items() if asked.get(name) and check.status == "skipped"]
@@ -188,7 +188,7 @@ class ConversionReport(CheckedReport):
 class MigrationReport(Record):
     source: Origin = Field(description="Its `format` is the kind of document, such as `training` or `metadata`.")
     target: str
-    partial: bool = Field(description="Whether the config leans on a pretrained model.")
+    partial: bool = Field(description="Whether the config takes its architecture from a pretrained model.")
     text: str = Field(description="The migrated file.")
     config: dict[str, JsonValue] = Field(description="The same, as data.")
     changes: list[ConfigChange] = []

@@ -1,4 +1,4 @@
-"""A format's tensors as arrangements of the native ones. One table serves both directions."""
+"""A table states how a format's tensors are cut from the native ones. It serves both reading and writing."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from blockport.model.config.initialization import Shape
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """A run of rows of a native tensor, seen as a matrix whose columns are its last axis."""
+    """A piece is a run of rows of a native tensor, seen as a matrix whose columns are its last axis."""
 
     name: str
     start: int
@@ -30,7 +30,7 @@ class Piece:
         return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
 
     def part(self, index: int, count: int) -> "Piece":
-        """One of `count` equal parts."""
+        """Return one of `count` equal parts."""
         rows = self.rows // count
         return replace(self, start=self.start + index * rows, rows=rows)
 
@@ -40,7 +40,7 @@ class Piece:
 
 @dataclass(frozen=True, slots=True)
 class Link:
-    """One stored tensor: its pieces one below the other, and then perhaps transposed."""
+    """A link makes one stored tensor by stacking pieces, and then perhaps transposing the result."""
 
     stored: str
     shape: Shape
@@ -76,7 +76,7 @@ class Table:
         return True
 
     def add_below(self, stored: str, native: str) -> None:
-        """Link every tensor of a module under its own name."""
+        """Link the weight and the bias of a stored module to those of a native one."""
         for suffix in (".weight", ".bias"):
             self.add(stored + suffix, native + suffix)
 

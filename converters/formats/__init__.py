@@ -1,1 +1,1 @@
-"""Checkpoint formats. Each can be detected, read into a `Checkpoint`, and written from one."""
+"""Each format is read into a `Checkpoint` and written from one. registry.py lists them."""

@@ -1,4 +1,4 @@
-"""blockport's own format, which holds any model: `config.json` and safetensors shards with the usual index."""
+"""blockport's own format holds any model, as a `config.json` and safetensors shards with the usual index."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,12 +35,12 @@ _CLASSES = {
     },
 }
 _AT_THE_TOP = {**{name: name for name in TOKEN_KEYS}, CONTEXT_KEY: "context_length"}
-"""Carried settings that transformers and its users look for at the top of a config."""
+"""transformers and its users look for these carried settings at the top of a config."""
 _FOR_TRANSFORMERS = (*_CLASSES, *_AT_THE_TOP, "dtype")
 
 
 def parse_config(document: Mapping[str, Any], name: object) -> ModelConfig:
-    """A config as stored, or as a person wrote it, resolved."""
+    """Parse and resolve a config, whether blockport stored it or a person wrote it."""
     version = document.get("format_version", FORMAT_VERSION)
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise ConfigError(
@@ -68,7 +68,7 @@ def parse_carried(document: Mapping[str, Any], name: object) -> dict[str, Any]:
 
 
 def stored_document(config: ModelConfig, carried: Mapping[str, Any], dtype: str) -> dict[str, Any]:
-    """The config of a whole checkpoint, with what transformers needs."""
+    """Return the content of `config.json`, with the keys that transformers needs."""
     hub = dict(carried.get(CARRIED_KEY, {}))
     lifted = {key: hub.pop(name) for key, name in _AT_THE_TOP.items() if name in hub}
     header = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, **_CLASSES, "dtype": dtype, **lifted}

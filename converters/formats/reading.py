@@ -62,7 +62,9 @@ def _read_format(folder: Path, names: list[str], options: ReadOptions) -> Checkp
     configs = " or a ".join(dict.fromkeys(each.config_files[0] for each in registry.formats()))
     found = ", ".join(names[:5]) + (" and more" if len(names) > 5 else "") if names else "an empty folder"
     advice = (
-        _point_inside(folder) or why_unreadable(names) or "Name the folder that holds a model's config and weights."
+        _suggest_subfolder(folder)
+        or why_unreadable(names)
+        or "Name the folder that holds a model's config and weights."
     )
     raise CheckpointError(f"{folder}: expected a checkpoint, with a {configs}, found {found}. {advice}")
 
@@ -72,8 +74,8 @@ def is_unfinished(folder: Path) -> bool:
     return any(each.is_unfinished(folder) for each in registry.formats())
 
 
-def _point_inside(folder: Path) -> str | None:
-    """If this is the folder of a run, or of its steps, name the last step that was finished."""
+def _suggest_subfolder(folder: Path) -> str | None:
+    """Advise naming the last finished step, if this folder holds a training run or its steps."""
     inside = {
         path.parent
         for place in ("*", "*/[0-9]*", "export/*/[0-9]*")
@@ -83,11 +85,11 @@ def _point_inside(folder: Path) -> str | None:
     if not inside:
         return None
 
-    def lateness(path: Path) -> tuple[bool, list[int], Path]:
+    def recency(path: Path) -> tuple[bool, list[int], Path]:
         return not is_unfinished(path), list(map(int, re.findall("[0-9]+", path.name))), path
 
     return (
-        f"It has checkpoints inside it. Name one, such as {max(inside, key=lateness)}, "
+        f"It has checkpoints inside it. Name one, such as {max(inside, key=recency)}, "
         "or convert them all with `blockport batch`."
     )
 

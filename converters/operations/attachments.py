@@ -1,4 +1,4 @@
-"""What a checkpoint holds beside its model, on the way from `load` to `save`."""
+"""Attachments are the side files and carried settings that a loaded model keeps from `load` until `save`."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -11,11 +11,11 @@ from blockport.errors import OutputError
 from blockport.model.attachments import Attachments
 
 MAX_HELD_BYTES = 256 << 20
-"""Several times the largest tokenizer, and little beside a model. It keeps logs and data sets out of memory."""
+"""This is several times the largest tokenizer, and it keeps logs and data sets out of memory."""
 
 
 def read_attachments(carried: Mapping[str, object], side_files: Mapping[str, Path]) -> Attachments:
-    """The files are read now, since their folder may be deleted or replaced before the model is saved."""
+    """Read the side files into memory, since their folder may be deleted or replaced before the model is saved."""
     files, missing, room = {}, {}, MAX_HELD_BYTES
     for name in sorted(side_files, key=lambda name: (not is_tokenizer_file(name), "/" in name, name)):
         path = side_files[name]

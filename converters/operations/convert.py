@@ -1,4 +1,4 @@
-"""A conversion from end to end: read, plan, stream, check, publish."""
+"""A conversion reads a checkpoint, plans the output, streams it, checks it and publishes it."""
 
 import time
 from collections.abc import Callable
@@ -73,7 +73,7 @@ def run_conversion(
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> ConversionReport:
-    """The paths stay out of `options`, which a server takes from its clients."""
+    """Convert with parsed options. Paths are not among those, since a server takes the options from its clients."""
     if options.verify and not dry_run:
         require_torch("Verifying")
     if options.device != "cpu":
@@ -83,7 +83,7 @@ def run_conversion(
         find_device(options.device)
     started = time.monotonic()
     if is_hub_source(source):
-        destination.check(None, 0)  # Before a long download.
+        destination.check(None, 0)  # This refuses a bad destination before a long download.
     checkpoint = read_checkpoint(source, options)
     if tokenizer or modeling_files or options.context_length:
         from blockport.converters.formats.huggingface.supplements import supplement
@@ -141,7 +141,7 @@ def write_checkpoint(
 
 
 def _warn_of_tiny_shards(plan: Plan, limit: int) -> None:
-    """A bare `5` is five bytes, though whoever types it has gigabytes in mind."""
+    """Warn of a size that probably lacks its unit. A bare `5` is five bytes, not five gigabytes."""
     if sum(tensor.nbytes > limit for tensor in plan.tensors.values()) > len(plan.tensors) / 2:
         plan.output.checkpoint.ledger.warn(
             f"Most tensors are larger than the largest shard size, {limit:,} bytes, so the output has "

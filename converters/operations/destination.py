@@ -1,4 +1,4 @@
-"""Where a conversion puts its output."""
+"""A destination takes a conversion's output. It is a folder here, and a zoo's storage in the service."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,10 +17,10 @@ class Destination(Protocol):
     def path(self) -> Path: ...
 
     def check(self, source: Path | None, size: int) -> None:
-        """Refuse before anything is written."""
+        """Refuse, before anything is written, if an output of this size from this source cannot go here."""
 
     def open(self) -> AbstractContextManager[Path]:
-        """The folder in which the checks will find the output. It counts only if the block ends without an error."""
+        """Give the folder where the checks will find the output. It is published if the block raises nothing."""
 
     def write(self, plan: Plan, folder: Path, advance: Callable[[int], None]) -> None: ...
 
@@ -32,7 +32,7 @@ class Folder:
     path: Path
     overwrite: bool = False
     fingerprint: str | None = None
-    """Of the source, for a later batch to tell that this output is up to date."""
+    """A later batch compares this fingerprint of the source to tell whether the output is up to date."""
 
     def check(self, source: Path | None, size: int) -> None:
         check_destination(self.path, source, overwrite=self.overwrite, size=size)

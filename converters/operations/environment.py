@@ -1,4 +1,4 @@
-"""The versions that a report names."""
+"""This module collects the versions that a report names."""
 
 import platform
 import sys
@@ -10,7 +10,7 @@ _LIBRARIES = ("numpy", "torch", "transformers", "triton", "mamba_ssm", "causal_c
 
 
 def describe_environment(device: str | None) -> Environment:
-    """`device` is where a model ran, if one did."""
+    """Describe this process. `device` is where a model ran, or None if none did."""
     versions = {"blockport": blockport.__version__, "python": platform.python_version()}
     if device is None:
         return Environment(versions=versions)

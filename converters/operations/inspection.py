@@ -1,4 +1,4 @@
-"""What a checkpoint is, from its headers."""
+"""`inspect` describes a checkpoint from its headers."""
 
 from datetime import date
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Between checkpoints and live models: load one, save one, or write a fresh one."""
+"""`load` and `save` move a torch model from and to a checkpoint, and `init` writes a new checkpoint."""
 
 import hashlib
 from collections.abc import Mapping
@@ -62,7 +62,7 @@ def save(
     from blockport.converters.runtime.weights import from_torch
 
     tensors = {name: from_torch(name, tensor) for name, tensor in model.state_dict().items()}
-    checkpoint = _unstored(model.config, tensors, "a torch model")
+    checkpoint = _in_memory(model.config, tensors, "a torch model")
     require_tensors(tensors, {name: spec.shape for name, spec in model.config.tensors().items()}, Path("the model"))
     with attached(checkpoint, model.attachments) as whole:
         return write_checkpoint(whole, Folder(Path(destination), overwrite), options)
@@ -79,7 +79,7 @@ def init(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> ConversionReport:
-    """Write a freshly initialised checkpoint, a strip at a time. Each tensor depends only on its name and the seed."""
+    """Write a freshly initialised checkpoint, in bounded memory. Each tensor depends only on its name and the seed."""
     options = ConvertOptions.parse(to=to, dtype=dtype, max_shard_size=max_shard_size)
     if type(seed) is not int or seed < 0:
         raise UsageError(f"The seed must be a whole number from 0, found {seed!r}. Pass one such as 0 or 42.")
@@ -96,9 +96,9 @@ def init(
     }
     folder = Folder(Path(destination), overwrite)
     folder.check(source, 0)
-    return write_checkpoint(_unstored(resolved, tensors, name), folder, options, progress=progress)
+    return write_checkpoint(_in_memory(resolved, tensors, name), folder, options, progress=progress)
 
 
-def _unstored(config: ModelConfig, tensors: Weights, name: str) -> Checkpoint:
+def _in_memory(config: ModelConfig, tensors: Weights, name: str) -> Checkpoint:
     origin = Origin(path=name, format=native.MODEL_TYPE, era=str(native.FORMAT_VERSION))
     return Checkpoint(origin, config, tensors, trace_native(config, name))

@@ -1,4 +1,4 @@
-"""Everything about an output that can be known from headers: its files, byte for byte, as recipes."""
+"""A plan says where every byte of an output will come from. It is made from headers alone."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ from blockport.errors import CheckpointError, UsageError
 class Plan:
     output: Output
     tensors: Weights
-    """By their names in the target, in their final types."""
+    """These have their names in the target, and their final types."""
     files: Files
     side_files: dict[str, SourceFile]
     contents: dict[str, Content]
@@ -104,7 +104,7 @@ def _require_moments(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _cast(tensors: Weights, dtype: DType, output: Output) -> Weights:
-    """A vector that absorbed a setting stays in float32: it costs nothing, and keeps the fold exact."""
+    """Cast the tensors. A vector into which a setting was folded stays in float32, which keeps the fold exact."""
     kept = [name for name, tensor in tensors.items() if tensor.absorbs_a_setting and len(tensor.shape) == 1]
     kept = [name for name in kept if dtype != FLOAT32 and tensors[name].dtype == FLOAT32 and output.mixed_types]
     ledger = output.checkpoint.ledger
@@ -118,7 +118,7 @@ def _cast(tensors: Weights, dtype: DType, output: Output) -> Weights:
 
 
 def check_plan(plan: Plan) -> Check:
-    """Every byte of every source tensor is in the plan or dropped by name."""
+    """Check that every byte of every source tensor is in the plan, or is dropped by name."""
     checkpoint = plan.output.checkpoint
     planned = [tensor for shard in plan.files.shards.values() for tensor in shard.tensors.values()]
     dropped = [item.tensor for item in checkpoint.dropped if item.tensor]
@@ -134,7 +134,7 @@ def check_plan(plan: Plan) -> Check:
 
 
 def check_written(plan: Plan, folder: Path, planned: Check) -> Check:
-    """The second half of the `tensors` check, once the plan has passed: the written headers match it."""
+    """Finish the `tensors` check of a plan that has passed, by comparing the written headers with it."""
     for name, shard in plan.files.shards.items():
         try:
             found = read_header(folder / name).tensors

@@ -1,4 +1,4 @@
-"""`verify`: the parity checks on checkpoints that already exist."""
+"""`verify` runs the parity checks on checkpoints that already exist."""
 
 from datetime import date
 from pathlib import Path
@@ -59,7 +59,7 @@ def verify(
 
 
 def _check_reading(checkpoints: list[Checkpoint]) -> Check:
-    """No other check can see a byte that the reader skipped. A plan for the native format holds all that it read."""
+    """Check that the reader skipped no byte, by planning a native output, which holds all that was read."""
     for checkpoint, side in zip(checkpoints, ("source", "other"), strict=False):
         check = check_plan(make_plan(checkpoint, ConvertOptions(to="blockport")))
         if check.status != "passed":

@@ -1,1 +1,1 @@
-"""Fast-LLM checkpoints and configs of every era."""
+"""This package reads and writes the checkpoints and configs of every version of Fast-LLM."""

@@ -1,4 +1,4 @@
-"""Fast-LLM as the registry sees it. Readers and writers are imported on first use, to keep start-up quick."""
+"""This is the `Format` of Fast-LLM. It imports its readers and writers on first use, to keep start-up quick."""
 
 from collections.abc import Mapping
 from pathlib import Path

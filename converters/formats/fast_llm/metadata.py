@@ -1,4 +1,4 @@
-"""The metadata of a Fast-LLM checkpoint, in the spelling of today whichever era wrote it."""
+"""This module reads the metadata of a Fast-LLM checkpoint of any age, and gives its keys their newest names."""
 
 import re
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ METADATA_FILE = "metadata.yaml"
 STATE_DICT_INDEX = "state_dict.safetensors.index.json"
 CARRIED_KEY = "fast_llm"
 OWN_SHARDS_KEY = "blockport_shards"
-"""Under `metadata`, it marks flat shards that we wrote, whose layout is therefore known."""
+"""This key of `metadata` marks flat shards that blockport wrote, whose layout is therefore known."""
 WEIGHTS = "weights"
 MOMENTS = ("exp_avgs", "exp_avgs_sq")
 
@@ -76,7 +76,7 @@ class Container:
     format: str
     metadata: Metadata
     files: list[str] = field(default_factory=list)
-    """The weight files of a container of named tensors."""
+    """These are the weight files, unless they are flat shards."""
     recovered: bool = False
 
 
@@ -132,7 +132,7 @@ def parse_metadata(document: dict[str, Any], name: object, index: object = None)
 
 
 def is_unfinished(folder: Path) -> bool:
-    """A trainer writes `checkpoint/<step>` and `export/<format>/<step>`, and adds the file `ok` last."""
+    """Tell whether this is a trainer's `checkpoint/<step>` or `export/<format>/<step>` without its final `ok` file."""
     parents = [parent.name for parent in folder.absolute().parents[:2]]
     if not folder.name.isdigit() or not ("export" in parents or parents[:1] in (["checkpoint"], ["checkpoints"])):
         return False
@@ -142,7 +142,7 @@ def is_unfinished(folder: Path) -> bool:
 
 
 def weight_files(names: list[str]) -> tuple[str, list[str]] | None:
-    """The container that these file names belong to, and its files."""
+    """Return the Fast-LLM checkpoint format that these file names belong to, and its weight files."""
     for container, pattern in _WEIGHT_FILES.items():
         if found := sorted(name for name in names if pattern.fullmatch(name)):
             return container, found
@@ -150,12 +150,12 @@ def weight_files(names: list[str]) -> tuple[str, list[str]] | None:
 
 
 def header_document(header: dict[str, str], path: Path) -> dict[str, Any]:
-    """A weight file's copy of the metadata, in which each section is YAML text."""
+    """Parse a weight file's copy of the metadata, in which each section is YAML text."""
     return {key: text if "version" in key else parse_value(text, path) for key, text in header.items()}
 
 
 def open_container(folder: Path, names: list[str]) -> Container:
-    """The files decide the container: the oldest metadata says `distributed` whatever it is."""
+    """Read the metadata. The files decide the format, since the oldest metadata always says `distributed`."""
     found = weight_files(names)
     if STATE_DICT_INDEX in names:
         path = folder / STATE_DICT_INDEX

@@ -1,4 +1,4 @@
-"""Reading a Fast-LLM checkpoint folder."""
+"""This module reads a Fast-LLM checkpoint folder."""
 
 from pathlib import Path
 from typing import Any
@@ -99,7 +99,7 @@ def _named_shards(folder: Path, container: Container) -> dict[str, Weights]:
 
 
 def carry(metadata: Metadata, reading: Reading, *, keep_peft: bool) -> dict[str, Any]:
-    """What a later Fast-LLM target can use again, beside what an earlier conversion left in the metadata."""
+    """Return the settings that only Fast-LLM uses, and those that an earlier conversion stored for other formats."""
     extras, free_form = reading.extras, dict(metadata.free_form)
     if extras.get("peft.type") != "lora":
         extras.drop("peft", "The model has no adapters.")

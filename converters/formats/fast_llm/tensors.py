@@ -1,4 +1,4 @@
-"""Fast-LLM's tensors as arrangements of the native ones, in the order in which its code declares them."""
+"""This table maps Fast-LLM's tensors to the native ones, in the order in which its code declares them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from blockport.model.config.mlp import FeedForwardConfig, MLPBaseConfig
 
 @dataclass(frozen=True)
 class Spelling:
-    """How one era names and packs its tensors. The defaults are those of 0.4."""
+    """A spelling says how one version of Fast-LLM names and packs its tensors. The defaults are those of 0.4."""
 
     numbered: bool = False
     """Everything is under `layers.N`."""
@@ -36,8 +36,9 @@ class Spelling:
     fused_dt: bool = False
     """The grouped mixer's dt rows end its `in_proj`."""
     heads_own_blocks: bool = False
+    """The head holds the last block of the decoder, and the blocks of the extra prediction heads."""
     mixer_order: tuple[str, ...] = ()
-    """In which the parts of a stochastic mixer are declared, if not in alphabetical order."""
+    """The parts of a stochastic mixer are declared in this order, if it is not the alphabetical one."""
 
     @classmethod
     def of(cls, names: Collection[str], legacy: bool, heads_own_blocks: bool) -> "Spelling":
@@ -66,11 +67,11 @@ class Split:
 class Parameter:
     stored: str
     native: str
-    """The native tensor whose config governs it."""
+    """The config of this native tensor decides the parameter's weight decay and learning rate."""
     layer: int
-    """Its place in Fast-LLM's list: embeddings, blocks, head, and a block and a head for each extra prediction."""
+    """Fast-LLM counts the embeddings, the blocks, the head, and then a block and a head for each extra prediction."""
     owner: str
-    """The type of the mixer that holds it, or `mlp`, `block`, `embeddings` or `head`."""
+    """This is the type of the mixer that holds it, or `mlp`, `block`, `embeddings` or `head`."""
     shape: Shape
     split: Split | None
 
@@ -80,7 +81,7 @@ class Parameter:
 
 
 SplitRule = Literal["rows", "columns"] | Sequence[int] | None
-"""No split, of the columns, of the rows of each piece, or of these runs of rows."""
+"""Tensor parallelism splits the rows of each piece, the columns, the runs of rows with these sizes, or nothing."""
 
 
 class FastLLMTable(Table):

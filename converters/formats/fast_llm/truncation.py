@@ -1,4 +1,4 @@
-"""Telling that a metadata.yaml was cut short. What is left is often valid YAML, so the fault shows somewhere else."""
+"""This module detects a metadata.yaml that was cut short. The rest is often valid YAML, so parsing does not tell."""
 
 from pathlib import Path
 

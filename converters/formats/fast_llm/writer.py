@@ -1,4 +1,4 @@
-"""Writing Fast-LLM's `fast_llm` container."""
+"""This module writes Fast-LLM's `fast_llm` checkpoint format, in which each tensor has a name."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def model_type(base_model: Draft) -> str:
 
 
 def describe(spelled: Spelled, dialect: Dialect) -> tuple[dict[str, Any], Draft]:
-    """The metadata without its index, and the settings as the report lists them."""
+    """Return the metadata without its index, and the settings as the report lists them."""
     checkpoint, settings = spelled.checkpoint, spelled.base_model.copy()
     config: dict[str, Any] = {"type": model_type(settings), "base_model": settings.plain()}
     if dtype := compute_dtype(checkpoint):

@@ -1,4 +1,4 @@
-"""Hugging Face as the registry sees it. The families are imported on first use, to keep start-up quick."""
+"""This is the `Format` of Hugging Face. It imports the families on first use, to keep start-up quick."""
 
 from collections.abc import Mapping
 from functools import cached_property
