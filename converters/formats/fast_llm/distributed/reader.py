@@ -12,6 +12,7 @@ from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.draft import Ledger
 from blockport.converters.core.table import file_of
 from blockport.converters.formats.fast_llm.config_reading.read_config import Reading, read_config
+from blockport.converters.formats.fast_llm.distributed.assembly import named_tensors
 from blockport.converters.formats.fast_llm.distributed.layout import IndivisibleError, Layout, Parallelism, make_layout
 from blockport.converters.formats.fast_llm.distributed.revisions import (
     Revision,
@@ -31,7 +32,6 @@ from blockport.converters.formats.fast_llm.versions import eras
 from blockport.converters.formats.fast_llm.versions.eras import Clues
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor
-from blockport.converters.tensors.shards import assemble
 from blockport.errors import AmbiguousCheckpointError, CheckpointError, ConfigError
 from blockport.model.config.initialization import ONES
 
@@ -86,7 +86,7 @@ def read_shards(
     misfits: list[str] = []
     for reading in _readings(metadata, code_date, stacked):
         for revision, layout in _layouts(reading, metadata, shards, misfits):
-            weights = assemble(layout, WEIGHTS, shards[WEIGHTS])
+            weights = named_tensors(layout, WEIGHTS, shards[WEIGHTS])
             same = [
                 each for each in candidates if each.reading is reading and _outline(each.layout) == _outline(layout)
             ]
@@ -97,7 +97,7 @@ def read_shards(
         raise CheckpointError(f"{misfits[-1]} {ONE_SAVE}")
 
     chosen = _choose(candidates, metadata.name, code_date)
-    moments = {shard: assemble(chosen.layout, shard, ranks) for shard, ranks in shards.items() if shard != WEIGHTS}
+    moments = {shard: named_tensors(chosen.layout, shard, ranks) for shard, ranks in shards.items() if shard != WEIGHTS}
     return chosen.reading, chosen.layout.table, {WEIGHTS: chosen.weights, **moments}, files
 
 
