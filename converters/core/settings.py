@@ -1,6 +1,6 @@
-"""Telling what a resolved config states from what it only spells out."""
+"""These functions walk and edit configs, and tell what a resolved one states from what it only spells out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -10,23 +10,7 @@ from blockport.model.config.base import Config
 
 C = TypeVar("C", bound=Config)
 
-TRAINING_FIELDS = frozenset(
-    {
-        "initialization",
-        "init_std",
-        "lr_scale",
-        "weight_decay",
-        "dropout",
-        "auxiliary_loss_coefficient",
-        "z_loss_coefficient",
-        "jitter_eps",
-        "prediction_loss_coefficient",
-        "sampling_weights",
-        "chunk_size",
-        "full_precision_residual",
-    }
-)
-"""Fields that do not change what a float32 model computes in evaluation."""
+SettingPath = tuple[str, ...]
 
 
 def transform(config: C, change: Callable[[Any], Any]) -> C:
@@ -46,31 +30,68 @@ def is_section(value: object) -> bool:
     return Config in type(value).__mro__
 
 
+def sections(config: Config, path: SettingPath = ()) -> Iterator[tuple[SettingPath, Config]]:
+    """Yield a config and every section inside it, each with its path."""
+    yield path, config
+    for name, value in vars(config).items():
+        if is_section(value):
+            yield from sections(value, (*path, name))
+        elif type(value) is dict:
+            for key in (key for key, each in value.items() if is_section(each)):
+                yield from sections(value[key], (*path, name, key))
+
+
+def setting_at(owner: Any, path: Iterable[str]) -> Any:
+    """Return the value or the section at a path of a config, or None if there is none."""
+    for key in path:
+        owner = owner.get(key) if isinstance(owner, dict) else getattr(owner, key, None)
+    return owner
+
+
+def with_settings(config: C, changes: Mapping[SettingPath, Any]) -> C:
+    """Return a copy of a config that has these values at these paths."""
+
+    def put(owner: Any, path: SettingPath, value: Any) -> Any:
+        change = {path[0]: put(setting_at(owner, path[:1]), path[1:], value) if path[1:] else value}
+        return owner | change if isinstance(owner, dict) else owner.replace(**change)
+
+    for path, value in changes.items():
+        config = put(config, path, value)
+    return config
+
+
+def is_training_only(owner: Any, path: Iterable[str]) -> bool:
+    """Tell whether a path of a config leads to, or into, a field that its class declares `TrainingOnly`."""
+    for key in path:
+        if is_section(owner) and key in owner.training_fields():
+            return True
+        owner = setting_at(owner, [key])
+    return False
+
+
 @cache
-def _defaults(kind: type[Config], fields: frozenset[str]) -> dict[str, Any]:
+def _defaults(kind: type[Config], also: tuple[str, ...]) -> dict[str, Any]:
+    fields = {*kind.training_fields(), *also}
     return {name: info.default for name, info in kind.model_fields.items() if name in fields}
 
 
-def _reset(config: C, fields: frozenset[str]) -> C:
+def _reset_training(config: C, *also: str) -> C:
     def reset(section: Config) -> Config:
-        changes = {
-            name: value
-            for name, value in _defaults(type(section), fields).items()
-            if getattr(section, name) is not value
-        }
+        defaults = _defaults(type(section), also)
+        changes = {name: value for name, value in defaults.items() if getattr(section, name) is not value}
         return section.replace(**changes) if changes else section
 
     return transform(config, reset)
 
 
 def architecture(config: C) -> C:
-    """A resolved section without what matters only to training, and without the defaults that it has handed down."""
-    return _reset(config, TRAINING_FIELDS | {"add_linear_biases"})
+    """Reset the training-only fields of a resolved section, and the defaults that it has handed down to its layers."""
+    return _reset_training(config, "add_linear_biases")
 
 
 def with_default_training(config: ModelConfig) -> ModelConfig:
-    """The same architecture with the default for every training option. These are Fast-LLM 0.4's defaults too."""
-    return _reset(config, TRAINING_FIELDS).resolve(partial=True)
+    """Give every training-only field its default, which is also its default in Fast-LLM 0.4."""
+    return _reset_training(config).resolve(partial=True)
 
 
 def hand_down_biases(section: Draft, switch: Leaf | None = None) -> None:
@@ -83,14 +104,26 @@ def hand_down_biases(section: Draft, switch: Leaf | None = None) -> None:
         hand_down_biases(child, switch)
 
 
-def keyless_architecture(native: Draft, written: Draft, target: str) -> Iterator[str]:
+def training_sources(config: ModelConfig, native: Draft) -> set[str]:
+    """Name the source settings that decide only training-only fields. `native` is the config with its origins."""
+    training: set[str] = set()
+    others: set[str] = set()
+    for path, leaf in leaves(native.tree):
+        if leaf.sources:
+            (training if is_training_only(config, path) else others).update(leaf.sources)
+    return training - others
+
+
+def keyless_architecture(native: Draft, written: Draft, target: str, training: set[str]) -> Iterator[str]:
     """Yield the source settings that shape the model but became no key. The others are recorded as dropped."""
     kept = {source for _, leaf in leaves(written.tree) for source in leaf.sources}
     for path, leaf in leaves(native.tree):
         lost = [source for source in leaf.sources if source not in kept and source not in native.ledger.keyless]
-        if TRAINING_FIELDS.intersection(path):
-            native.ledger.drop(lost, f"It matters only to training, and {target} has no key for it here.")
-        elif path[-1] == "num_position_embeddings":
+        native.ledger.drop(
+            training.intersection(lost), f"It matters only to training, and {target} has no key for it here."
+        )
+        lost = [source for source in lost if source not in training]
+        if path[-1] == "num_position_embeddings":
             native.ledger.drop(lost, "The model has no learned positions.")
         elif leaf.value is None:
             native.ledger.drop(lost, DEFAULT)
@@ -99,7 +132,7 @@ def keyless_architecture(native: Draft, written: Draft, target: str) -> Iterator
 
 
 def omit_defaults(settings: Draft, config: ModelConfig) -> Draft:
-    """For a config that people will read and edit: what the source stated, and what differs from the defaults."""
+    """Shorten a config, for people to read and edit, to what the source stated and what differs from the defaults."""
     unusual = dict(leaves(trace_native(config, settings.ledger.name).tree))
     brief = settings.new()
 
@@ -130,21 +163,20 @@ def trace_native(config: ModelConfig, name: str) -> Draft:
     defaults = dict(leaves(Draft.of(with_default_training(config).model_dump(), Ledger(name)).tree))
     trace = Draft.read(config.model_dump(), Ledger(name))
 
-    def prune(section: Draft, owner: Any, path: tuple[str, ...]) -> None:
+    def prune(section: Draft, owner: Any, path: SettingPath, in_training: bool) -> None:
         for key, node in list(section.tree.items()):
+            training = in_training or (is_section(owner) and key in owner.training_fields())
             if not isinstance(node, Leaf):
-                prune(section.child(key), owner[key] if isinstance(owner, dict) else getattr(owner, key), (*path, key))
-            elif _is_default(owner, (*path, key), node.value, defaults):
+                prune(section.child(key), setting_at(owner, [key]), (*path, key), training)
+            elif defaults.get((*path, key)) == Leaf(node.value) if training else _is_default(owner, key, node.value):
                 del section.tree[key]
                 trace.ledger.source.pop(node.sources[0], None)
 
-    prune(trace, config, ())
+    prune(trace, config, (), in_training=False)
     return trace
 
 
-def _is_default(owner: object, path: tuple[str, ...], value: Any, usual: dict[tuple[str, ...], Leaf]) -> bool:
-    if TRAINING_FIELDS.intersection(path):
-        return path in usual and usual[path].value == value
-    if not isinstance(owner, Config) or path[-1] == "type":
+def _is_default(owner: object, key: str, value: Any) -> bool:
+    if not isinstance(owner, Config) or key == "type":
         return False
-    return path[-1] == "enabled" or bool(type(owner).model_fields[path[-1]].default == value)
+    return key == "enabled" or bool(type(owner).model_fields[key].default == value)

@@ -16,7 +16,7 @@ from blockport.converters.parity.comparison.passes import NoisyPass, judge, unex
 from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.running import CHUNK_VALUES, embed, logit_chunks
 from blockport.converters.parity.execution.session import Session
-from blockport.converters.rewrites.exact import WORDS
+from blockport.converters.rewrites.common import WORDS
 from blockport.converters.runtime.weights import read_rows, row_ranges, to_torch
 from blockport.converters.tensors import algebra
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES

@@ -7,17 +7,16 @@ from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.table import file_of, require_tensors
 from blockport.converters.formats.fast_llm.config_reading.read_config import Reading
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable
+from blockport.converters.rewrites.rotary import deinterleave_rotary
 from blockport.converters.tensors.lazy import concatenate
 from blockport.errors import CheckpointError
-from blockport.model.config import AttentionConfig, ModelConfig
-from blockport.model.config.section import known
 
 LORA_DOWN, LORA_UP = ".lora_0.weight", ".lora_1.weight"
 
 
 def to_native(stored: Weights, table: FastLLMTable, reading: Reading, where: Path) -> Weights:
     tensors = table.restore(_broadcast_skip_weights(stored, table), where)
-    return pair_halves(tensors, reading.config, reading.clues.interleaved)
+    return deinterleave_rotary(tensors, reading.config, lambda *mixer: mixer in reading.clues.interleaved)
 
 
 def _broadcast_skip_weights(stored: Weights, table: FastLLMTable) -> Weights:
@@ -29,22 +28,6 @@ def _broadcast_skip_weights(stored: Weights, table: FastLLMTable) -> Weights:
             (heads,) = table.links[name].shape
             stored[name] = stored[name].take([0] * heads) if stored[name].shape == (1,) else stored[name]
     return stored
-
-
-def pair_halves(tensors: Weights, config: ModelConfig, interleaved: set[tuple[str, str]]) -> Weights:
-    """Reorder each query and key head from neighbouring pairs to evens, then odds."""
-    tensors = dict(tensors)
-    for use in config.uses():
-        for prefix, mixer in use.config.mixer.leaves().items() if use.config.mixer else ():
-            if (use.name, prefix) not in interleaved or not isinstance(mixer, AttentionConfig):
-                continue
-            size = known(mixer.head_size)
-            head = [*range(0, size, 2), *range(1, size, 2)]
-            for name in (f"{use.path}.mixer.{prefix}{a}.{b}" for a in ("query", "key") for b in ("weight", "bias")):
-                if name in tensors:
-                    starts = range(0, tensors[name].shape[0], size)
-                    tensors[name] = tensors[name].take([start + row for start in starts for row in head])
-    return tensors
 
 
 def merge_adapters(stored: Weights, reading: Reading, where: Path) -> Weights:

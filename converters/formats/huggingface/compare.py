@@ -1,34 +1,32 @@
-"""Where two configs differ in what they compute, however each names its blocks and spells its options."""
+"""This module finds where two configs compute different things, however they name blocks and spell options."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from blockport.converters.core.settings import architecture, transform
-from blockport.model.config import AttentionConfig, BlockConfig, EmbeddingsConfig, ModelConfig, MoEConfig
+from blockport.converters.core.settings import SettingPath, architecture
+from blockport.converters.rewrites.spelling import to_canonical_spelling
+from blockport.model.config import ModelConfig
 from blockport.model.config.base import dotted
 from blockport.model.config.normalization import NO_NORM
-
-_NORM_FIELDS = {
-    "norm_1": "pre_mixer_normalization",
-    "norm_2": "pre_mlp_normalization",
-    "post_mixer_norm": "post_mixer_normalization",
-    "post_mlp_norm": "post_mlp_normalization",
-}
 
 
 @dataclass(frozen=True)
 class Difference:
     block: str | None
-    """By its name in the first config."""
+    """The block has this name in the first config. It is None for a setting outside the blocks."""
     path: tuple[str, ...]
     first: Any
     second: Any
 
     @property
+    def full_path(self) -> SettingPath:
+        return self.path if self.block is None else ("blocks", self.block, *self.path)
+
+    @property
     def setting(self) -> str:
-        return dotted(self.path if self.block is None else ("blocks", self.block, *self.path))
+        return dotted(self.full_path)
 
     def against(self, other: str) -> str:
         return f"{self.setting} is {show(self.first)}, where {other} has {show(self.second)}"
@@ -38,24 +36,6 @@ def show(value: Any) -> str:
     if isinstance(value, dict):
         return str(value.get("type", "one"))
     return f"{value:.6g}" if isinstance(value, float) else str(value).lower()
-
-
-def _plainly(section: Any) -> Any:
-    """One spelling for the options that have several."""
-    match section:
-        case AttentionConfig():
-            section = section.replace(softmax_scale=section.score_scale, softmax_scale_power=0.5)
-        case MoEConfig():
-            if section.routing == "aux_loss":
-                section = section.replace(routing="softmax", normalize_weights=True)
-            elif section.routing == "sinkhorn" and not section.shared_experts:
-                section = section.replace(routing="softmax" if section.experts_per_token > 1 else "sigmoid")
-        case BlockConfig():
-            norms = {_NORM_FIELDS[name]: norm for name, norm in section.norms.items()}
-            section = section.replace(normalization=NO_NORM, **norms)
-        case EmbeddingsConfig() if not section.position_embeddings.enabled:
-            section = section.replace(num_position_embeddings=1)
-    return section
 
 
 def _tree(value: Any) -> Any:
@@ -75,7 +55,7 @@ def _differing(first: Any, second: Any, path: tuple[str, ...]) -> Iterator[tuple
 
 
 def differences(first: ModelConfig, second: ModelConfig) -> list[Difference]:
-    trees = [_tree(transform(architecture(config), _plainly)) for config in (first, second)]
+    trees = [_tree(to_canonical_spelling(architecture(config))) for config in (first, second)]
     blocks = [tree.pop("blocks") for tree in trees]
     for tree in trees:
         del tree["block_pattern"]

@@ -12,7 +12,7 @@ from typing import Any
 from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, arrange_hub_layout, main_dtype
 from blockport.converters.core.checkpoint import Checkpoint, Files, Output, Shard, UnfitError, Weights
 from blockport.converters.core.draft import IMPLIED, Draft, Leaf, Ledger, Tree, cause_of
-from blockport.converters.core.settings import keyless_architecture
+from blockport.converters.core.settings import keyless_architecture, training_sources
 from blockport.converters.formats import native
 from blockport.converters.formats.huggingface import adapt
 from blockport.converters.formats.huggingface.caching import guard_cache
@@ -24,6 +24,8 @@ from blockport.converters.formats.huggingface.templates.family import Family, No
 from blockport.converters.formats.huggingface.templates.tensors import HubTable
 from blockport.converters.formats.huggingface.tokenizer import has_tokenizer
 from blockport.converters.io.documents import dump_json
+from blockport.converters.rewrites.blocks import split_blocks
+from blockport.converters.rewrites.sharing import untie
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Affine, LowRankSum
 from blockport.errors import ConfigError
@@ -99,9 +101,9 @@ def _fit(family: Family, checkpoint: Checkpoint) -> _Fitted:
     if not checkpoint.config.layout:
         raise UnfitError([f"num_blocks is 0, where {family.name} needs a layer"])
     if family.one_part_blocks:
-        checkpoint = adapt.split_blocks(checkpoint)
+        checkpoint = split_blocks(checkpoint)
     if not family.ties:
-        checkpoint = adapt.untie(checkpoint)
+        checkpoint = untie(checkpoint)
     family.kinds_of(checkpoint.config)  # Most families fail here, before the work of a draft.
     for _ in range(_ROUNDS):
         settings = checkpoint.draft()
@@ -112,7 +114,7 @@ def _fit(family: Family, checkpoint: Checkpoint) -> _Fitted:
         except ConfigError as error:
             raise UnfitError([cause_of(error)]) from None
         found = differences(checkpoint.config, nearest)
-        if not found or (closer := adapt.approach(checkpoint, found)) is checkpoint:
+        if not found or (closer := adapt.remove_differences(checkpoint, found)) is checkpoint:
             break
         checkpoint = closer
     if found:
@@ -190,7 +192,8 @@ def _trace_the_rest(family: Family, fitted: _Fitted) -> None:
     before = set(ledger.keyless)
     ledger.unpack("Hugging Face")
     ledger.drop(before - ledger.keyless.keys(), f"In {family.name} this key follows from the model.")
-    implied = tuple(keyless_architecture(fitted.native, keys, family.name))
+    training = training_sources(fitted.checkpoint.config, fitted.native)
+    implied = tuple(keyless_architecture(fitted.native, keys, family.name, training))
     ledger.keep(implied, IMPLIED, f"{family.name} has no key for it: the type and its other keys decide it.")
 
 

@@ -9,7 +9,7 @@ from blockport.converters.parity.comparison.rounding import differing_settings
 from blockport.converters.parity.comparison.thresholds import differing_thresholds
 from blockport.converters.parity.execution import parts
 from blockport.converters.parity.execution.parts import Sublayer
-from blockport.converters.rewrites.exact import WORDS
+from blockport.converters.rewrites.common import WORDS
 from blockport.model.config import AttentionConfig
 
 _DECISIVE = ("mixer.window_size", "mixer.rotary.theta", "mlp.activation", "mlp.experts_per_token")

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from blockport.converters.core.checkpoint import Weights
+from blockport.converters.core.settings import architecture
 from blockport.converters.parity.comparison.measure import EPSILON
 from blockport.converters.parity.execution.parts import C, Part
 from blockport.converters.runtime.weights import is_zero, read_rows, row_ranges
@@ -26,7 +27,6 @@ from blockport.model.config import AttentionConfig
 _SAMPLE_VALUES = 1 << 14
 _STRIP_VALUES = 1 << 18
 _FACTORS = ("residual_scale", "embedding_scale", "logits_scale_factor", "routed_scale", "router_input_scale")
-_TRAINING = {"initialization", "lr_scale", "weight_decay", "dropout", "init_std", "add_linear_biases", "share_weights"}
 
 
 @dataclass(frozen=True)
@@ -104,10 +104,10 @@ def _folds(ratios: Sequence[float], vector: bool) -> Iterator[tuple[float, float
 def _settings(part: Part[C]) -> dict[str, Any]:
     def flatten(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in section.items():
-            if key not in _TRAINING:
+            if key != "share_weights":
                 yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
-    return dict(flatten(part.config.model_dump(), ""))
+    return dict(flatten(architecture(part.config).model_dump(), ""))
 
 
 def _ratios(first: Part[C], second: Part[C], others: Sequence[float]) -> list[float]:

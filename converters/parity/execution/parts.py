@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, TypeVar
 
 from blockport.converters.core.checkpoint import Checkpoint, Weights
-from blockport.converters.rewrites.exact import OUTPUT, WORDS
+from blockport.converters.rewrites.common import OUTPUT, WORDS
 from blockport.converters.runtime.weights import is_zero
 from blockport.model.config import BlockConfig, EmbeddingsConfig, HeadConfig, MixerConfig, StochasticMixerConfig
 from blockport.model.config.base import Config
@@ -14,8 +14,6 @@ from blockport.model.config.model import BlockUse
 
 Kind = Literal["embeddings", "mixer", "mlp", "output_scale", "head"]
 C = TypeVar("C", bound=Config)
-
-_OUTPUT_LAYER = re.compile(r"(^mixer\.(dense|out_proj|o_proj)|\.layer_2)\.(weight|bias)$")
 
 
 @dataclass(frozen=True)
@@ -120,5 +118,9 @@ def align(first: Sequence[Sublayer], second: Sequence[Sublayer]) -> list[tuple[S
 
 
 def is_filler(sublayer: Sublayer) -> bool:
-    last = [tensor for name, tensor in sublayer.tensors.items() if _OUTPUT_LAYER.search(name)]
+    """Tell whether a sublayer adds nothing, because the output layers that its config declares are all zero."""
+    mixer, mlp = sublayer.config.mixer, sublayer.config.mlp
+    modules = [f"mixer.{module}." for module in mixer.output_modules] if mixer else []
+    modules += [f"mlp.{prefix}{leaf.output_module}." for prefix, leaf in mlp.leaves().items()] if mlp else []
+    last = [tensor for name, tensor in sublayer.tensors.items() if name.startswith(tuple(modules))]
     return bool(last) and not sublayer.spares and all(map(is_zero, last))

@@ -3,7 +3,6 @@
 from typing import Any
 
 from blockport.converters.core.draft import Draft, Leaf
-from blockport.converters.core.settings import TRAINING_FIELDS
 from blockport.converters.formats.fast_llm.versions.dialects import Dialect
 from blockport.model.config import (
     AffineLinearConfig,
@@ -23,7 +22,6 @@ _MISTAKABLE_TYPES = {
     "mamba": "a Mamba 1 (not the grouped Mamba 2 that 0.4's configs call `mamba`)",
     "ssd": "of type `ssd` (the Mamba-2 of Dao and Gu, not Fast-LLM's Mamba 2)",
 }
-_TRAINING_DEFAULTS_TO_OMIT = TRAINING_FIELDS - {"chunk_size"}
 
 
 class Conformer:
@@ -54,7 +52,7 @@ class Conformer:
             default: Any = getattr(usual, key, None)
             if key not in fields:
                 self._lacking(config, key, default, draft, path)
-            elif value is None or (key in _TRAINING_DEFAULTS_TO_OMIT and value == default):
+            elif value is None or (key in config.training_fields() and key != "chunk_size" and value == default):
                 self._omit(draft, key)
             elif key == "initialization":
                 self._initialization(value, draft, path)
@@ -91,9 +89,9 @@ class Conformer:
         value = getattr(config, key)
         if key in _HANDED_DOWN or key == "a_layer":
             draft.drop(key, "It is written out on each layer instead.")
-        elif key in TRAINING_FIELDS and value != usual:
+        elif key in config.training_fields() and value != usual:
             self._lose(draft, key, path)
-        elif key in TRAINING_FIELDS or _is_neutral(config, key):
+        elif key in config.training_fields() or _is_neutral(config, key):
             draft.drop(key, "It is the default.")
         else:
             node = draft.node(key)

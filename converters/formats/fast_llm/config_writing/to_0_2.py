@@ -30,7 +30,7 @@ def _reverse(names: dict[str, str]) -> dict[str, str]:
     return {new: old for old, new in names.items()}
 
 
-def to_0_2(model: Draft, config: ModelConfig) -> Draft:
+def to_0_2(model: Draft, config: ModelConfig, training: set[str]) -> Draft:
     """The limits of 0.2 have been checked, so the blocks differ at most in training options and windows."""
     result = model.new()
     transformer = result.section("transformer")
@@ -63,7 +63,7 @@ def to_0_2(model: Draft, config: ModelConfig) -> Draft:
     for key in model.section("output_layer.normalization"):
         if model.get(head := f"output_layer.normalization.{key}") == transformer.get(f"normalization.{key}"):
             transformer.credit(f"normalization.{key}", model.sources(head))
-    _drop_the_rest(model, result)
+    _drop_the_rest(model, result, training)
     return result
 
 
@@ -172,7 +172,7 @@ def _initialization(owner: Draft, parameter: str, section: Draft, suffix: str, c
     owner.drop(f"{parameter}.initialization", DEFAULT)
 
 
-def _drop_the_rest(model: Draft, result: Draft) -> None:
+def _drop_the_rest(model: Draft, result: Draft, training: set[str]) -> None:
     """Only what is said again elsewhere in the result, and training options of single layers, can be left."""
     kept = {source for _, leaf in leaves(result.tree) for source in leaf.sources}
     for _, section in walk(model):
@@ -183,5 +183,5 @@ def _drop_the_rest(model: Draft, result: Draft) -> None:
                 model.ledger.warn(f"Dropped {lost[0]}, a training option that Fast-LLM 0.2 cannot express.")
     for _, section in walk(model):
         section.drop([key for key in section if key in EXTRA_KEYS], "Fast-LLM 0.2 has no key for it here.")
-    implied = list(keyless_architecture(model, result, "Fast-LLM 0.2"))
+    implied = list(keyless_architecture(model, result, "Fast-LLM 0.2", training))
     model.ledger.keep(implied, IMPLIED, "Fast-LLM 0.2 has no separate key for it: the other settings decide it.")

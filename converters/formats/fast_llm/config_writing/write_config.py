@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from blockport.converters.core.checkpoint import Checkpoint, UnfitError
 from blockport.converters.core.draft import IMPLIED, Draft
-from blockport.converters.core.settings import with_default_training
+from blockport.converters.core.settings import training_sources, with_default_training
 from blockport.converters.formats.fast_llm.config_writing import limits, losses
 from blockport.converters.formats.fast_llm.config_writing.adapt import adapt
 from blockport.converters.formats.fast_llm.config_writing.conform import Conformer
@@ -13,7 +13,6 @@ from blockport.converters.formats.fast_llm.metadata import CARRIED_KEY, section
 from blockport.converters.formats.fast_llm.versions.dialects import SPLIT, V0_3, V0_4, Dialect
 from blockport.converters.formats.fast_llm.versions.sections import EARLY_NAMES, blocks, mixers, walk
 from blockport.converters.formats.fast_llm.versions.shared_tables import may_flash
-from blockport.converters.rewrites import exact as rewrite
 from blockport.model.config import ModelConfig
 
 DIALECTS = {"fast-llm": V0_4, "fast-llm-0.3": V0_3, "fast-llm-0.2-split": SPLIT}
@@ -36,13 +35,10 @@ def compute_dtype(checkpoint: Checkpoint) -> str | None:
 def write_config(checkpoint: Checkpoint, dialect: Dialect, *, weights: bool = True) -> Spelled:
     """Without `weights` this is a config alone: nothing can be folded, and code that crashes is only a warning."""
     checkpoint.ledger.unpack("Fast-LLM")
-    checkpoint = adapt(checkpoint, split=dialect is SPLIT)
-    if weights:
-        checkpoint = (
-            rewrite.fold_logit_scale(checkpoint) if dialect is V0_4 else rewrite.fold_embedding_scale(checkpoint)
-        )
+    checkpoint = adapt(checkpoint, dialect, weights=weights)
     config = checkpoint.config
     model, extras = checkpoint.draft(), _extras(checkpoint)
+    training = training_sources(config, model) if dialect is SPLIT else set()
     _respell_extras(extras, config, dialect, weights)
 
     conformer = Conformer(dialect, ("sigmoid",) if dialect is V0_4 else ())
@@ -62,7 +58,7 @@ def write_config(checkpoint: Checkpoint, dialect: Dialect, *, weights: bool = Tr
     else:
         _finish_0_3(model)
     if dialect is SPLIT:
-        model = to_0_2(model, config)
+        model = to_0_2(model, config, training)
     else:
         _drop_prediction_blocks(model, config)
     return Spelled(checkpoint, model, cautions)

@@ -208,14 +208,14 @@ def _read_mixer(keys: Keys, native: Draft) -> None:
     keys.require_known(harmless=(*_WITHOUT_EFFECT, "cross_document_attention"))
 
 
-def _write_mixer(native: Draft, keys: Draft, hidden_size: int, path: str) -> None:
+def _write_mixer(config: Any, native: Draft, keys: Draft, hidden_size: int, path: str) -> None:
     if (kind := native.get("type", "none")) not in _MIXERS:
         raise NoSuchBlockError(path, kind, "apriel2_text", _MIXERS)
-    write_template({**_MIXERS[kind], "type": _MIXER_TYPE}, native, keys, hidden_size)
+    write_template({**_MIXERS[kind], "type": _MIXER_TYPE}, config, native, keys, hidden_size)
     if kind == "attention" and keys.get("window_size") is None:
         keys.pop("window_size")
     for name, mixer in native.child("mixers").sections() if kind == "stochastic" else ():
-        _write_mixer(mixer, keys.child("mixers").child(name), hidden_size, f"{path}.mixers.{name}")
+        _write_mixer(config.mixers[name], mixer, keys.child("mixers").child(name), hidden_size, f"{path}.mixers.{name}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,15 +248,18 @@ class _Apriel2(Family):
         decoder, fixed = keys.child("decoder"), len(config.blocks) == 1
         decoder.set("type", "fixed" if fixed else "pattern")
         layout = {"num_blocks": key("num_blocks", 32), **({} if fixed else {"block_pattern": key("pattern", None)})}
-        write_template(layout, native, decoder, config.hidden_size)
+        write_template(layout, config, native, decoder, config.hidden_size)
         for name, block in native.child("blocks").sections():
             target = decoder.child("block") if fixed else decoder.child("blocks").child(name)
             if (kind := block.get("mlp.type", "none")) != "mlp":
                 raise NoSuchBlockError(f"blocks.{name}.mlp", kind, self.name, ["mlp"])
-            _write_mixer(block.child("mixer"), target.child("mixer"), config.hidden_size, f"blocks.{name}.mixer")
-            write_template(_MLP, block.child("mlp"), target.child("mlp"), config.hidden_size)
-            norm = {**_NORM_TYPE, "epsilon": key("epsilon", 1e-5)}
-            write_template(norm, block.child("normalization"), target.child("normalization"), config.hidden_size)
+            own, hidden_size = config.blocks[name], config.hidden_size
+            _write_mixer(own.mixer, block.child("mixer"), target.child("mixer"), hidden_size, f"blocks.{name}.mixer")
+            for part, template in {
+                "mlp": _MLP,
+                "normalization": {**_NORM_TYPE, "epsilon": key("epsilon", 1e-5)},
+            }.items():
+                write_template(template, getattr(own, part), block.child(part), target.child(part), hidden_size)
         keys.set("head.normalization.type", "rms_norm")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.draft import DEFAULT, IMPLIED, TENSORS, UNSUPPORTED, Draft
+from blockport.converters.formats.huggingface.families.attention import attentions
 from blockport.converters.formats.huggingface.families.ssm import BACKBONE
 from blockport.converters.formats.huggingface.templates import layouts, parts
 from blockport.converters.formats.huggingface.templates.family import Family
@@ -20,8 +21,8 @@ from blockport.converters.formats.huggingface.templates.keys import (
 )
 from blockport.converters.formats.huggingface.templates.parts import QKV, biases
 from blockport.converters.formats.huggingface.templates.tensors import GATE, UP, under
-from blockport.model.config import AttentionConfig, ModelConfig
-from blockport.model.config.section import known
+from blockport.converters.rewrites.rotary import deinterleave_rotary
+from blockport.model.config import ModelConfig
 
 _WITHOUT_EFFECT = (
     *("dt_min", "dt_max", "dt_init", "dt_scale", "dt_init_floor", "conv_init", "A_init_range"),
@@ -115,20 +116,10 @@ class _MambaSSM(Family):
         keys.drop("fused_add_norm", "It only chooses a kernel.")
 
     def finish_tensors(self, keys: Keys, config: ModelConfig, tensors: Weights) -> Weights:
-        """Rotating neighbouring channels is rotating halves, once the rows of queries and keys are reordered."""
-        tensors = dict(tensors)
-        for use in config.uses() if keys.get(_INTERLEAVED) else ():
-            if not isinstance(mixer := use.config.mixer, AttentionConfig):
-                continue
-            size, groups = known(mixer.head_size), known(mixer.head_groups)
-            rotated = 2 * len(mixer.rotary.frequencies(size))
-            order = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, size)]
-            for layer, heads in {"query": mixer.heads, "key": groups, "convolution": mixer.heads + groups}.items():
-                for name in {f"{use.path}.mixer.{layer}.{leaf}" for leaf in ("weight", "bias")} & tensors.keys():
-                    rows = [head * size + row for head in range(heads) for row in order]
-                    tensors[name] = tensors[name].take([*rows, *range(len(rows), tensors[name].shape[0])])
-            keys.ledger.note("The rows of queries and keys were reordered from interleaved rotary pairs to halves.")
-        return tensors
+        if not keys.get(_INTERLEAVED) or not attentions(config):
+            return tensors
+        keys.ledger.note("The rows of queries and keys were reordered from interleaved rotary pairs to halves.")
+        return deinterleave_rotary(tensors, config, lambda *_: True)
 
 
 MAMBA_SSM = _MambaSSM(

@@ -113,7 +113,7 @@ class Family:
         keys = native.new()
         hand_down_biases(native)
         self.write_blocks(config, native, keys)
-        write_template({**self.model, "head.normalization": self.norm}, native, keys, config.hidden_size)
+        write_template({**self.model, "head.normalization": self.norm}, config, native, keys, config.hidden_size)
         return keys
 
     def kinds_of(self, config: ModelConfig) -> dict[str, str]:
@@ -126,7 +126,7 @@ class Family:
             keys.set(name, value, None, native.sources("num_blocks" if name in _DEPTH_KEYS else "block_pattern"))
         for name, kind in kinds.items():
             template = {"normalization": self.norm, **self.blocks[kind]}
-            write_template(template, native.child("blocks").child(name), keys, config.hidden_size)
+            write_template(template, config.blocks[name], native.child("blocks").child(name), keys, config.hidden_size)
 
     def finish_tensors(self, keys: Keys, config: ModelConfig, tensors: Weights) -> Weights:
         """Whatever a table cannot do, for a type that is only read."""

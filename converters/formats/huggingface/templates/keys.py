@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from blockport.converters.core.draft import DEFAULT, IMPLIED, UNSUPPORTED, Draft, Leaf, Ledger, Tree, leaves
-from blockport.converters.core.settings import TRAINING_FIELDS
-from blockport.model.config.base import dotted
+from blockport.converters.core.settings import is_training_only, setting_at
+from blockport.model.config.base import Config, dotted
 
 Template = Mapping[str, Any]
 """By dotted native path: a `Setting`, a `Choice`, another template, or a value that the type fixes."""
@@ -143,19 +143,20 @@ def read_template(template: Template, keys: Keys, into: Draft) -> None:
             into.set(path, entry)
 
 
-def write_template(template: Template, native: Draft, keys: Draft, hidden_size: int) -> None:
+def write_template(template: Template, config: Config, native: Draft, keys: Draft, hidden_size: int) -> None:
+    """Add the keys for one section of a config. `native` is that section with the origins of its values."""
     section = native.plain()
     for path, entry in template.items():
-        node = native.node(path)
+        node, steps = native.node(path), path.split(".")
         if isinstance(entry, Choice) and isinstance(node, dict):
             chosen = entry.templates.get(native.get(f"{path}.type"), {})
-            write_template({"type": entry.kind, **chosen}, Draft(native.ledger, node), keys, hidden_size)
-        elif isinstance(entry, Mapping) and isinstance(node, dict):
-            write_template(entry, Draft(native.ledger, node), keys, hidden_size)
+            entry = {"type": entry.kind, **chosen}
+        if isinstance(entry, Mapping) and isinstance(node, dict):
+            write_template(entry, setting_at(config, steps), Draft(native.ledger, node), keys, hidden_size)
         elif isinstance(entry, Setting) and isinstance(node, Leaf):
             for name, value in entry.write(Place(node.value, section, hidden_size)).items():
                 # Where one key governs several layers, the first decides, but any one that needs a bias gets it.
                 kept = keys.get(name) if name in keys and value is not True else value
-                if kept != value and TRAINING_FIELDS.intersection(path.split(".")):
+                if kept != value and is_training_only(config, steps):
                     continue
                 keys.set(name, kept, node.reason if node.sources and kept == node.value else None, node.sources)
