@@ -1,1 +1,1 @@
-"""Work that outlives a request: its records, its queue and its routes."""
+"""A job is work that outlives its request. This package has the jobs' routes, their kinds and their engine."""

@@ -21,7 +21,7 @@ router = APIRouter(prefix="/v1", tags=["jobs"])
 
 _EVENT_POLL_SECONDS = 0.2
 _MISSING = declared({404: "No such job."})
-_REFUSALS = {404: "No such source.", 422: "The request cannot work.", 429: "The queue is full."}
+_REFUSALS: dict[int | str, str] = {404: "No such source.", 422: "The request cannot work.", 429: "The queue is full."}
 
 
 async def _engine(request: Request) -> Engine:

@@ -1,4 +1,4 @@
-"""What a running job may write to its own row."""
+"""A running job writes to its own row only through its claim."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ class ClaimLostError(Exception):
 
 @dataclass(frozen=True)
 class Claim:
-    """One run's right to write to a job. Every method raises ClaimLostError once that has ended."""
+    """A claim is one run's right to write to a job. Every method raises ClaimLostError once the right has ended."""
 
     database: Database
     job: JobState
@@ -50,7 +50,7 @@ class Claim:
     def succeed(self, publish: Callable[[Session], Result]) -> Problem | None:
         """Whatever `publish` writes is committed together with the job's result, and so exactly once.
 
-        Returns the problem that the result has, which fails the job.
+        If the result has a problem, the job fails and the problem is returned.
         """
         with self.edit() as (session, row):
             result = publish(session)
@@ -67,7 +67,7 @@ class Claim:
             _record_failure(session, row, error)
 
     def release(self) -> Ticket:
-        """Put the job back as if it had not started."""
+        """Put the job back in the queue as if it had not started."""
         with self.edit() as (_, row):
             return rows.requeue(row)
 
@@ -76,13 +76,14 @@ class Claim:
             return record_crash(session, row, reason)
 
     def postpone(self, error: BlockportError, retries: int) -> tuple[Ticket | None, int]:
-        """Put the job back after a fault that may pass, or fail it. Returns the number of earlier faults too."""
+        """Queue the job again after a transient fault, or fail it. Return its ticket and its earlier fault count."""
         with self.edit() as (session, row):
             tally(session, "job_setbacks", "fault")
             if row.faults >= retries:
                 _record_failure(session, row, error)
                 return None, row.faults
-            # What is lost may be one of its own shards, as after a restore. A store that is starting up gets time.
+            # The lost blob may be one of the job's own shards, as after a restore from a backup. The shards are kept
+            # for the first half of the retries, in case the store is only starting up.
             if isinstance(error, LostBlobError) and row.faults >= retries // 2:
                 session.execute(delete(ShardRow).filter_by(job_id=row.id))
             row.faults += 1
@@ -98,14 +99,14 @@ class Claim:
 
 
 def record_crash(session: Session, row: JobRow, reason: str) -> Ticket | None:
-    """Put the job back, or park it if this keeps happening."""
+    """Queue the job again after its process died, or fail it if that keeps happening."""
     tally(session, "job_setbacks", "crash")
     # A parent that only waits for its children cannot have been the cause.
     row.crashes += row.entries is None
     if row.crashes < MAX_CRASHES:
         return rows.requeue(row, reason)
-    parked = f"A process died {row.crashes} times while it ran this job, so the job was not started again. {reason}"
-    _record_failure(session, row, WorkerLostError(parked))
+    detail = f"A process died {row.crashes} times while it ran this job, so the job was not started again. {reason}"
+    _record_failure(session, row, WorkerLostError(detail))
     return None
 
 

@@ -1,4 +1,4 @@
-"""Starting and stopping jobs, and seeing to it that none is lost between the table, the queue and the workers."""
+"""The engine starts and stops jobs, and sees to it that none is lost between the table, the queue and the workers."""
 
 import logging
 import threading
@@ -19,7 +19,7 @@ from blockport.service.zoo.maintenance.retention import free_unused
 _logger = logging.getLogger(__name__)
 _CLEANUP_SECONDS = 10
 _CHECKED_AT_ONCE = 500
-"""From the front of the queue. A job further back is looked at by the time that it would run."""
+"""Only this many jobs at the front of the queue are checked for lost tickets. The others are as they move up."""
 
 
 class Engine:
@@ -45,7 +45,7 @@ class Engine:
         return self._enqueue(self.store.retry(caller, job_id))
 
     def cancel(self, caller: Caller, job_id: str) -> JobState:
-        """Its process and files are gone on return if it ran here, and within a second if it ran elsewhere."""
+        """Cancel a job. Its process and files are gone on return if it ran here, and within a second otherwise."""
         # The queue need not be told: a run watches the job's row, and one that has yet to start finds nothing to do.
         before = self.store.running()
         job = self.store.cancel(caller, job_id)
@@ -60,16 +60,17 @@ class Engine:
             try:
                 for ticket in self.store.queued(job_id=job.id):
                     self._queue.put(ticket)
-            except Exception as error:  # The job has been recorded, so `rescue` will queue it.
+            except Exception as error:  # The job has been recorded, so `recover_lost_jobs` will queue it.
                 _logger.warning("The job could not be queued yet: %s", error)
         return job
 
-    def rescue(self) -> None:
-        """Find the jobs that nobody is going to finish. Any number of processes may do this at once."""
+    def recover_lost_jobs(self) -> None:
+        """Queue again the jobs that nobody is going to finish. Several processes may do this at once."""
         if self._executor.context.draining.is_set():
             return
         presence, running = self._data.presence, self.store.running()
-        active = self._executor.active  # After the rows were read, so it has each job that this process has claimed.
+        # This set is read after the rows, so it has each of those jobs that this process has claimed.
+        active = self._executor.active
         for job_id, run, worker in running:
             if worker == presence.id and job_id not in active:  # The database was down when the run ended.
                 self._take_back(job_id, run, None)
@@ -131,8 +132,8 @@ def start_engine(
     with open_queue(data.database, data.presence, slots, executor.run) as queue:
         engine = Engine(executor, queue, drain_seconds, hurry)
         try:
-            engine.rescue()
-            with repeating(engine.rescue, data.presence.beat_seconds, "look for lost jobs"):
+            engine.recover_lost_jobs()
+            with repeating(engine.recover_lost_jobs, data.presence.beat_seconds, "look for lost jobs"):
                 yield engine
         finally:
             engine.finish_draining()

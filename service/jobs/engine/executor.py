@@ -1,4 +1,4 @@
-"""Running one job from its claim to its end, whatever its kind."""
+"""The executor runs one job of any kind from its claim to its end."""
 
 import logging
 import random
@@ -20,7 +20,7 @@ _logger = logging.getLogger(__name__)
 _LONGEST_DELAY = 300
 
 Enqueue = Callable[[Ticket, float], None]
-"""Takes the seconds for which the job is to wait, too."""
+"""This function queues a ticket after a delay, which is in seconds."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class BackOff:
     first_seconds: float
 
     def delay(self, faults: int) -> float:
-        """Jittered, so that the jobs of one outage do not all come back at once."""
+        """Return the seconds to wait. They are jittered, so that the jobs of one outage do not all return at once."""
         return min(self.first_seconds * 2.0 ** min(faults, 32), _LONGEST_DELAY) * random.uniform(0.75, 1.25)
 
 
@@ -42,33 +42,33 @@ class JobExecutor:
 
     @property
     def active(self) -> set[str]:
-        """The ids of the jobs that this process is at, from before their claim until after their clean-up."""
+        """Return the ids of this process's jobs. Each counts from before its claim until after its clean-up."""
         with self._changed:
             return set(self._active)
 
     def run(self, job_id: str, attempt: int, turn: int, enqueue: Enqueue) -> None:
-        """Whatever cannot be recorded is left for `rescue` to find."""
-        rest = 0.0
+        """Run a job. If its outcome cannot be recorded, `Engine.recover_lost_jobs` finds it later."""
+        pause = 0.0
         with self._tracked(job_id), labelled(job_id=job_id):
             try:
                 if claim := self.context.store.claim(job_id, attempt, turn, self.context.zoo.data.presence.id):
                     with labelled(request_id=claim.request_id):
-                        rest = self._run(claim, enqueue)
+                        pause = self._run(claim, enqueue)
             except ClaimLostError:
                 _logger.info("The job was cancelled, or has moved to another worker")
                 self._free_shards()
             except BlockportError as error:
                 _logger.warning("The job's state could not be recorded: %s", error)
-        # If the fault is this machine's own, it would otherwise be first in line for this job and all the others.
-        self.context.draining.wait(rest)
+        # A worker whose own disk is full would otherwise be the first to take this job again, and all the others.
+        self.context.draining.wait(pause)
 
     def wait_until(self, condition: Callable[[set[str]], bool], seconds: float) -> bool:
-        """The condition takes `active`."""
+        """Wait until `condition` holds for the ids of the active jobs, and return whether it did so in time."""
         with self._changed:
             return self._changed.wait_for(lambda: condition(self.active), seconds)
 
     def _run(self, claim: Claim, enqueue: Enqueue) -> float:
-        """Returns the seconds for which its slot is to stay empty."""
+        """Run a claimed job, and return the seconds for which this worker should leave its slot empty."""
         try:
             if self.context.draining.is_set():
                 raise WorkerStoppingError
@@ -85,11 +85,11 @@ class JobExecutor:
         except ClaimLostError:
             raise
         except Exception as error:
-            return self._settle(claim, as_disk_full(error), enqueue)
+            return self._handle_error(claim, as_disk_full(error), enqueue)
         _logger.info("The job %s", f"failed: {problem.detail}" if problem else "succeeded")
         return 0
 
-    def _settle(self, claim: Claim, error: Exception, enqueue: Enqueue) -> float:
+    def _handle_error(self, claim: Claim, error: Exception, enqueue: Enqueue) -> float:
         retry_write, ticket, delay = self.context.retry_write, None, 0.0
         if isinstance(error, WorkerStoppingError):
             _logger.info("The job goes back in the queue, since this process is stopping")

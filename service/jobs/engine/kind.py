@@ -34,7 +34,7 @@ class JobKind(Generic[R]):
     """This function does the work, perhaps more than once. The function that it returns is committed exactly once."""
     queue: Queue = "cpu"
     """A job goes to `gpu` instead of `cpu` if its request has a `device` that is not the CPU."""
-    refusals: Mapping[int, str] = field(default_factory=dict)
+    refusals: Mapping[int | str, str] = field(default_factory=dict)
     """The API's documentation shows these texts for the route's error statuses, in place of the general ones."""
     counters: Mapping[str, tuple[str, Sequence[str]]] = field(default_factory=dict)
     """Each counter to which the job adds with `tally` has a description and the names of its labels."""

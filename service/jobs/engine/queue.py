@@ -1,4 +1,4 @@
-"""The durable queue. This is the only module that knows DBOS.
+"""This module is the durable queue, and the only one that knows DBOS.
 
 DBOS decides when and where a job runs. It is given only tickets: what a job is and how it ended are in our own table,
 so a ticket that is delivered twice, or late, does no harm.
@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.1
 _LIVE = ("ENQUEUED", "DELAYED", "PENDING")
 
 Work = Callable[[str, int, int, Callable[[Ticket, float], None]], None]
-"""Takes a job's id, attempt and turn, and `JobQueue.put`."""
+"""This function runs a job. It takes the job's id, attempt and turn, and `JobQueue.put`."""
 
 
 class JobQueue:
@@ -39,7 +39,7 @@ class JobQueue:
         def step(job_id: str, attempt: int, turn: int) -> None:
             work(job_id, attempt, turn, self.put)
 
-        # Our own table parks a job that keeps killing its worker. DBOS would count orderly restarts too.
+        # Our own table fails a job that keeps killing its worker. DBOS would count orderly restarts too.
         @DBOS.workflow(name="job", max_recovery_attempts=None)
         def workflow(job_id: str, attempt: int, turn: int = 0) -> None:
             step(job_id, attempt, turn)
@@ -47,7 +47,7 @@ class JobQueue:
         self._workflow = workflow
 
     def put(self, ticket: Ticket, delay: float = 0) -> None:
-        """Putting a ticket in again changes nothing."""
+        """Queue a ticket. Queueing the same ticket again changes nothing."""
         self._launched.wait(_LAUNCH_SECONDS)
         # DBOS lets no step start a workflow, which it tells by the context.
         contextvars.Context().run(self._put, ticket, delay)
@@ -61,7 +61,7 @@ class JobQueue:
             DBOS.wake_queue(ticket.queue)
 
     def undelivered(self, tickets: Sequence[Ticket]) -> Iterator[tuple[Ticket, bool]]:
-        """Those that are not on their way to a worker, and whether each has been used or was never put in."""
+        """Yield each ticket that is not on its way to a worker, with True if it was used and False if never queued."""
         ids = list(map(_workflow_id, tickets))
         found = DBOS.list_workflows(workflow_ids=ids, load_input=False, load_output=False) if ids else []
         statuses = {each.workflow_id: each.status for each in found}
@@ -72,7 +72,7 @@ class JobQueue:
         )
 
     def holders(self) -> set[str]:
-        """The processes that have taken tickets and not yet finished with them."""
+        """Return the processes that have taken tickets and not yet finished with them."""
         pending = DBOS.list_workflows(status="PENDING", load_input=False, load_output=False)
         return {each.executor_id for each in pending if each.executor_id}
 
@@ -102,9 +102,9 @@ def _workflow_id(ticket: Ticket) -> str:
 
 @contextmanager
 def open_queue(database: Database, presence: Presence, slots: Mapping[Queue, int], work: Work) -> Iterator[JobQueue]:
-    """DBOS is global to the process, so there can be one at a time.
+    """Open the queue. DBOS is global to the process, so only one queue can be open at a time.
 
-    It serves the queues in `slots`, each with that many jobs at once. Jobs of any other queue wait for another worker.
+    This process serves the queues in `slots`, each with that many jobs at once. Other jobs wait for another worker.
     """
     # A handler of its own stops DBOS from adding one with another format.
     logging.getLogger("dbos").addHandler(logging.NullHandler())

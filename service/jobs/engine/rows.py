@@ -1,4 +1,4 @@
-"""The steps of a job's life, inside a transaction that someone else has begun."""
+"""These functions change a job's row inside the caller's transaction."""
 
 import secrets
 from collections.abc import Callable, Sequence
@@ -29,25 +29,25 @@ _NO_WORKER = "A worker: none is alive. `blockport worker` starts one."
 
 @dataclass(frozen=True)
 class Submission:
-    """A checked request. What it reads and writes decides who may start, see, cancel and retry its job."""
+    """A submission is a checked request. What it reads and writes decides who may start, see and control its job."""
 
     request: BaseModel
     inputs: Sequence[str]
-    """Revisions, as `owner/name@id`. They cannot be deleted until the job has ended."""
+    """The job reads these revisions, each as `owner/name@id`. They cannot be deleted until it has ended."""
     writes: Sequence[str]
-    """Owners."""
+    """The job takes `write` rights to these owners."""
     warnings: Sequence[str] = ()
     key: str | None = None
     """Submissions with the same key share a job while it is unfinished."""
     shortcut: Callable[[Session], tuple[BaseModel, list[str]] | None] | None = None
-    """Gives the result and more warnings, if the work has been done before."""
+    """This function returns the result and more warnings if the work has been done before, and otherwise None."""
     administers: Sequence[str] = ()
-    """Owners to which it takes `admin` rights."""
+    """The job takes `admin` rights to these owners."""
 
 
 @dataclass(frozen=True)
 class Ticket:
-    """A job's place in the queue. It is void once the job has moved on."""
+    """A ticket is a job's entry in the queue. It is void once the job has begun another turn or attempt."""
 
     job_id: str
     attempt: int
@@ -83,6 +83,7 @@ def _needs_gpu(request: dict[str, object]) -> bool:
 
 
 def take_shortcut(session: Session, row: JobRow, submission: Submission) -> bool:
+    """Let the job succeed at once if its work has been done before, and return whether it did."""
     if not (known := submission.shortcut and submission.shortcut(session)):
         return False
     row.result, row.warnings = known[0].model_dump(mode="json"), row.warnings + known[1]
@@ -104,7 +105,7 @@ def describe(session: Session, row: JobRow) -> JobState:
 
 
 def queue(session: Session, row: JobRow) -> None:
-    """Begin an attempt."""
+    """Queue the job for a new attempt."""
     pin(session, row.id, row.inputs)
     row.live_key, row.entries = row.key, None
     row.turn = row.crashes = row.faults = 0
@@ -112,7 +113,7 @@ def queue(session: Session, row: JobRow) -> None:
 
 
 def requeue(row: JobRow, setback: str | None = None) -> Ticket:
-    """Within the same attempt."""
+    """Queue the job again without counting a new attempt."""
     row.turn += 1
     _reset(row, setback)
     return Ticket.of(row)
@@ -124,7 +125,7 @@ def _reset(row: JobRow, setback: str | None) -> None:
 
 
 def finish(session: Session, row: JobRow, status: Status) -> None:
-    """No child outlives its parent."""
+    """End a job, and cancel its unfinished child jobs."""
     row.status, row.run, row.live_key, row.finished_at = status, None, None, now()
     unpin(session, row.id)
     session.execute(delete(ShardRow).filter_by(job_id=row.id))

@@ -1,4 +1,4 @@
-"""What the handler of a job works with."""
+"""A job's work gets a `Run`, through which it reaches the zoo, reports progress and starts its child process."""
 
 import threading
 import time
@@ -25,7 +25,7 @@ from blockport.service.zoo.catalogue import Zoo
 
 T = TypeVar("T")
 
-_PATIENCE = (0.5, 1, 2, 4, 8, 15, 30)
+_RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30)
 
 
 class WorkerStoppingError(Exception):
@@ -34,7 +34,7 @@ class WorkerStoppingError(Exception):
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What a process has for all its jobs."""
+    """All the jobs of a process share these resources."""
 
     zoo: Zoo
     settings: Settings
@@ -43,13 +43,13 @@ class WorkerContext:
     torch_fork_server: ForkServer
     max_memory: int
     draining: threading.Event = field(default_factory=threading.Event)
-    """No job is to start."""
+    """Once this event is set, no job may start."""
     stopping: threading.Event = field(default_factory=threading.Event)
-    """No job is to go on."""
+    """Once this event is set, running jobs must stop."""
 
     def retry_write(self, write: Callable[[], T]) -> T:
-        """Work that is done is worth waiting for the database."""
-        for seconds in _PATIENCE:
+        """Retry a write for about a minute while the database is away, so that finished work is not lost."""
+        for seconds in _RETRY_SECONDS:
             try:
                 return write()
             except UnavailableError:
@@ -60,6 +60,8 @@ class WorkerContext:
 
 @dataclass(frozen=True)
 class Run:
+    """A run is one start of a job on one worker."""
+
     claim: Claim
     workspace: Workspace
     context: WorkerContext
@@ -97,12 +99,12 @@ class Run:
             self.claim.report(Progress(stage=stage, done=done, total=total))
 
     def check(self, after: float = 0) -> None:
-        """Raises if the job is to stop. With `after`, it first waits that many seconds."""
+        """Wait for `after` seconds, and raise an exception if the job must stop."""
         # A parent job only waits for its children, and another worker can do that just as well.
         stop = self.context.draining if self.job.queue == PARENT_QUEUE else self.context.stopping
         if stop.wait(after):
             raise WorkerStoppingError
-        with suppress(UnavailableError):  # It can go on, since it cannot publish without the database.
+        with suppress(UnavailableError):  # The job may go on, since it cannot publish without the database.
             self.claim.check()
 
     def _check_child(self, pid: int) -> None:

@@ -1,4 +1,4 @@
-"""Starting, finding, cancelling and claiming jobs, each in one transaction."""
+"""The store creates, finds, cancels and claims jobs, each in one transaction."""
 
 import secrets
 from collections.abc import Mapping
@@ -68,7 +68,7 @@ class JobStore:
             return Page(items=[describe(session, row) for row in found], next_cursor=cursor)
 
     def queued(self, *, job_id: str | None = None, parent: str | None = None, limit: int | None = None) -> list[Ticket]:
-        """In the order in which they are to run."""
+        """Return the tickets of queued jobs, in the order in which the jobs are to run."""
         columns = (JobRow.id, JobRow.attempt, JobRow.turn, JobRow.queue, JobRow.parent_serial.is_not(None))
         query = select(*columns).filter_by(status="queued").order_by(columns[-1], JobRow.serial).limit(limit)
         with self.database.read() as session:
@@ -110,7 +110,7 @@ class JobStore:
             return describe(session, row)
 
     def claim(self, job_id: str, attempt: int, turn: int, worker: str) -> Claim | None:
-        """Begin a run, unless the job has moved on."""
+        """Begin a run, unless the job is no longer queued for this attempt and turn."""
         with self.database.write() as session:
             row = _find(session, job_id, lock=True)
             if (row.status, row.attempt, row.turn) != ("queued", attempt, turn):
@@ -119,13 +119,13 @@ class JobStore:
             return Claim(self.database, JobState.model_validate(row), row.run, row.request_id)
 
     def renew(self, ticket: Ticket) -> Ticket | None:
-        """For a job that is still queued, although its ticket has been used."""
+        """Issue a new ticket for a job that is still queued although its ticket has been used."""
         with self.database.write() as session:
             row = _find(session, ticket.job_id, lock=True)
             return rows.requeue(row, row.setback) if row.status == "queued" and Ticket.of(row) == ticket else None
 
     def running(self) -> list[tuple[str, str | None, str | None]]:
-        """The id, the run and the worker of each."""
+        """Return the id, the run and the worker of each running job."""
         with self.database.read() as session:
             query = select(JobRow.id, JobRow.run, JobRow.worker).filter_by(status="running")
             return [(job_id, run, worker) for job_id, run, worker in session.execute(query)]

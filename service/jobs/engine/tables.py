@@ -1,4 +1,4 @@
-"""The tables of jobs. They, and not the job engine, are the truth about a job."""
+"""These tables, and not the queue, are the authority on the state of a job."""
 
 import datetime
 
@@ -20,7 +20,7 @@ class JobRow(Table):
 
     parent_serial: Mapped[int | None] = mapped_column(ForeignKey("jobs.serial"), index=True)
     parent_row: Mapped["JobRow | None"] = relationship(remote_side=serial)
-    # A parent's list of checkpoints and their jobs, written together with its children.
+    # A parent keeps its list of checkpoints and their jobs here. The list is written together with the children.
     entries: Mapped[list[Document] | None] = mapped_column(JSON(none_as_null=True), deferred=True)
 
     # Equal requests have the same key. It is also in `live_key` until the job ends, so only one of them is ever live.
@@ -35,7 +35,7 @@ class JobRow(Table):
     turn: Mapped[int] = mapped_column(default=0, server_default="0")
     run: Mapped[str | None] = mapped_column(String(32))
     worker: Mapped[str | None]
-    # How often a process died under it, how often it met a passing fault, and the last of either.
+    # These count the job's dead processes and its transient faults. `setback` describes the last of either.
     crashes: Mapped[int] = mapped_column(default=0)
     faults: Mapped[int] = mapped_column(default=0, server_default="0")
     setback: Mapped[str | None]
@@ -57,7 +57,7 @@ class JobRow(Table):
 
 
 class JobOwnerRow(Table):
-    """An owner whose models a job reads or writes."""
+    """Each row names an owner whose models a job reads or writes."""
 
     __tablename__ = "job_owners"
 

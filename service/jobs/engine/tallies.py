@@ -1,4 +1,4 @@
-"""Running totals of what jobs have done. They are in the database, so they cover every worker and outlive each."""
+"""Tallies are running totals for the metrics. They are in the database, so they cover all workers and restarts."""
 
 import json
 from collections import Counter
@@ -18,13 +18,13 @@ class TallyRow(Table):
     __tablename__ = "tallies"
 
     name: Mapped[str] = mapped_column(primary_key=True)
-    # A JSON list of the labels' values.
+    # The labels' values are stored as a JSON list.
     labels: Mapped[str] = mapped_column(primary_key=True)
     value: Mapped[float] = mapped_column(Double)
 
 
 def tally(session: Session, name: str, *labels: str, amount: float = 1) -> None:
-    """Added as the session commits, last and in one order, so that these rows are locked briefly and never deadlock."""
+    """Add to a total when the session commits. The rows are written last and in one order, so they cannot deadlock."""
     if "tallies" not in session.info:
         session.info["tallies"] = Counter()
         event.listen(session, "before_commit", _add)

@@ -1,4 +1,4 @@
-"""What this machine has for jobs."""
+"""This module finds out how much memory this machine has for jobs, and whether it has a GPU."""
 
 import ctypes
 import logging
@@ -14,7 +14,7 @@ from blockport.service.jobs.process.calls import call_in_child
 
 
 def memory_size() -> int:
-    """Of the machine, or of the container if that has less."""
+    """Return the machine's memory in bytes, or the container's if that has less."""
     sizes = [psutil.virtual_memory().total]
     with suppress(OSError, ValueError):
         sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -22,7 +22,7 @@ def memory_size() -> int:
 
 
 def has_cuda(fork_server: ForkServer) -> bool:
-    """Asked in a child, so that the server holds neither torch nor a CUDA context."""
+    """Ask a child process, so that the server holds neither torch nor a CUDA context."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:  # Without a driver, start-up is spared the seconds that importing torch takes.

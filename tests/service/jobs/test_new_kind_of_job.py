@@ -1,7 +1,10 @@
 """A package adds a kind of job with one module and one entry point."""
 
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
+
+from blockport.service.jobs.kinds.registry import KINDS
 
 
 def test_a_toy_kind_works_through_the_api_the_pages_and_the_metrics(start_server, refusal, example_files, tmp_path):
@@ -29,3 +32,10 @@ def test_a_toy_kind_works_through_the_api_the_pages_and_the_metrics(start_server
     server.kill()
     shutil.rmtree(info.parent)
     assert server.start().http.get("/v1/jobs").json()["items"] == []
+
+
+def test_the_modules_that_kinds_preload_exist():
+    # A fork server passes over a wrong name, and every job would then be slower.
+    names = [name for kind in KINDS.values() for name in (*kind.preload, *kind.preload_with_torch)]
+    assert names
+    assert [name for name in names if find_spec(name) is None] == []
