@@ -1,4 +1,4 @@
-"""The `kernels` check: every available back end against `reference`, on a checkpoint's own weights."""
+"""The `kernels` check compares every available back end with `reference`, on a checkpoint's own weights."""
 
 import time
 from dataclasses import dataclass, replace
@@ -23,6 +23,8 @@ _DECODED = 2
 
 @dataclass
 class _Score:
+    """A score holds one back end's total time in one dtype, and its worst error relative to the tolerance."""
+
     seconds: float = 0.0
     error: float = 0.0
     tolerance: float | None = None
@@ -128,6 +130,7 @@ class _Contest:
 
 
 def _decode(runner: Runner, hidden: Tensor, backend: Backend) -> Outcome:
+    """Run the input as generation does: most of it at once, then the last tokens one at a time from a cache."""
     state: State = {}
     sizes = [hidden.size(1) - _DECODED, *[1] * _DECODED]
     positions = context_for(hidden, backend).positions

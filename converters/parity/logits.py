@@ -1,4 +1,4 @@
-"""The `logits` check: two checkpoints, run side by side in our model, a sublayer at a time."""
+"""The `logits` check runs two checkpoints side by side in our model, one sublayer at a time."""
 
 from dataclasses import replace
 
@@ -38,7 +38,7 @@ from blockport.model.config import HeadConfig
 
 
 def check_logits(first: Checkpoint, second: Checkpoint, roles: tuple[str, str], session: Session) -> Check:
-    """The two must have passed `check_sizes`. `roles` names them, as in "the output"."""
+    """Compare two checkpoints that have passed `check_sizes`. Messages call them by their `roles`."""
     return _Comparison(first, second, roles, session).run()
 
 
@@ -185,7 +185,7 @@ class _Comparison:
         return Outcome(outcome.output[:, -trial.tail :].clone(), outcome.update[:, -trial.tail :].clone())
 
     def _far_trials(self, place: Place, sublayers: list[Sublayer], causes: Causes | None) -> list[inputs.Trial]:
-        """These try settings, which all uses of a block share, so the long one runs at the first use only."""
+        """Choose the long-range trials. All uses of a block share its settings, so its window is tried only once."""
         windows = inputs.windows(sublayers)
         if (window := min(filter(None, windows), default=0)) > inputs.LONGEST_WINDOW:
             self.findings.not_exercised.append(f"The end of a window of {window:,} tokens; only its size was compared.")
@@ -199,7 +199,7 @@ class _Comparison:
         return trials
 
     def _head(self, index: int, first: Part[HeadConfig], second: Part[HeadConfig]) -> tuple[Agreement, float]:
-        """Compare the heads on the same states, and return the comparison from end to end with its noise."""
+        """Compare two heads on the same hidden states, and return the end-to-end agreement and its noise."""
         first, second, causes = self._undo_cast(first, second)
         hidden = self.main.finals[index]
         quiet, tokens = inputs.quiet(hidden), hidden.size(1)
@@ -222,7 +222,7 @@ class _Comparison:
         return agreement, gaps["twin"].absolute_noise
 
     def _drift(self, heads: list[tuple[Part[HeadConfig], Part[HeadConfig]]]) -> Drift:
-        """Both models exactly as they are stored."""
+        """Measure what the cast changes, by running both models exactly as they are stored."""
         ids = self.tokens.ids
         finals = [final_states(side, ids, self.session) for side in self.sides]
         agreements = [Agreement() for _ in heads]

@@ -1,4 +1,4 @@
-"""Between lazy tensors and torch."""
+"""This module turns lazy tensors into torch tensors and modules, and torch tensors into lazy ones."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ _STRIP_VALUES = 1 << 20
 
 
 def find_device(name: object) -> torch.device:
-    """Asking for a device that is not there is an error, never a quiet run on the CPU."""
+    """Parse a device's name. A device that is not there is an error, and never falls back to the CPU."""
     try:
         device = name if isinstance(name, torch.device) else torch.device(str(name))
     except RuntimeError:
@@ -37,19 +37,19 @@ def find_device(name: object) -> torch.device:
 
 
 def to_torch(tensor: LazyTensor) -> Tensor:
-    """In its stored type."""
+    """Read the whole tensor in its stored dtype."""
     with Evaluator() as evaluator:
         bits = evaluator.bits(tensor)
     return torch.from_numpy(bits.view(f"i{bits.itemsize}")).view(getattr(torch, tensor.dtype.name))
 
 
 def read_rows(tensor: LazyTensor, start: int, count: int) -> Tensor:
-    """Rows of the matrix whose columns are the tensor's last axis."""
+    """Read some rows of the tensor, viewed as a matrix whose columns are its last axis."""
     return to_torch(LazyTensor((count, tensor.node.columns), algebra.cut(tensor.node, 0, start, count)))
 
 
 def row_ranges(tensor: LazyTensor, values: int) -> Iterator[tuple[int, int]]:
-    """The start and the size of each run of rows that holds about this many values."""
+    """Yield the start and the length of each range of rows that holds about this many values."""
     rows, height = tensor.node.rows, max(values // tensor.node.columns, 1)
     return ((start, min(height, rows - start)) for start in range(0, rows, height))
 
@@ -59,7 +59,7 @@ def is_zero(tensor: LazyTensor) -> bool:
 
 
 def read_as(tensor: LazyTensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A strip at a time, so that no second copy of a large tensor is ever held."""
+    """Read a tensor onto a device. A large one is cast a few rows at a time, so that it is never held twice."""
     if tensor.size <= _STRIP_VALUES or (device.type == "cpu" and dtype_name(dtype) == tensor.dtype.name):
         return to_torch(tensor).to(device, dtype)
     matrix = torch.empty(tensor.node.rows, tensor.node.columns, device=device, dtype=dtype)
@@ -69,7 +69,7 @@ def read_as(tensor: LazyTensor, device: torch.device, dtype: torch.dtype) -> Ten
 
 
 def from_torch(name: str, tensor: Tensor) -> LazyTensor:
-    """Its rows leave their device only as they are written."""
+    """Wrap a torch tensor, whose rows leave their device only as they are written."""
     dtype = WEIGHT_TYPES.get(dtype_name(tensor.dtype))
     if dtype is None or tensor.is_meta:
         raise UsageError(

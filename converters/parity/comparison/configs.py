@@ -1,4 +1,4 @@
-"""What the configs of two checkpoints show without running either."""
+"""This module compares the configs of two checkpoints without running either model."""
 
 from itertools import chain
 
@@ -13,7 +13,7 @@ from blockport.converters.rewrites.common import WORDS
 from blockport.model.config import AttentionConfig
 
 _DECISIVE = ("mixer.window_size", "mixer.rotary.theta", "mlp.activation", "mlp.experts_per_token")
-"""No weights make up for a change in one of these, as they may for a scale, a bias or a layout."""
+"""A change in one of these settings always changes the model. A change of scale or layout may be undone by weights."""
 
 
 def check_sizes(first: Checkpoint, second: Checkpoint) -> Check | None:

@@ -1,4 +1,4 @@
-"""Collecting the comparisons of one check into its entry in the report."""
+"""This module collects the comparisons of one check into that check's entry in the report."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -29,12 +29,17 @@ class Place:
 
 
 Causes = Callable[[], tuple[list[str], list[str]]]
-"""Finds the tensors and the settings that differ. That reads the weights again, so it waits for a failure."""
+"""This callback names the tensors and settings that differ. It reads the weights again, so it runs only on failure."""
 
 
 class Findings:
+    """Findings hold the first failure of a check, the worst result of each block, and what was left untested."""
+
     def __init__(self, sides: str, inputs: Mapping[str, Weights]) -> None:
-        """`inputs` has the tensors that are searched if a result is not finite, by a name such as "the source"."""
+        """`sides` names the two things compared, and is the subject of each failure's sentence.
+
+        `inputs` maps a name such as "the source" to its tensors, which are searched if a result is not finite.
+        """
         self._sides, self._inputs = sides, inputs
         self._blocks: dict[int, tuple[float, BlockResult]] = {}
         self._failure: dict[str, Any] | None = None
@@ -45,6 +50,7 @@ class Findings:
         return self._failure is not None
 
     def compare(self, place: Place, gap: Gap, tolerance: float, when: str = "", causes: Causes | None = None) -> None:
+        """Record a difference, and fail if it exceeds the relative tolerance. `when` describes the input."""
         error = gap.relative
         passed, finite = within(error, tolerance), math.isfinite(error + tolerance)
         severity = error / tolerance if finite else math.inf
@@ -69,7 +75,7 @@ class Findings:
         self._record(place, lambda: f"{self._sides} first differ in {place}: {problem}.", causes)
 
     def fail_not_finite(self, place: Place, when: str = "", causes: Causes | None = None) -> None:
-        """Such a result is no sign of a difference, since both sides may give it."""
+        """Fail without saying that the sides differ, since both may have given the same NaN or infinity."""
         problem = f"{self._sides} cannot be compared in {place}: {when}{', ' * bool(when)}a result is NaN or infinite."
         self._record(place, lambda: blame(self._inputs, problem), causes)
 
@@ -92,6 +98,7 @@ class Findings:
             self.fail(Place("logits"), f"the largest error is {error:.3g}, and rounding explains up to {tolerance:.2g}")
 
     def conclude(self, success: str, **fields: Any) -> Check:
+        """Build the report's entry. `success` is its detail if nothing has failed."""
         return Check(
             status="failed" if self._failure else "passed",
             blocks=[result for _, (_, result) in sorted(self._blocks.items())],

@@ -1,4 +1,7 @@
-"""How far apart two results are, and how far apart rounding alone would put them."""
+"""This module measures how far apart two results are, and how far apart rounding alone would put them.
+
+The second distance is called noise. It is measured by running the same code again on a slightly perturbed input.
+"""
 
 import math
 from dataclasses import dataclass
@@ -12,11 +15,11 @@ EPSILON = torch.finfo(torch.float32).eps
 # A tolerance is measured noise times one of these. Noise is sampled once, so they allow for a lucky sample.
 BLOCK_MARGIN = 16
 OTHER_CODE_MARGIN = 24
-"""Other code orders every operation differently, and not just the few that a conversion touches."""
+"""This margin is wider because other code reorders every operation, and a conversion reorders only a few."""
 END_TO_END_MARGIN = 64
-"""A deep model may amplify one direction only. This comparison backs up those of the blocks, which are tight."""
+"""This margin is wide because a deep model may amplify an error more than the one sample of noise."""
 HALF_PRECISION_MARGIN = 4
-"""Here the noise comes from a real run in the narrow type, and is so large that a wide margin would hide faults."""
+"""This margin is narrow because the noise of a real half-precision run is large enough to hide faults."""
 
 
 def jitter(x: Tensor) -> Tensor:
@@ -26,7 +29,7 @@ def jitter(x: Tensor) -> Tensor:
 
 
 def largest(values: Tensor) -> float:
-    """NaN counts as infinite, so that it exceeds every tolerance."""
+    """Return the maximum. NaN counts as infinite, so that it exceeds every tolerance."""
     value = float(values.max()) if values.numel() else 0.0
     return math.inf if math.isnan(value) else value
 
@@ -62,7 +65,10 @@ class Gap:
 
     @property
     def shares(self) -> Tensor:
-        """Trained models have a few huge tokens, which must not mask the rest. Nor may a tiny one dominate."""
+        """Return each token's error relative to its own size, or to the median size if that is larger.
+
+        Trained models have a few huge tokens, which must not mask the rest. Nor may a tiny token dominate.
+        """
         return self.errors / torch.maximum(self.sizes, self.sizes.median()).clamp(min=torch.finfo(torch.float32).tiny)
 
     @property
@@ -85,7 +91,7 @@ class Figures(TypedDict):
 
 
 class Agreement:
-    """Compares two sets of logits that arrive a range of the vocabulary at a time."""
+    """This class compares two sets of logits, which arrive one range of the vocabulary at a time."""
 
     gap: Gap
 
@@ -107,9 +113,11 @@ class Agreement:
         self._columns += first.size(-1)
 
     def divergences(self) -> Tensor:
+        """Return the KL divergence of the two predictions for each token."""
         return (self._shift - self._mass[0] + self._mass[1]).clamp(min=0)
 
     def matches(self) -> Tensor:
+        """Tell for each token whether both sides predict the same likeliest token."""
         return (self._choice[0] == self._choice[1]) & self.gap.errors.isfinite()
 
 

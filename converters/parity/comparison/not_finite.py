@@ -1,4 +1,4 @@
-"""Finding the stored values that make a result NaN or infinite."""
+"""This module finds the stored values that make a result NaN or infinite."""
 
 from collections.abc import Mapping
 

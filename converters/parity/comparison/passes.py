@@ -1,4 +1,4 @@
-"""One model from its tokens to its heads, a sublayer at a time, and the verdict on other code's logits beside it."""
+"""This module runs one model from its tokens to its heads, and compares its logits with those of other code."""
 
 from collections.abc import Iterable
 
@@ -23,6 +23,7 @@ from blockport.converters.parity.execution.session import Session
 
 
 def final_states(checkpoint: Checkpoint, ids: Tensor, session: Session) -> list[Tensor]:
+    """Run the model as it is stored, and return the hidden states that each head reads."""
     stream = Residual(checkpoint.config, embed(parts.embeddings(checkpoint), ids, session.device))
     context = context_for(stream.hidden, session.backend)
     for branch in parts.branches(checkpoint):
@@ -41,7 +42,7 @@ class NoisyPass:
         self.margin = OTHER_CODE_MARGIN if dtype == torch.float32 else HALF_PRECISION_MARGIN
         self.main, self.twin = Residual(checkpoint.config, hidden), Residual(checkpoint.config, hidden.to(dtype))
         self.near_ties = torch.zeros(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
-        """The tokens that other code may rightly have sent to other experts."""
+        """This mask marks the tokens that other correct code may have routed to other experts."""
         self.idle_experts = False
         self._context = context_for(hidden, session.backend)
         self._twin_context = with_position_noise(self._context)
@@ -73,14 +74,18 @@ class NoisyPass:
         self.twin.end_branch()
 
     def comparable(self, wrong: Tensor) -> Tensor:
-        """All tokens but the wrong ones of a row that first goes wrong at a near tie, whose effect spreads onward."""
+        """Return the mask of the tokens that count in the verdict.
+
+        If a sequence first goes wrong at a near tie between experts, its wrong tokens are left out, since one changed
+        choice of expert affects all later tokens.
+        """
         wrong = wrong.view_as(self.near_ties)
         excused = self.near_ties.gather(1, wrong.int().argmax(1, keepdim=True))
         return ~(wrong & excused).flatten()
 
 
 def unexercised(checkpoint: Checkpoint, noisy: NoisyPass) -> list[str]:
-    """What code that is given only tokens cannot be made to run."""
+    """List what a comparison cannot test when the other code takes only tokens as input."""
     gaps = ["Experts that the router gave few tokens or none."] if noisy.idle_experts else []
     if inputs.has_rotary(checkpoint.config):
         gaps.append(f"Rotary positions past {noisy.near_ties.size(1):,}.")
@@ -91,7 +96,10 @@ def unexercised(checkpoint: Checkpoint, noisy: NoisyPass) -> list[str]:
 def judge(
     findings: Findings, noisy: NoisyPass, heads: Iterable[Iterable[list[Tensor]]], success: str, described: str
 ) -> Check:
-    """Conclude from end to end. Each chunk of a head holds our logits, their twin's and the other code's."""
+    """Compare our logits with other code's, and build the report's entry.
+
+    Each head yields a chunk for each range of the vocabulary: our logits, the perturbed ones, and the other code's.
+    """
     agreements, noise = [], 0.0
     for chunks in heads:
         agreements.append(Agreement())

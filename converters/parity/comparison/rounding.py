@@ -1,8 +1,8 @@
-"""Telling a cast from a fault.
+"""This module tells a cast to a narrower dtype from a fault.
 
 Where a narrow value is exactly the rounding of the other side's value, it is given its lost digits back. Nothing else
-changes, so a wrong value stays wrong, and both sides can then be compared as tightly as if there had been no cast.
-A setting may have been folded in before the rounding; the two configs say which factors are possible.
+changes, so a wrong value stays wrong, and both sides can then be compared as tightly as if there had been no cast. A
+setting may have been folded in before the rounding; the two configs say which factors are possible.
 """
 
 import math
@@ -31,7 +31,7 @@ _FACTORS = ("residual_scale", "embedding_scale", "logits_scale_factor", "routed_
 
 @dataclass(frozen=True)
 class _Relation:
-    """`rounded` is `exact` * scale + shift, in the type of `rounded`."""
+    """A relation claims that `rounded` is `exact * scale + shift`, rounded to the dtype of `rounded`."""
 
     exact: LazyTensor
     rounded: LazyTensor
@@ -44,7 +44,7 @@ class _Relation:
         return changed and self.rounded.dtype.size < FLOAT32.size
 
     def compare(self, exact: Tensor, rounded: Tensor) -> tuple[Tensor, Tensor]:
-        """The values before rounding, and where they explain the rounded ones."""
+        """Return the values before rounding, and the mask of those that round to the stored ones."""
         both_nan = exact.isnan() & rounded.isnan()
         if (self.scale, self.shift) == (1, 0):
             return exact.float(), (exact.to(rounded.dtype) == rounded) | both_nan
@@ -63,6 +63,7 @@ class _Relation:
         return all(bool(self.compare(*self._rows(start, count))[1].all()) for start, count in ranges)
 
     def restored(self) -> LazyTensor:
+        """Return the rounded tensor in float32, with the exact value wherever the relation holds."""
         rows, columns = self.rounded.node.rows, self.rounded.node.columns
         height = max(_STRIP_VALUES // columns, 1)
 
@@ -78,7 +79,7 @@ class _Relation:
 
 
 def _relate(first: LazyTensor, second: LazyTensor, ratios: Sequence[float]) -> _Relation | None:
-    """The relation that explains the most of a sample, if one explains half of it."""
+    """Find the relation that explains the most values of a sample, or None if none explains half of them."""
     if first.shape != second.shape:
         return None
     count = min(max(_SAMPLE_VALUES // first.node.columns, 8), first.node.rows)
@@ -95,6 +96,7 @@ def _relate(first: LazyTensor, second: LazyTensor, ratios: Sequence[float]) -> _
 
 
 def _folds(ratios: Sequence[float], vector: bool) -> Iterator[tuple[float, float]]:
+    """Yield each scale and shift that a conversion may have folded into a tensor."""
     for powers in product((0, 1, -1), repeat=len(ratios)):
         scale = math.prod(ratio**power for ratio, power in zip(ratios, powers, strict=True))
         # A norm's weight may be zero-centred on neither side, on one, or on both.
@@ -122,7 +124,7 @@ def _ratios(first: Part[C], second: Part[C], others: Sequence[float]) -> list[fl
 
 
 def undo_cast(first: Part[C], second: Part[C], ratios: Sequence[float] = ()) -> tuple[Part[C], Part[C], set[DType]]:
-    """Both parts with any cast between them taken out, and the types that it rounded to.
+    """Return both parts with any cast between them undone, and the dtypes that the cast rounded to.
 
     `ratios` are factors from outside these parts that their tensors may have absorbed.
     """
@@ -153,7 +155,7 @@ def _narrowest(tensors: Weights) -> DType | None:
 
 
 def differing_tensors(first: Part[C], second: Part[C], ratios: Sequence[float] = ()) -> list[str]:
-    """Those that differ by more than a cast, a folded setting or a tensor of zeros."""
+    """Name the tensors that differ by more than a cast, a folded setting or an added tensor of zeros."""
     ratios = _ratios(first, second, ratios)
 
     def same(name: str) -> bool:

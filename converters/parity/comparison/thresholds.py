@@ -1,6 +1,6 @@
-"""Settings that act only on values of some size, which no input is sure to bring about. They are compared as numbers.
+"""This module compares epsilons and step-size limits as numbers, since no input is sure to show their effect.
 
-An inner norm behind a biased projection, say, never sees the small inputs on which its epsilon counts.
+For example, an inner norm behind a biased projection never sees the small inputs on which its epsilon matters.
 """
 
 import math

@@ -1,7 +1,7 @@
-"""Weights that stay on disk until a layer of other code runs.
+"""This module keeps the weights of a transformers model on disk until their layer runs.
 
-transformers renames, fuses and stacks tensors as it loads them. Given these stand-ins, it does all that to recipes,
-so its own loader decides what each parameter is, and nothing is copied or written anywhere.
+transformers renames, fuses and stacks tensors as it loads them. A `Deferred` tensor records those operations and
+computes them later, so the library's own loader decides what each parameter is, and nothing is copied or written.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _STRIP_VALUES = 1 << 20
 class Deferred(Tensor):
     compute: Callable[[], Tensor]
     stored: LazyTensor | None
-    """Set while it is still exactly a tensor of the checkpoint, of which single rows can be read."""
+    """This is set while the tensor is an unchanged one of the checkpoint, so that single rows can be read."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

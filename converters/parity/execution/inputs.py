@@ -1,4 +1,4 @@
-"""Inputs chosen from the configs, so that a fault has room to show."""
+"""This module chooses inputs from the configs, so that a wrong weight or setting changes some output."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from blockport.model.config.rotary import ScaledRotaryConfig, ThetaRotaryConfig
 
 LONGEST_SEQUENCE = 1024
 LONGEST_WINDOW = 8192
-"""For the trial of a single sublayer, which costs far less than a pass of the whole model."""
+"""This limit is higher because a window is tried on one sublayer, which costs far less than the whole model."""
 _KERNEL_CHUNK = 64
 _BEYOND = 16
 _SHORT = 16
@@ -37,7 +37,7 @@ _TEXT = (
 @dataclass(frozen=True)
 class Tokens:
     ids: Tensor
-    """[1, time]."""
+    """The shape is [1, time]."""
     description: str
     not_exercised: list[str]
 
@@ -59,7 +59,7 @@ def _mixtures(config: ModelConfig) -> list[MoEConfig]:
 
 
 def _spans(config: ModelConfig, windows: bool) -> Iterator[tuple[int, str]]:
-    """The lengths that a sequence should exceed."""
+    """Yield each length that a sequence should exceed, with what it is the length of."""
     for mixer in _mixers(config):
         yield getattr(getattr(mixer, "convolution_layer", None), "kernel_size", 0), "convolution"
         if not isinstance(mixer, AttentionConfig):
@@ -69,7 +69,7 @@ def _spans(config: ModelConfig, windows: bool) -> Iterator[tuple[int, str]]:
 
 
 def unreached(config: ModelConfig, length: int, *, windows: bool) -> list[str]:
-    """What a sequence of this length leaves untried."""
+    """List what a sequence of this length leaves untested."""
     spans = sorted(set(_spans(config, windows)))
     gaps = [f"The end of a {what} of {size:,} tokens." for size, what in spans if size >= length]
     if any(moe.shared_experts and moe.routing == "sinkhorn" for moe in _mixtures(config)):
@@ -78,7 +78,11 @@ def unreached(config: ModelConfig, length: int, *, windows: bool) -> list[str]:
 
 
 def choose_tokens(checkpoints: Sequence[Checkpoint], *, windows: bool) -> Tokens:
-    """`windows` is false for a check that tries each window by itself."""
+    """Choose one sequence for these checkpoints. It starts with real text if one of them has a tokenizer.
+
+    With `windows`, it is longer than the attention windows. A check that tries each window by itself does not need
+    that.
+    """
     configs = [checkpoint.config for checkpoint in checkpoints]
     tables = [
         each.embeddings.num_position_embeddings for each in configs if each.embeddings.position_embeddings.enabled
@@ -105,20 +109,20 @@ def choose_tokens(checkpoints: Sequence[Checkpoint], *, windows: bool) -> Tokens
 
 @dataclass(frozen=True)
 class Trial:
-    """One input for a single sublayer."""
+    """A trial is one input on which a single sublayer is compared."""
 
     label: str
-    """Ends the sentence "They differ ..."."""
+    """A failure's message describes the input with these words, such as "on very small inputs"."""
     hidden: Tensor
     stride: int = 1
-    """The distance between positions. Rotary sees only distances, so starting far out would change nothing."""
+    """This is the distance between positions. Rotary embeddings see only distances, so an offset would test nothing."""
     spread: bool = False
     tail: int = 0
-    """Compare only this many of the last tokens, if any."""
+    """Only this many of the last tokens are compared, or all of them if it is 0."""
 
 
 def quiet(hidden: Tensor) -> Trial:
-    """A norm's epsilon matters only for inputs that are about as small as its root."""
+    """Scale the input down, since a norm's epsilon matters only for inputs about as small as its square root."""
     short = hidden[:, :_SHORT]
     size = short.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-30)
     return Trial("on very small inputs, where a norm's epsilon counts", short * (_QUIET / size))
@@ -145,7 +149,7 @@ def windows(sublayers: Sequence[Sublayer]) -> list[int | None]:
 
 
 def far_trials(hidden: Tensor, sublayers: Sequence[Sublayer]) -> Iterator[Trial]:
-    """For the settings of attention that only long sequences bring out."""
+    """Yield the trials for rotary embeddings and attention windows, whose faults show only at long range."""
     if rotaries := [each.rotary for each in _attention(sublayers) if isinstance(each.rotary, ThetaRotaryConfig)]:
         stretched = (each for each in rotaries if isinstance(each, ScaledRotaryConfig))
         reach = int(max([_FAR, *(each.original_context_length * each.scale_factor for each in stretched)]))

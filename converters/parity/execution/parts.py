@@ -1,4 +1,4 @@
-"""A checkpoint cut into the pieces that are loaded one at a time, and the pairing of two checkpoints' pieces."""
+"""This module cuts a checkpoint into parts that are loaded one at a time, and pairs the parts of two checkpoints."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,17 +18,19 @@ C = TypeVar("C", bound=Config)
 
 @dataclass(frozen=True)
 class Part(Generic[C]):
+    """A part is the embeddings, a head or one sublayer of a block, with the tensors that it needs to run alone."""
+
     kind: Kind
     config: C
     hidden_size: int
     tensors: Weights
-    """By their names in the part's own module."""
+    """The keys are the parameter names in the part's own module."""
     names: dict[str, str]
-    """The name of each in the checkpoint."""
+    """This maps each key of `tensors` to that tensor's name in the checkpoint."""
     block: int | None = None
     block_name: str = ""
     spares: dict[str, "Part[C]"] = field(default_factory=dict)
-    """The mixers that a stochastic one holds but does not run."""
+    """These are the mixers that a stochastic mixer holds but does not run at inference."""
 
     @property
     def parameters(self) -> int:
@@ -36,7 +38,7 @@ class Part(Generic[C]):
 
 
 Sublayer = Part[BlockConfig]
-"""Its config is that of a block that has nothing else."""
+"""A sublayer is a block's mixer, MLP or output scale. Its config is that of a block that holds nothing else."""
 
 
 def _part(checkpoint: Checkpoint, kind: Kind, config: C, names: dict[str, str]) -> Part[C]:
@@ -59,7 +61,7 @@ def heads(checkpoint: Checkpoint) -> list[Part[HeadConfig]]:
 
 
 def branches(checkpoint: Checkpoint) -> list[list[Sublayer]]:
-    """The sublayers that lead to each head: those of the decoder, and then those of each extra head's block."""
+    """List the sublayers that lead to each head: first the decoder's, then those of each extra head's block."""
     uses, depth = checkpoint.config.uses(), len(checkpoint.config.layout)
     groups = [uses[:depth], *([use] for use in uses[depth:])]
     return [[each for use in group for each in _sublayers(checkpoint, use)] for group in groups]
@@ -98,7 +100,7 @@ def _active(mixer: MixerConfig) -> str:
 
 
 def align(first: Sequence[Sublayer], second: Sequence[Sublayer]) -> list[tuple[Sublayer | None, Sublayer | None]]:
-    """Pair sublayers in order, whatever blocks they are grouped in. One left alone must prove to add nothing."""
+    """Pair sublayers in order, whatever blocks they are grouped in. One without a partner is paired with None."""
     if [(each.block, each.kind) for each in first] == [(each.block, each.kind) for each in second]:
         return list(zip(first, second, strict=True))
     pairs: list[tuple[Sublayer | None, Sublayer | None]] = []

@@ -1,4 +1,4 @@
-"""Keeping the choice of experts from turning a rounding error into a large one, and reaching every expert."""
+"""This module steers a mixture of experts, so that rounding cannot change its routing and each expert is tested."""
 
 import torch
 from torch import Tensor, nn
@@ -6,23 +6,23 @@ from torch import Tensor, nn
 from blockport.model.layers.moe import MixtureOfExperts, route
 
 FEWEST_TOKENS = 4
-"""An expert counts as reached with this many tokens, since one may leave a row of it switched off."""
+"""An expert counts as tested with this many tokens, since a single token may leave one of its neurons inactive."""
 CLOSE = 1e-3
-"""Router logits that differ by less than this share choose different experts only at a near tie."""
+"""Two runs whose router logits differ by less than this fraction choose different experts only at a near tie."""
 
 
 class Router:
-    """Watches and steers one mixture of experts."""
+    """These forward hooks record and override the routing of one mixture of experts."""
 
     def __init__(self, moe: MixtureOfExperts) -> None:
         self._config, self._bias = moe.config, moe.router_selection_bias
         self.logits: Tensor | None = None
-        """Of the last run: [token, expert]."""
+        """These are the router's logits in the last run, of shape [token, expert]."""
         self.leader: Tensor | None = None
-        """The logits of another run on the same tokens, which decides near ties."""
+        """These are the router's logits in another run on the same tokens. They decide near ties."""
         self.closeness = CLOSE
         self.spread = False
-        """Deal the tokens out to all experts in turn."""
+        """If this is set, the router is ignored and the tokens go to all experts in turn."""
         moe.router_logits.register_forward_hook(self._follow)
         moe.chosen_experts.register_forward_hook(self._deal)
 
@@ -35,7 +35,7 @@ class Router:
         return int(counts.min()) >= FEWEST_TOKENS
 
     def near_ties(self, logits: Tensor, error: Tensor) -> Tensor:
-        """The tokens whose choice would change if their logits were off by `error`: [token]."""
+        """Return the mask of the tokens whose experts would change if their logits were off by `error`."""
         chosen = self._choose(logits)
         against = torch.ones_like(logits).scatter_(1, chosen, -1.0)
         return (self._choose(logits + against * error[:, None]) != chosen).any(1)

@@ -1,4 +1,4 @@
-"""Loading and running one part of a model. No more than one part's weights are in memory at a time."""
+"""This module loads and runs one part of a model. No more than one part's weights are in memory at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,12 +20,12 @@ CHUNK_VALUES = 1 << 21
 class Outcome:
     output: Tensor
     update: Tensor
-    """What was added to the residual stream. Beside a large stream, a fault in it would vanish from `output`."""
+    """This is what the sublayer added to the residual stream. In `output`, a large stream could hide a fault."""
     router_logits: Tensor | None = None
 
 
 class Runner:
-    """A sublayer with its weights. Without a sublayer, it adds nothing."""
+    """This class holds a sublayer's weights on a device and runs it. Built from None, it passes its input through."""
 
     def __init__(self, sublayer: Sublayer | None, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.router: Router | None = None
@@ -66,7 +66,7 @@ def context_for(hidden: Tensor, backend: Backend, stride: int = 1) -> Context:
 
 
 def with_position_noise(context: Context) -> Context:
-    """Most other code computes rotary angles in float32, so its error grows with the position."""
+    """Perturb the positions, since most other code computes rotary angles in float32, with an error that grows."""
     signs = torch.randn(context.positions.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     noise = torch.finfo(torch.float32).eps / 4 * signs.to(context.positions.device)
     return replace(context, positions=context.positions * (1 + noise), memo={})
@@ -88,7 +88,10 @@ def embed(part: Part[EmbeddingsConfig], ids: Tensor, device: torch.device) -> Te
 
 
 def logit_chunks(part: Part[HeadConfig], states: list[Tensor], tokens: int) -> Iterator[list[Tensor]]:
-    """The logits of each state, in its own type, a range of the vocabulary at a time. `tokens` sizes the ranges."""
+    """Yield the logits of each state, computed in that state's dtype, for one range of the vocabulary at a time.
+
+    The more `tokens` there are, the smaller the ranges.
+    """
     device, matrix = states[0].device, part.tensors["output_weights"]
     with torch.device("meta"):
         head = part.config.get_layer(part.hidden_size, None)
@@ -100,12 +103,12 @@ def logit_chunks(part: Part[HeadConfig], states: list[Tensor], tokens: int) -> I
 
 
 class Residual:
-    """The residual stream of one pass. Each extra head branches off at the input of the last decoder block."""
+    """This class tracks one forward pass. Each extra head branches off at the input of the last decoder block."""
 
     def __init__(self, config: ModelConfig, hidden: Tensor) -> None:
         self.hidden = hidden
         self.finals: list[Tensor] = []
-        """What each head reads."""
+        """These are the hidden states that each head reads."""
         self._last = len(config.layout) - 1
         self._fork: Tensor | None = None
 
