@@ -7,7 +7,7 @@ from torch import Tensor
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check, Drift
-from blockport.converters.parity.comparison import rounding
+from blockport.converters.parity.comparison import casts
 from blockport.converters.parity.comparison.findings import Causes, Findings, Place
 from blockport.converters.parity.comparison.measure import (
     BLOCK_MARGIN,
@@ -89,11 +89,11 @@ class _Comparison:
 
     def _undo_cast(self, first: Part[C], second: Part[C]) -> tuple[Part[C], Part[C], Causes]:
         ratios = self.head_ratios if first.kind == "head" else []
-        mine, theirs, types = rounding.undo_cast(first, second, ratios)
+        mine, theirs, types = casts.undo_cast(first, second, ratios)
         self.casts |= types
 
         def causes() -> tuple[list[str], list[str]]:
-            return rounding.differing_tensors(first, second, ratios), rounding.differing_settings(first, second)
+            return casts.differing_tensors(first, second, ratios), casts.differing_settings(first, second)
 
         return mine, theirs, causes
 

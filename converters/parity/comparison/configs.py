@@ -4,8 +4,8 @@ from itertools import chain
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
+from blockport.converters.parity.comparison.casts import differing_settings
 from blockport.converters.parity.comparison.findings import Findings, Place, some
-from blockport.converters.parity.comparison.rounding import differing_settings
 from blockport.converters.parity.comparison.thresholds import differing_thresholds
 from blockport.converters.parity.execution import parts
 from blockport.converters.parity.execution.parts import Sublayer

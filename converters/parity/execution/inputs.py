@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.parity.execution.expert_routing import FEWEST_TOKENS
 from blockport.converters.parity.execution.parts import Sublayer
-from blockport.converters.parity.execution.routing import FEWEST_TOKENS
 from blockport.converters.runtime.text import holds_tokenizer, load_tokenizer
 from blockport.errors import BlockportError
 from blockport.model.config import AttentionConfig, MixerConfig, ModelConfig, MoEConfig

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from blockport.converters.parity.execution.expert_routing import CLOSE, Router
 from blockport.converters.parity.execution.parts import Part, Sublayer
-from blockport.converters.parity.execution.routing import CLOSE, Router
 from blockport.converters.runtime.weights import assign, read_rows, row_ranges
 from blockport.model.config import EmbeddingsConfig, HeadConfig, ModelConfig
 from blockport.model.context import Context
