@@ -12,13 +12,13 @@ from blockport.converters.parity.comparison.findings import Findings, Place
 from blockport.converters.parity.comparison.measure import HALF_PRECISION_MARGIN, OTHER_CODE_MARGIN, Gap, jitter, within
 from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.parts import Sublayer
-from blockport.converters.parity.execution.running import Outcome, Residual, Runner, context_for, embed
+from blockport.converters.parity.execution.running import ResidualStream, Runner, SublayerResult, context_for, embed
 from blockport.converters.parity.execution.session import Session, fallbacks
 from blockport.model.cache import State
 from blockport.model.context import Context
 from blockport.model.kernels import Backend, available_backends, backend_names, get_backend
 
-_DECODED = 2
+_DECODED_TOKENS = 2
 
 
 @dataclass
@@ -38,10 +38,10 @@ class _Score:
 def check_kernels(checkpoint: Checkpoint, session: Session) -> Check:
     if not checkpoint.config.uses():
         return Check(status="skipped", detail="A model without blocks uses no kernels.")
-    return _Contest(checkpoint, session).run()
+    return _Comparison(checkpoint, session).run()
 
 
-class _Contest:
+class _Comparison:
     def __init__(self, checkpoint: Checkpoint, session: Session) -> None:
         self.checkpoint, self.session = checkpoint, session
         self.backends = [get_backend(name, session.device) for name in available_backends(session.device)]
@@ -59,12 +59,12 @@ class _Contest:
         for backend in self.backends:
             backend.declined.clear()
         hidden = embed(parts.embeddings(self.checkpoint), tokens.ids, self.session.device)
-        stream = Residual(self.checkpoint.config, hidden)
+        stream = ResidualStream(self.checkpoint.config, hidden)
         for branch in parts.branches(self.checkpoint):
             for sublayer in branch:
                 output = self._sublayer(Place.of(sublayer), sublayer, stream.hidden)
-                for name, spare in sublayer.spares.items():
-                    self._sublayer(replace(Place.of(spare), sublayer=f"mixer {name}"), spare, stream.hidden)
+                for name, inactive in sublayer.inactive_mixers.items():
+                    self._sublayer(replace(Place.of(inactive), sublayer=f"mixer {name}"), inactive, stream.hidden)
                 stream.advance(sublayer, output)
                 self.session.advance()
             stream.end_branch()
@@ -87,7 +87,7 @@ class _Contest:
         fast = ", ".join(name for name in names if name != self.reference.name)
         return self.findings.conclude(
             f"Every block agrees with the reference on {fast}, in {' and '.join(self.dtypes)}.",
-            inputs=f"{tokens.description}, at once and with the last {_DECODED} decoded from a cache",
+            inputs=f"{tokens.description}, at once and with the last {_DECODED_TOKENS} decoded from a cache",
             backends=results,
             fallbacks=[line for backend in self.backends for line in fallbacks(backend)],
         )
@@ -95,15 +95,15 @@ class _Contest:
     def _sublayer(self, place: Place, sublayer: Sublayer, hidden: Tensor) -> Tensor:
         runner = Runner(sublayer, self.session.device)
         context = context_for(hidden, self.reference)
-        truth = runner(hidden, context)
+        expected = runner(hidden, context)
         for name, dtype in self.dtypes.items():
             if dtype == torch.float32:
-                noisy, margin = runner(jitter(hidden), context, truth), OTHER_CODE_MARGIN
+                noisy, margin = runner(jitter(hidden), context, expected), OTHER_CODE_MARGIN
             else:
                 del runner
                 runner = Runner(sublayer, self.session.device, dtype)
-                noisy, margin = runner(hidden.to(dtype), context, truth, closeness=torch.inf), HALF_PRECISION_MARGIN
-            tolerance = margin * Gap.between(truth.update, noisy.update).relative_noise
+                noisy, margin = runner(hidden.to(dtype), context, expected, tie_margin=torch.inf), HALF_PRECISION_MARGIN
+            tolerance = margin * Gap.between(expected.update, noisy.update).relative_noise
             for backend in self.backends:
                 score, narrow = self.scores[backend.name, name], hidden.to(dtype)
                 # The first call of a kernel may compile it, which is no part of its speed.
@@ -111,17 +111,17 @@ class _Contest:
                     self.warm.add(key)
                     runner(narrow, context_for(narrow, backend))
                 started = self._now()
-                whole = runner(narrow, context_for(narrow, backend), truth, closeness=torch.inf)
+                whole = runner(narrow, context_for(narrow, backend), expected, tie_margin=torch.inf)
                 score.seconds += self._now() - started
                 updates = {"": whole.update}
-                if sublayer.kind == "mixer" and hidden.size(1) > _DECODED and backend is not self.reference:
+                if sublayer.kind == "mixer" and hidden.size(1) > _DECODED_TOKENS and backend is not self.reference:
                     updates[" when decoding"] = _decode(runner, narrow, backend).update
                 for mode, update in updates.items():
-                    gap = Gap.between(truth.update, update)
+                    gap = Gap.between(expected.update, update)
                     score.add(gap.relative, tolerance)
                     if backend is not self.reference:
                         self.findings.compare(place, gap, tolerance, f"for {backend.name} in {name}{mode}")
-        return truth.output
+        return expected.output
 
     def _now(self) -> float:
         if self.session.device.type == "cuda":
@@ -129,13 +129,13 @@ class _Contest:
         return time.perf_counter()
 
 
-def _decode(runner: Runner, hidden: Tensor, backend: Backend) -> Outcome:
+def _decode(runner: Runner, hidden: Tensor, backend: Backend) -> SublayerResult:
     """Run the input as generation does: most of it at once, then the last tokens one at a time from a cache."""
     state: State = {}
-    sizes = [hidden.size(1) - _DECODED, *[1] * _DECODED]
+    sizes = [hidden.size(1) - _DECODED_TOKENS, *[1] * _DECODED_TOKENS]
     positions = context_for(hidden, backend).positions
     steps = [
         runner(piece, Context(where, backend, state=state))
         for piece, where in zip(torch.split(hidden, sizes, 1), torch.split(positions, sizes, 1), strict=True)
     ]
-    return Outcome(torch.cat([step.output for step in steps], 1), torch.cat([step.update for step in steps], 1))
+    return SublayerResult(torch.cat([step.output for step in steps], 1), torch.cat([step.update for step in steps], 1))

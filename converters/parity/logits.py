@@ -24,9 +24,9 @@ from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.parts import C, Part, Sublayer
 from blockport.converters.parity.execution.running import (
     CHUNK_VALUES,
-    Outcome,
-    Residual,
+    ResidualStream,
     Runner,
+    SublayerResult,
     context_for,
     embed,
     logit_chunks,
@@ -53,7 +53,7 @@ class _Comparison:
         self.tokens = inputs.choose_tokens(self.sides, windows=False)
         self.findings = Findings("The two", {roles[0]: first.tensors, roles[1]: second.tensors})
         self.findings.not_exercised += self.tokens.not_exercised
-        self.casts: set[DType] = set()
+        self.cast_dtypes: set[DType] = set()
         self.tried: set[tuple[object, ...]] = set()
         self.trials: dict[str, None] = {}
         # A tied output matrix absorbs the embedding scale too, and the final norm then has to undo it.
@@ -77,7 +77,7 @@ class _Comparison:
         agreements, noises = zip(*(self._head(index, *pair) for index, pair in enumerate(heads)), strict=True)
         figures, tolerance = summarize(list(agreements)), END_TO_END_MARGIN * max(noises)
         self.findings.compare_logits(figures["max_error"], tolerance)
-        drift = self._drift(heads) if self.casts else None
+        drift = self._drift(heads) if self.cast_dtypes else None
 
         detail = f"The two agree in all {len(first.config.uses())} blocks and in their logits"
         if drift:
@@ -90,7 +90,7 @@ class _Comparison:
     def _undo_cast(self, first: Part[C], second: Part[C]) -> tuple[Part[C], Part[C], Causes]:
         ratios = self.head_ratios if first.kind == "head" else []
         mine, theirs, types = casts.undo_cast(first, second, ratios)
-        self.casts |= types
+        self.cast_dtypes |= types
 
         def causes() -> tuple[list[str], list[str]]:
             return casts.differing_tensors(first, second, ratios), casts.differing_settings(first, second)
@@ -112,8 +112,8 @@ class _Comparison:
                 # A single product, so its rounding error is known.
                 self.findings.compare(place, Gap.between(mine, theirs), BLOCK_MARGIN * EPSILON, "", causes)
         mine, theirs = (embed(side, self.tokens.ids, self.session.device) for side in sides)
-        self.main, self.other = Residual(self.sides[0].config, mine), Residual(self.sides[1].config, theirs)
-        self.twin = Residual(self.sides[0].config, mine if torch.equal(mine, theirs) else jitter(mine))
+        self.main, self.other = ResidualStream(self.sides[0].config, mine), ResidualStream(self.sides[1].config, theirs)
+        self.twin = ResidualStream(self.sides[0].config, mine if torch.equal(mine, theirs) else jitter(mine))
         self.context = context_for(mine, self.session.backend)
 
     def _step(self, first: Sublayer | None, second: Sublayer | None) -> None:
@@ -121,14 +121,14 @@ class _Comparison:
         assert present
         place = Place.of(present)
         outputs = self._sublayer(place, first, second, onward=True)
-        spares = [side.spares if side else {} for side in (first, second)]
-        for name in spares[0] | spares[1]:
-            spare = replace(place, sublayer=f"mixer {name}")
-            if name in spares[0] and name in spares[1]:
-                self._sublayer(spare, spares[0][name], spares[1][name], onward=False)
+        inactive_mixers = [side.inactive_mixers if side else {} for side in (first, second)]
+        for name in inactive_mixers[0] | inactive_mixers[1]:
+            inactive = replace(place, sublayer=f"mixer {name}")
+            if name in inactive_mixers[0] and name in inactive_mixers[1]:
+                self._sublayer(inactive, inactive_mixers[0][name], inactive_mixers[1][name], onward=False)
                 self.trials["the inactive mixers"] = None
             else:
-                self.findings.fail(spare, "only one of them has this inactive mixer")
+                self.findings.fail(inactive, "only one of them has this inactive mixer")
         for stream, side, output in zip(
             (self.main, self.other, self.twin), (first, second, first), outputs, strict=True
         ):
@@ -141,8 +141,8 @@ class _Comparison:
         causes: Causes | None = None
         if first and second:
             first, second, causes = self._undo_cast(first, second)
-        trials = [inputs.Trial("", hidden), inputs.quiet(hidden), *self._far_trials(place, present, causes)]
-        apart = onward and not (torch.equal(self.twin.hidden, hidden) and torch.equal(self.other.hidden, hidden))
+        trials = [inputs.Trial("", hidden), inputs.tiny_input(hidden), *self._long_range_trials(place, present, causes)]
+        diverged = onward and not (torch.equal(self.twin.hidden, hidden) and torch.equal(self.other.hidden, hidden))
 
         runner = Runner(first, device)
         expected = [self._try(runner, trial) for trial in trials]
@@ -151,15 +151,17 @@ class _Comparison:
             trials.append(inputs.every_expert(hidden, first))
             expected.append(self._try(runner, trials[-1]))
         noisy = [
-            self._try(runner, replace(trial, hidden=jitter(trial.hidden)), leader)
-            for trial, leader in zip(trials, expected, strict=True)
+            self._try(runner, replace(trial, hidden=jitter(trial.hidden)), tie_breaker)
+            for trial, tie_breaker in zip(trials, expected, strict=True)
         ]
-        twin = runner(jitter(self.twin.hidden), self.context, expected[0], closeness=torch.inf) if apart else noisy[0]
+        twin = (
+            runner(jitter(self.twin.hidden), self.context, expected[0], tie_margin=torch.inf) if diverged else noisy[0]
+        )
         del runner
 
         runner = Runner(second, device)
-        found = [self._try(runner, trial, leader) for trial, leader in zip(trials, expected, strict=True)]
-        other = runner(self.other.hidden, self.context, expected[0], closeness=torch.inf) if apart else found[0]
+        found = [self._try(runner, trial, tie_breaker) for trial, tie_breaker in zip(trials, expected, strict=True)]
+        other = runner(self.other.hidden, self.context, expected[0], tie_margin=torch.inf) if diverged else found[0]
 
         noises = [Gap.between(a.update, b.update).relative_noise for a, b in zip(expected, noisy, strict=True)]
         for trial, mine, theirs, noise in zip(trials, expected, found, noises, strict=True):
@@ -175,16 +177,16 @@ class _Comparison:
             self.findings.fail(place, f"{thresholds[0]} is not the same, which other inputs could bring out", causes)
         output = expected[0].output
         # Until the two models first differ in some bit, there is no noise to carry forward.
-        return [output, other.output, twin.output if apart or not torch.equal(output, other.output) else output]
+        return [output, other.output, twin.output if diverged or not torch.equal(output, other.output) else output]
 
-    def _try(self, runner: Runner, trial: inputs.Trial, leader: Outcome | None = None) -> Outcome:
+    def _try(self, runner: Runner, trial: inputs.Trial, tie_breaker: SublayerResult | None = None) -> SublayerResult:
         context = context_for(trial.hidden, self.session.backend, trial.stride)
-        outcome = runner(trial.hidden, context, leader, spread=trial.spread)
+        outcome = runner(trial.hidden, context, tie_breaker, round_robin=trial.round_robin)
         if not trial.tail:
             return outcome
-        return Outcome(outcome.output[:, -trial.tail :].clone(), outcome.update[:, -trial.tail :].clone())
+        return SublayerResult(outcome.output[:, -trial.tail :].clone(), outcome.update[:, -trial.tail :].clone())
 
-    def _far_trials(self, place: Place, sublayers: list[Sublayer], causes: Causes | None) -> list[inputs.Trial]:
+    def _long_range_trials(self, place: Place, sublayers: list[Sublayer], causes: Causes | None) -> list[inputs.Trial]:
         """Choose the long-range trials. All uses of a block share its settings, so its window is tried only once."""
         windows = inputs.windows(sublayers)
         if (window := min(filter(None, windows), default=0)) > inputs.LONGEST_WINDOW:
@@ -193,7 +195,9 @@ class _Comparison:
                 self.findings.fail(place, "their attention windows differ", causes)
         key = (place.sublayer, *(each.block_name for each in sublayers))
         trials = [
-            each for each in inputs.far_trials(self.main.hidden, sublayers) if not each.tail or key not in self.tried
+            each
+            for each in inputs.long_range_trials(self.main.hidden, sublayers)
+            if not each.tail or key not in self.tried
         ]
         self.tried.add(key)
         return trials
@@ -202,9 +206,9 @@ class _Comparison:
         """Compare two heads on the same hidden states, and return the end-to-end agreement and its noise."""
         first, second, causes = self._undo_cast(first, second)
         hidden = self.main.finals[index]
-        quiet, tokens = inputs.quiet(hidden), hidden.size(1)
-        mine = logit_chunks(first, [hidden, quiet.hidden, jitter(hidden), jitter(self.twin.finals[index])], tokens)
-        theirs = logit_chunks(second, [hidden, quiet.hidden, self.other.finals[index]], tokens)
+        tiny_input, tokens = inputs.tiny_input(hidden), hidden.size(1)
+        mine = logit_chunks(first, [hidden, tiny_input.hidden, jitter(hidden), jitter(self.twin.finals[index])], tokens)
+        theirs = logit_chunks(second, [hidden, tiny_input.hidden, self.other.finals[index]], tokens)
         agreement = Agreement()
         gaps: dict[str, Gap] = {}
         for (usual, small, noisy, twin), (same, same_small, own) in zip(mine, theirs, strict=True):
@@ -218,7 +222,7 @@ class _Comparison:
             gaps = {name: Gap.between(*pair).join(gaps.get(name)) for name, pair in pairs.items()}
         place, tolerance = Place(f"head {index}" if index else "head"), BLOCK_MARGIN * gaps["noise"].relative_noise
         self.findings.compare(place, gaps["usual"], tolerance, "", causes)
-        self.findings.compare(place, gaps["small"], tolerance, quiet.label, causes)
+        self.findings.compare(place, gaps["small"], tolerance, tiny_input.label, causes)
         return agreement, gaps["twin"].absolute_noise
 
     def _drift(self, heads: list[tuple[Part[HeadConfig], Part[HeadConfig]]]) -> Drift:
@@ -232,4 +236,4 @@ class _Comparison:
             )
             for (mine,), (theirs,) in zip(*chunks, strict=True):
                 agreements[index].add(mine, theirs)
-        return Drift(dtypes=sorted(map(str, self.casts)), **summarize(agreements))
+        return Drift(dtypes=sorted(map(str, self.cast_dtypes)), **summarize(agreements))

@@ -8,7 +8,7 @@ from typing import Any
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.report import BlockResult, Check
 from blockport.converters.parity.comparison.measure import Gap, within
-from blockport.converters.parity.comparison.not_finite import blame
+from blockport.converters.parity.comparison.not_finite import explain_not_finite
 from blockport.converters.parity.execution.parts import Part
 
 
@@ -77,7 +77,7 @@ class Findings:
     def fail_not_finite(self, place: Place, when: str = "", causes: Causes | None = None) -> None:
         """Fail without saying that the sides differ, since both may have given the same NaN or infinity."""
         problem = f"{self._sides} cannot be compared in {place}: {when}{', ' * bool(when)}a result is NaN or infinite."
-        self._record(place, lambda: blame(self._inputs, problem), causes)
+        self._record(place, lambda: explain_not_finite(self._inputs, problem), causes)
 
     def _record(self, place: Place, describe: Callable[[], str], causes: Causes | None) -> None:
         if place.block in self._blocks:

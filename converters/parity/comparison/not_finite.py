@@ -11,7 +11,7 @@ _STRIP_VALUES = 1 << 20
 _NAMED = 3
 
 
-def blame(inputs: Mapping[str, Weights], problem: str) -> str:
+def explain_not_finite(inputs: Mapping[str, Weights], problem: str) -> str:
     """Say which inputs hold NaN or infinity, then the `problem`, then what to do. It reads every tensor.
 
     A later input is named only for what the earlier ones do not hold too, since a conversion copies such values.

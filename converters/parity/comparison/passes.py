@@ -18,13 +18,19 @@ from blockport.converters.parity.comparison.measure import (
 )
 from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.parts import Sublayer
-from blockport.converters.parity.execution.running import Residual, Runner, context_for, embed, with_position_noise
+from blockport.converters.parity.execution.running import (
+    ResidualStream,
+    Runner,
+    context_for,
+    embed,
+    with_position_noise,
+)
 from blockport.converters.parity.execution.session import Session
 
 
 def final_states(checkpoint: Checkpoint, ids: Tensor, session: Session) -> list[Tensor]:
     """Run the model as it is stored, and return the hidden states that each head reads."""
-    stream = Residual(checkpoint.config, embed(parts.embeddings(checkpoint), ids, session.device))
+    stream = ResidualStream(checkpoint.config, embed(parts.embeddings(checkpoint), ids, session.device))
     context = context_for(stream.hidden, session.backend)
     for branch in parts.branches(checkpoint):
         for sublayer in branch:
@@ -40,7 +46,10 @@ class NoisyPass:
     def __init__(self, checkpoint: Checkpoint, hidden: Tensor, session: Session, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.margin = OTHER_CODE_MARGIN if dtype == torch.float32 else HALF_PRECISION_MARGIN
-        self.main, self.twin = Residual(checkpoint.config, hidden), Residual(checkpoint.config, hidden.to(dtype))
+        self.main, self.twin = (
+            ResidualStream(checkpoint.config, hidden),
+            ResidualStream(checkpoint.config, hidden.to(dtype)),
+        )
         self.near_ties = torch.zeros(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
         """This mask marks the tokens that other correct code may have routed to other experts."""
         self.idle_experts = False
@@ -58,7 +67,7 @@ class NoisyPass:
         else:
             del runner
             runner = Runner(sublayer, device, self.dtype)
-        twin = runner(hidden, self._twin_context, outcome, closeness=torch.inf)
+        twin = runner(hidden, self._twin_context, outcome, tie_margin=torch.inf)
         if router and outcome.router_logits is not None and twin.router_logits is not None:
             gap = Gap.between(outcome.router_logits, twin.router_logits)
             error = self.margin * torch.maximum(gap.errors, gap.errors.median())
@@ -89,8 +98,8 @@ def unexercised(checkpoint: Checkpoint, noisy: NoisyPass) -> list[str]:
     gaps = ["Experts that the router gave few tokens or none."] if noisy.idle_experts else []
     if inputs.has_rotary(checkpoint.config):
         gaps.append(f"Rotary positions past {noisy.near_ties.size(1):,}.")
-    spares = any(each.spares for branch in parts.branches(checkpoint) for each in branch)
-    return gaps + ["The inactive mixers."] * spares
+    inactive_mixers = any(each.inactive_mixers for branch in parts.branches(checkpoint) for each in branch)
+    return gaps + ["The inactive mixers."] * inactive_mixers
 
 
 def judge(

@@ -19,10 +19,10 @@ LONGEST_SEQUENCE = 1024
 LONGEST_WINDOW = 8192
 """This limit is higher because a window is tried on one sublayer, which costs far less than the whole model."""
 _KERNEL_CHUNK = 64
-_BEYOND = 16
+_EXTRA_TOKENS = 16
 _SHORT = 16
-_QUIET = 1e-4
-_FAR = 1 << 17
+_TINY = 1e-4
+_FARTHEST_POSITION = 1 << 17
 
 _TEXT = (
     "The harbour opened at dawn, and by seven the first crane had lifted 42 containers onto the quay. Nobody asked "
@@ -87,9 +87,9 @@ def choose_tokens(checkpoints: Sequence[Checkpoint], *, windows: bool) -> Tokens
     tables = [
         each.embeddings.num_position_embeddings for each in configs if each.embeddings.position_embeddings.enabled
     ]
-    limit = min([LONGEST_SEQUENCE + _BEYOND, *tables])
+    limit = min([LONGEST_SEQUENCE + _EXTRA_TOKENS, *tables])
     spans = [span for config in configs for span in _spans(config, windows)]
-    length = min(max([_KERNEL_CHUNK, *(size for size, _ in spans if size < limit)]) + _BEYOND, limit)
+    length = min(max([_KERNEL_CHUNK, *(size for size, _ in spans if size < limit)]) + _EXTRA_TOKENS, limit)
     gaps = [gap for config in configs for gap in unreached(config, length, windows=windows)]
 
     vocabulary = min(config.embeddings.vocab_size for config in configs)
@@ -101,7 +101,7 @@ def choose_tokens(checkpoints: Sequence[Checkpoint], *, windows: bool) -> Tokens
             gaps.append(f"Real text: {error}")
         except Exception as error:  # The tokenizers library raises plain Exception for text that it cannot encode.
             gaps.append(f"Real text: the tokenizer failed with {error!s:.200}")
-    text = text[: max(length - _BEYOND, length // 2)]
+    text = text[: max(length - _EXTRA_TOKENS, length // 2)]
     drawn = torch.randint(vocabulary, (length - len(text),), generator=torch.Generator().manual_seed(0))
     description = f"{len(text)} tokens of text and {len(drawn)} random ones" if text else f"{length} random tokens"
     return Tokens(torch.tensor([text + drawn.tolist()]), description, gaps)
@@ -116,16 +116,16 @@ class Trial:
     hidden: Tensor
     stride: int = 1
     """This is the distance between positions. Rotary embeddings see only distances, so an offset would test nothing."""
-    spread: bool = False
+    round_robin: bool = False
     tail: int = 0
     """Only this many of the last tokens are compared, or all of them if it is 0."""
 
 
-def quiet(hidden: Tensor) -> Trial:
+def tiny_input(hidden: Tensor) -> Trial:
     """Scale the input down, since a norm's epsilon matters only for inputs about as small as its square root."""
     short = hidden[:, :_SHORT]
     size = short.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-30)
-    return Trial("on very small inputs, where a norm's epsilon counts", short * (_QUIET / size))
+    return Trial("on very small inputs, where a norm's epsilon counts", short * (_TINY / size))
 
 
 def _resample(hidden: Tensor, length: int) -> Tensor:
@@ -137,7 +137,7 @@ def every_expert(hidden: Tensor, sublayer: Sublayer) -> Trial:
     mlp = sublayer.config.mlp
     moe = next(leaf for leaf in (mlp.leaves() if mlp else {}).values() if isinstance(leaf, MoEConfig))
     length = math.ceil(FEWEST_TOKENS * moe.routed_experts / moe.experts_per_token)
-    return Trial("when every expert is given tokens", _resample(hidden, length), spread=True)
+    return Trial("when every expert is given tokens", _resample(hidden, length), round_robin=True)
 
 
 def _attention(sublayers: Sequence[Sublayer]) -> list[AttentionConfig]:
@@ -148,12 +148,14 @@ def windows(sublayers: Sequence[Sublayer]) -> list[int | None]:
     return [mixer.window_size for mixer in _attention(sublayers)]
 
 
-def far_trials(hidden: Tensor, sublayers: Sequence[Sublayer]) -> Iterator[Trial]:
+def long_range_trials(hidden: Tensor, sublayers: Sequence[Sublayer]) -> Iterator[Trial]:
     """Yield the trials for rotary embeddings and attention windows, whose faults show only at long range."""
     if rotaries := [each.rotary for each in _attention(sublayers) if isinstance(each.rotary, ThetaRotaryConfig)]:
-        stretched = (each for each in rotaries if isinstance(each, ScaledRotaryConfig))
-        reach = int(max([_FAR, *(each.original_context_length * each.scale_factor for each in stretched)]))
+        scaled = (each for each in rotaries if isinstance(each, ScaledRotaryConfig))
+        reach = int(max([_FARTHEST_POSITION, *(each.original_context_length * each.scale_factor for each in scaled)]))
         yield Trial(f"at positions up to {reach:,}", hidden[:, :_SHORT], stride=reach // (_SHORT - 1))
     window = min(filter(None, windows(sublayers)), default=0)
-    if hidden.size(1) - _BEYOND < window <= LONGEST_WINDOW:
-        yield Trial(f"beyond a window of {window:,} tokens", _resample(hidden, window + _BEYOND), tail=2 * _BEYOND)
+    if hidden.size(1) - _EXTRA_TOKENS < window <= LONGEST_WINDOW:
+        yield Trial(
+            f"beyond a window of {window:,} tokens", _resample(hidden, window + _EXTRA_TOKENS), tail=2 * _EXTRA_TOKENS
+        )

@@ -29,7 +29,7 @@ class Part(Generic[C]):
     """This maps each key of `tensors` to that tensor's name in the checkpoint."""
     block: int | None = None
     block_name: str = ""
-    spares: dict[str, "Part[C]"] = field(default_factory=dict)
+    inactive_mixers: dict[str, "Part[C]"] = field(default_factory=dict)
     """These are the mixers that a stochastic mixer holds but does not run at inference."""
 
     @property
@@ -68,7 +68,9 @@ def branches(checkpoint: Checkpoint) -> list[list[Sublayer]]:
 
 
 def every_sublayer(checkpoint: Checkpoint) -> list[Sublayer]:
-    return [each for branch in branches(checkpoint) for main in branch for each in (main, *main.spares.values())]
+    return [
+        each for branch in branches(checkpoint) for main in branch for each in (main, *main.inactive_mixers.values())
+    ]
 
 
 def _sublayers(checkpoint: Checkpoint, use: BlockUse) -> Iterator[Sublayer]:
@@ -86,7 +88,9 @@ def _sublayers(checkpoint: Checkpoint, use: BlockUse) -> Iterator[Sublayer]:
             for prefix, leaf in block.mixer.leaves().items()
         }
         main = mixers.pop(_active(block.mixer))
-        yield replace(main, spares={prefix.removeprefix("mixers.")[:-1]: each for prefix, each in mixers.items()})
+        yield replace(
+            main, inactive_mixers={prefix.removeprefix("mixers.")[:-1]: each for prefix, each in mixers.items()}
+        )
     if block.mlp:
         yield cut("mlp", unscaled.replace(mixer=None, pre_mixer_normalization=None))
     if block.output_scale.enabled:
@@ -125,4 +129,4 @@ def is_filler(sublayer: Sublayer) -> bool:
     modules = [f"mixer.{module}." for module in mixer.output_modules] if mixer else []
     modules += [f"mlp.{prefix}{leaf.output_module}." for prefix, leaf in mlp.leaves().items()] if mlp else []
     last = [tensor for name, tensor in sublayer.tensors.items() if name.startswith(tuple(modules))]
-    return bool(last) and not sublayer.spares and all(map(is_zero, last))
+    return bool(last) and not sublayer.inactive_mixers and all(map(is_zero, last))

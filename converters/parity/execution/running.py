@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from blockport.converters.parity.execution.expert_routing import CLOSE, Router
+from blockport.converters.parity.execution.expert_routing import TIE_MARGIN, RouterHooks
 from blockport.converters.parity.execution.parts import Part, Sublayer
 from blockport.converters.runtime.weights import assign, read_rows, row_ranges
 from blockport.model.config import EmbeddingsConfig, HeadConfig, ModelConfig
@@ -17,7 +17,7 @@ CHUNK_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SublayerResult:
     output: Tensor
     update: Tensor
     """This is what the sublayer added to the residual stream. In `output`, a large stream could hide a fault."""
@@ -28,7 +28,7 @@ class Runner:
     """This class holds a sublayer's weights on a device and runs it. Built from None, it passes its input through."""
 
     def __init__(self, sublayer: Sublayer | None, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-        self.router: Router | None = None
+        self.router: RouterHooks | None = None
         self._block: nn.Module | None = None
         # The hook must not refer to this object: a cycle would keep the weights alive until the next collection.
         updates: list[Tensor] = []
@@ -37,7 +37,7 @@ class Runner:
             with torch.device("meta"):
                 self._block = block = sublayer.config.build(sublayer.hidden_size)
             assign(block, sublayer.tensors, device, dtype)
-            self.router, self._scale = Router.find(block), sublayer.config.residual_scale
+            self.router, self._scale = RouterHooks.find(block), sublayer.config.residual_scale
             if sublayer.kind != "output_scale":
                 last = getattr(block, f"post_{sublayer.kind}_norm") or getattr(block, sublayer.kind)
                 last.register_forward_hook(lambda _module, _arguments, output: updates.append(output.clone()))
@@ -46,19 +46,19 @@ class Runner:
         self,
         hidden: Tensor,
         context: Context,
-        leader: Outcome | None = None,
+        tie_breaker: SublayerResult | None = None,
         *,
-        closeness: float = CLOSE,
-        spread: bool = False,
-    ) -> Outcome:
+        tie_margin: float = TIE_MARGIN,
+        round_robin: bool = False,
+    ) -> SublayerResult:
         if self._block is None:
-            return Outcome(hidden, torch.zeros_like(hidden))
+            return SublayerResult(hidden, torch.zeros_like(hidden))
         if router := self.router:
-            router.leader = None if leader is None else leader.router_logits
-            router.closeness, router.spread = closeness, spread
+            router.tie_breaker = None if tie_breaker is None else tie_breaker.router_logits
+            router.tie_margin, router.round_robin = tie_margin, round_robin
         output = self._block(hidden, context)
         update = self._updates.pop().float() * self._scale if self._updates else output - hidden
-        return Outcome(output, update, router.logits if router else None)
+        return SublayerResult(output, update, router.logits if router else None)
 
 
 def context_for(hidden: Tensor, backend: Backend, stride: int = 1) -> Context:
@@ -102,7 +102,7 @@ def logit_chunks(part: Part[HeadConfig], states: list[Tensor], tokens: int) -> I
         yield [head(state, typed[state.dtype]).float() for state in states]
 
 
-class Residual:
+class ResidualStream:
     """This class tracks one forward pass. Each extra head branches off at the input of the last decoder block."""
 
     def __init__(self, config: ModelConfig, hidden: Tensor) -> None:

@@ -1,3 +1,5 @@
+"""The parity tests make their checkpoints with the `factory` fixture."""
+
 import functools
 import itertools
 
@@ -7,8 +9,8 @@ import torch
 import blockport
 
 
-class Workshop:
-    """Writes small checkpoints, and altered copies of them."""
+class CheckpointFactory:
+    """This class writes small checkpoints, and altered copies of them."""
 
     def __init__(self, root):
         self._paths = (root / str(number) for number in itertools.count())
@@ -53,5 +55,5 @@ class Workshop:
 
 
 @pytest.fixture(scope="session")
-def shop(tmp_path_factory):
-    return Workshop(tmp_path_factory.mktemp("parity"))
+def factory(tmp_path_factory):
+    return CheckpointFactory(tmp_path_factory.mktemp("parity"))

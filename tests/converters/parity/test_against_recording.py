@@ -1,4 +1,4 @@
-"""`verify --reference`."""
+"""`verify --reference` compares a checkpoint with logits that other code recorded."""
 
 import pytest
 import torch
@@ -37,8 +37,8 @@ def test_one_wrong_logit_fails(against, monkeypatch, error):
     assert against(EXAMPLE, **recording).status == "failed"
 
 
-def test_extra_heads_are_compared(shop, against):
-    source = shop.make({"a": BLOCK}, prediction_blocks=["a", "a"])
+def test_extra_heads_are_compared(factory, against):
+    source = factory.make({"a": BLOCK}, prediction_blocks=["a", "a"])
     heads = blockport.load(source).all_heads(IDS)
     first = {"input_ids": IDS, "logits": heads[:, :, 0]}
     assert against(source, **first, logits_all_heads=heads).status == "passed"
@@ -50,26 +50,26 @@ def test_extra_heads_are_compared(shop, against):
 
 @pytest.mark.parametrize("widened", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_half_precision_recording_is_recognised(shop, against, dtype, widened):
-    source = shop.make({"a": BLOCK}, num_blocks=2, noise=0)
+def test_a_half_precision_recording_is_recognised(factory, against, dtype, widened):
+    source = factory.make({"a": BLOCK}, num_blocks=2, noise=0)
     logits = blockport.load(source, dtype=dtype, backend="reference")(IDS)
     logits = logits.float() if widened else logits
     check = against(source, input_ids=IDS, logits=logits)
     assert check.status == "passed"
     assert f" {dtype}".replace("torch.", "") in check.detail
-    wrong = shop.alter(source, lambda weights: weights["decoder.1.mlp.layer_2.weight"].neg_())
+    wrong = factory.alter(source, lambda weights: weights["decoder.1.mlp.layer_2.weight"].neg_())
     assert against(wrong, input_ids=IDS, logits=logits).status == "failed"
 
 
-def test_only_a_near_tie_excuses_other_experts(shop, against):
+def test_only_a_near_tie_excuses_other_experts(factory, against):
     def tie(weights):
         router, token = weights["decoder.0.mlp.router.weight"], weights["embeddings.word_embeddings_weight"][20]
         gap = router[1] - router[0]
         router[1] -= token * (gap @ token) / (token @ token)
 
     moe = {"type": "moe", "experts": 2, "intermediate_size": 20, "router_selection_bias": {"enabled": True}}
-    source = shop.make({"a": {"mlp": moe, "normalization": {"type": "none"}}, "b": BLOCK}, noise=0)
-    source = shop.alter(source, tie)
+    source = factory.make({"a": {"mlp": moe, "normalization": {"type": "none"}}, "b": BLOCK}, noise=0)
+    source = factory.alter(source, tie)
     recordings = []
     for bias in (-2e-7, 2e-7, 0.2):
         model = blockport.load(source)

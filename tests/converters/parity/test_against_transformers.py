@@ -1,4 +1,4 @@
-"""The `independent` check against transformers."""
+"""The `independent` check compares a checkpoint of a built-in type with transformers."""
 
 import json
 import shutil
@@ -28,13 +28,13 @@ FAMILIES = {
 
 
 @pytest.fixture(scope="module")
-def written_by_transformers(shop):
+def written_by_transformers(factory):
     def write(model_type):
         config = transformers.AutoConfig.for_model(model_type, **FAMILIES[model_type])
         model = transformers.AutoModelForCausalLM.from_config(config)
         for parameter in model.parameters():
             parameter.data.add_(torch.randn_like(parameter), alpha=0.2)
-        model.save_pretrained(folder := shop.path())
+        model.save_pretrained(folder := factory.path())
         return folder
 
     return write
@@ -59,11 +59,11 @@ def test_a_stock_checkpoint_is_checked_by_itself(written_by_transformers, loadin
 
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
-def test_a_stock_output_is_checked_by_itself(shop, dtype):
+def test_a_stock_output_is_checked_by_itself(factory, dtype):
     block = {"mixer": ATTENTION, "mlp": MLP, "normalization": RMS, "residual_scale": 0.3}
     head = {"normalization": {**RMS, "zero_centered": True}, "logits_scale_factor": 0.7}
-    source = shop.make({"a": block}, num_blocks=2, head=head, add_linear_biases=False)
-    checks = shop.convert(source, "hf:llama", dtype=dtype).checks
+    source = factory.make({"a": block}, num_blocks=2, head=head, add_linear_biases=False)
+    checks = factory.convert(source, "hf:llama", dtype=dtype).checks
     assert [check.status for check in checks.values()] == ["passed"] * 3
     assert "the output" in checks["independent"].detail
 
@@ -103,11 +103,11 @@ def test_a_tensor_that_transformers_misses_fails(written_by_transformers, loadin
     assert (check.status, set(check.tensors)) == ("failed", {name, "misspelt"})
 
 
-def test_only_a_source_may_be_one_that_transformers_cannot_load(shop, written_by_transformers):
+def test_only_a_source_may_be_one_that_transformers_cannot_load(factory, written_by_transformers):
     source = written_by_transformers("llama")
     config = json.loads((source / "config.json").read_text())
     (source / "config.json").write_text(json.dumps({**config, "attention_bias": None}))
-    report = shop.convert(source, "hf")
+    report = factory.convert(source, "hf")
     assert report.checks["independent"].status == "passed"
     assert "cannot load the source" in report.checks["independent"].detail
     assert blockport.verify(source).checks["independent"].status == "failed"
@@ -129,8 +129,8 @@ def test_an_error_of_the_caller_is_not_blamed_on_the_checkpoint(written_by_trans
         blockport.verify(written_by_transformers("llama"), progress=cancel)
 
 
-def test_real_text_is_used_when_there_is_a_tokenizer(shop):
-    source = shop.make({"a": {"mixer": ATTENTION}})
+def test_real_text_is_used_when_there_is_a_tokenizer(factory):
+    source = factory.make({"a": {"mixer": ATTENTION}})
     assert "text" not in blockport.verify(source, source).checks["logits"].inputs
     tokenizer = Tokenizer(models.WordLevel({"?": 0, "the": 1, "harbour": 2, "and": 5000}, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()

@@ -1,4 +1,4 @@
-"""`verify --kernels`, devices, and what every run shares."""
+"""`verify --kernels` compares the back ends, and every check handles devices and precision alike."""
 
 import json
 
@@ -21,8 +21,8 @@ BLOCKS = {
 
 
 @pytest.fixture(scope="module")
-def source(shop):
-    return shop.alter(shop.make(BLOCKS, noise=0.1), dtype=torch.bfloat16)
+def source(factory):
+    return factory.alter(factory.make(BLOCKS, noise=0.1), dtype=torch.bfloat16)
 
 
 @pytest.fixture
@@ -78,8 +78,8 @@ def test_an_absent_device_is_refused_up_front(tmp_path, device):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
-def test_on_a_gpu(shop, source):
-    report = blockport.verify(source, shop.alter(source, dtype=torch.float16), kernels=True, device="cuda")
+def test_on_a_gpu(factory, source):
+    report = blockport.verify(source, factory.alter(source, dtype=torch.float16), kernels=True, device="cuda")
     assert (report.verified, report.environment.device) == (True, "cuda")
 
 

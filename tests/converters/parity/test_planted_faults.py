@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import blockport
 from blockport.cli.main import app
-from blockport.converters.formats import native
+from blockport.converters.formats import native, registry
 from blockport.converters.parity.execution.inputs import choose_tokens
 
 RMS = {"type": "rms_norm"}
@@ -116,9 +116,9 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def sources(shop):
-    folders = {"large": shop.make(BLOCKS, **LAYOUT), "initial": shop.make(BLOCKS, noise=0, **LAYOUT)}
-    assert UNDRAWN not in choose_tokens([native.read(folders["large"])], windows=False).ids
+def sources(factory):
+    folders = {"large": factory.make(BLOCKS, **LAYOUT), "initial": factory.make(BLOCKS, noise=0, **LAYOUT)}
+    assert UNDRAWN not in choose_tokens([registry.read(folders["large"], None)], windows=False).ids
     return folders
 
 
@@ -128,15 +128,15 @@ CONDITIONS = pytest.mark.parametrize(
 
 
 @CONDITIONS
-def test_the_same_steps_without_a_fault_pass(shop, sources, weights, dtype):
-    assert blockport.verify(sources[weights], shop.alter(sources[weights], dtype=dtype)).verified
+def test_the_same_steps_without_a_fault_pass(factory, sources, weights, dtype):
+    assert blockport.verify(sources[weights], factory.alter(sources[weights], dtype=dtype)).verified
 
 
 @CONDITIONS
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_is_caught_and_placed(shop, sources, name, weights, dtype):
+def test_a_fault_is_caught_and_placed(factory, sources, name, weights, dtype):
     fault, source = FAULTS[name], sources[weights]
-    report = blockport.verify(source, shop.alter(source, fault.plant, fault.settings, dtype=dtype))
+    report = blockport.verify(source, factory.alter(source, fault.plant, fault.settings, dtype=dtype))
     check = report.checks["logits"]
     assert (check.status, check.first_block, check.sublayer) == ("failed", fault.block, fault.sublayer)
     assert not report.verified
@@ -164,8 +164,8 @@ def test_a_faulty_writer_publishes_nothing(sources, tmp_path, monkeypatch, dtype
     assert not list(tmp_path.iterdir())
 
 
-def test_the_command_says_where(shop, sources):
-    wrong = shop.alter(sources["large"], FAULTS["keys and values swapped"].plant)
+def test_the_command_says_where(factory, sources):
+    wrong = factory.alter(sources["large"], FAULTS["keys and values swapped"].plant)
     result = CliRunner().invoke(app, ["verify", str(sources["large"]), str(wrong)])
     assert result.exit_code == 1
     assert "block 1 (`local`), mixer" in result.stdout

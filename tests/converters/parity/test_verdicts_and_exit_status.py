@@ -24,13 +24,13 @@ WEIGHT = "decoder.1.mlp.layer_2.weight"
 
 
 @pytest.fixture(scope="module")
-def source(shop):
-    return shop.make({"a": BLOCK}, **LLAMA)
+def source(factory):
+    return factory.make({"a": BLOCK}, **LLAMA)
 
 
 @pytest.fixture(scope="module")
-def stock(shop, source):
-    return shop.alter(source, to="hf:llama")
+def stock(factory, source):
+    return factory.alter(source, to="hf:llama")
 
 
 @pytest.fixture
@@ -51,16 +51,16 @@ def statuses(report):
     return report["checks"]["logits"]["status"], report["checks"]["independent"]["status"]
 
 
-def test_transformers_on_one_side_does_not_verify_a_pair(shop, stock, monkeypatch):
+def test_transformers_on_one_side_does_not_verify_a_pair(factory, stock, monkeypatch):
     monkeypatch.setattr(checks, "check_logits", run_out_of_memory)
-    status, report = command(shop.make({"a": BLOCK}, noise=0, **LLAMA), stock)
+    status, report = command(factory.make({"a": BLOCK}, noise=0, **LLAMA), stock)
     assert (statuses(report), report["verified"], status) == (("skipped", "passed"), False, 1)
     assert not ParityReport.model_validate(report | {"verified": True}).verified
 
 
-def test_transformers_on_the_output_does_not_verify_a_conversion(shop, source, monkeypatch):
+def test_transformers_on_the_output_does_not_verify_a_conversion(factory, source, monkeypatch):
     monkeypatch.setattr(checks, "check_logits", run_out_of_memory)
-    report = shop.convert(source, "hf:llama").model_dump(mode="json")
+    report = factory.convert(source, "hf:llama").model_dump(mode="json")
     assert (statuses(report), report["verified"]) == (("skipped", "passed"), False)
     assert not ConversionReport.model_validate(report | {"verified": True}).verified
 
@@ -72,15 +72,15 @@ def test_transformers_does_not_pass_in_place_of_a_recording(stock, monkeypatch, 
     assert (statuses(report), report["verified"], status) == (("skipped", "skipped"), False, 1)
 
 
-def test_transformers_on_the_source_does_not_pass_in_place_of_the_output(shop, stock, monkeypatch):
+def test_transformers_on_the_source_does_not_pass_in_place_of_the_output(factory, stock, monkeypatch):
     def check_stock(_checkpoint, role, *_, **__):
         return Check(status="skipped" if role == "the output" else "passed", detail=role)
 
     monkeypatch.setattr(checks, "check_stock", check_stock)
-    assert shop.convert(stock, "hf").checks["independent"].status == "skipped"
+    assert factory.convert(stock, "hf").checks["independent"].status == "skipped"
 
 
-def test_a_check_that_was_asked_for_and_skipped_exits_with_1(shop, source, stock, no_memory):
+def test_a_check_that_was_asked_for_and_skipped_exits_with_1(factory, source, stock, no_memory):
     for arguments in ([source, stock], [stock], [source, "--kernels"], [EXAMPLE, "--reference", EXAMPLE_LOGITS]):
         status, report = command(*arguments)
         assert (status, report["verified"], statuses(report)) == (1, False, ("skipped", "skipped")), arguments
@@ -89,7 +89,9 @@ def test_a_check_that_was_asked_for_and_skipped_exits_with_1(shop, source, stock
 
 
 @pytest.mark.parametrize("arguments", [["convert"], ["batch", "--jobs", "1"]], ids=lambda each: each[0])
-def test_an_output_that_could_not_be_checked_is_kept_and_exits_with_1(shop, source, no_memory, monkeypatch, arguments):
+def test_an_output_that_could_not_be_checked_is_kept_and_exits_with_1(
+    factory, source, no_memory, monkeypatch, arguments
+):
     # A batch's work stays in this process, since a child would see the machine's real memory.
     in_process = nullcontext(lambda task, _: perform(task, lambda *_: None))
     monkeypatch.setattr("blockport.converters.operations.batch.run.local_converter", lambda *_: in_process)
@@ -97,7 +99,7 @@ def test_an_output_that_could_not_be_checked_is_kept_and_exits_with_1(shop, sour
     def run(*flags):
         return CliRunner().invoke(app, [*arguments, str(source), str(output), "--to", "fast-llm", *flags])
 
-    output = shop.path()
+    output = factory.path()
     assert run("--verify", "--dry-run").exit_code == 0
     result = run("--verify", "--json")
     assert (result.exit_code, bool(json.loads(result.stdout))) == (1, True)
@@ -106,12 +108,12 @@ def test_an_output_that_could_not_be_checked_is_kept_and_exits_with_1(shop, sour
     assert run("--overwrite").exit_code == 0
 
 
-def test_a_rerun_does_not_trust_a_stored_verified(shop, source):
+def test_a_rerun_does_not_trust_a_stored_verified(factory, source):
     def rerun(**options):
         (item,) = blockport.batch(source, output, to="fast-llm", jobs=1, **options).items
         return item.status, item.verified
 
-    output = shop.path()
+    output = factory.path()
     assert rerun() == ("converted", False)
     (path,) = output.rglob("blockport_report.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"verified": True}))
@@ -137,45 +139,45 @@ def test_kernels_and_a_comparison_with_itself_verify_nothing(source, tmp_path):
         ({"blocks.a.normalization.epsilon": 0.1}, "epsilon"),
     ],
 )
-def test_configs_are_compared_when_no_model_fits(shop, source, no_memory, settings, words):
-    check = blockport.verify(source, shop.alter(source, settings=settings)).checks["logits"]
+def test_configs_are_compared_when_no_model_fits(factory, source, no_memory, settings, words):
+    check = blockport.verify(source, factory.alter(source, settings=settings)).checks["logits"]
     assert check.status == "failed"
     assert words in check.detail
 
 
-def test_unrelated_models_fail_when_no_model_fits(shop, source, no_memory):
-    mamba = shop.make({"a": {**BLOCK, "mixer": {"type": "mamba"}}}, **LLAMA)
+def test_unrelated_models_fail_when_no_model_fits(factory, source, no_memory):
+    mamba = factory.make({"a": {**BLOCK, "mixer": {"type": "mamba"}}}, **LLAMA)
     for other, words in ((EXAMPLE, "hidden size"), (mamba, "mixer.type")):
         check = blockport.verify(source, other).checks["logits"]
         assert (check.status, words in check.detail) == ("failed", True)
 
 
-def test_a_setting_that_weights_could_make_up_for_is_only_listed(shop, source, no_memory):
-    check = blockport.verify(source, shop.alter(source, settings={"blocks.a.residual_scale": 0.5})).checks["logits"]
+def test_a_setting_that_weights_could_make_up_for_is_only_listed(factory, source, no_memory):
+    check = blockport.verify(source, factory.alter(source, settings={"blocks.a.residual_scale": 0.5})).checks["logits"]
     assert (check.status, check.settings) == ("skipped", ["residual_scale: 1.0 and 0.5"])
 
 
 @pytest.mark.parametrize("fixture", fixtures("fast_llm"), ids=str)
-def test_the_configs_of_a_correct_conversion_never_fail(shop, no_memory, fixture):
+def test_the_configs_of_a_correct_conversion_never_fail(factory, no_memory, fixture):
     for target, fit in blockport.inspect(fixture.checkpoint).targets.items():
         if fit.fits and target in ("fast-llm", "fast-llm-0.3", "hf"):
-            assert not shop.convert(fixture.checkpoint, target).failed
+            assert not factory.convert(fixture.checkpoint, target).failed
 
 
 @pytest.mark.parametrize(("value", "word"), [(torch.nan, "NaN"), (torch.inf, "infinity"), (-torch.inf, "infinity")])
 @pytest.mark.parametrize(
     ("name", "dtype"), [(WEIGHT, None), (WEIGHT, "bfloat16"), ("embeddings.word_embeddings_weight", None)]
 )
-def test_a_source_that_is_not_finite_is_named(shop, source, name, dtype, value, word):
-    broken = shop.alter(source, lambda weights: weights[name][3, 3].fill_(value))
+def test_a_source_that_is_not_finite_is_named(factory, source, name, dtype, value, word):
+    broken = factory.alter(source, lambda weights: weights[name][3, 3].fill_(value))
     with pytest.raises(blockport.VerificationError, match=f"The source holds {word} in {name}") as caught:
-        shop.convert(broken, "fast-llm", dtype=dtype)
+        factory.convert(broken, "fast-llm", dtype=dtype)
     assert "differ" not in str(caught.value)
     assert "output holds" not in str(caught.value)
 
 
-def test_every_check_names_the_checkpoint_that_holds_nan(shop, source):
-    broken = shop.alter(source, lambda weights: weights[WEIGHT][3, 3].fill_(torch.nan), to="hf:llama")
+def test_every_check_names_the_checkpoint_that_holds_nan(factory, source):
+    broken = factory.alter(source, lambda weights: weights[WEIGHT][3, 3].fill_(torch.nan), to="hf:llama")
     holds = f"holds NaN in {WEIGHT} (stored as model.layers.1.mlp.down_proj.weight)."
     found = blockport.verify(broken, kernels=True).checks
     assert all(found[name].detail.startswith(f"The source {holds}") for name in ("independent", "kernels"))
@@ -192,9 +194,9 @@ def test_a_recording_that_holds_nan_is_named(tmp_path):
     assert check.detail.startswith("The recording holds NaN")
 
 
-def test_an_overflow_on_both_sides_is_not_called_a_difference(shop, source):
-    huge = shop.alter(source, lambda weights: weights[WEIGHT].fill_(3e38))
-    check = blockport.verify(huge, shop.alter(huge)).checks["logits"]
+def test_an_overflow_on_both_sides_is_not_called_a_difference(factory, source):
+    huge = factory.alter(source, lambda weights: weights[WEIGHT].fill_(3e38))
+    check = blockport.verify(huge, factory.alter(huge)).checks["logits"]
     assert (check.status, check.first_block) == ("failed", 1)
     assert "Every stored value is finite" in check.detail
     assert "differ" not in check.detail
