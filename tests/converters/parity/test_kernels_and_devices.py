@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import blockport
 from blockport.cli.main import app
-from blockport.converters.formats import registry as formats
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.parity.execution import running
 from blockport.model.kernels import Declined, get_backend, registry
 from support.checkpoints import EXAMPLE
@@ -111,9 +111,11 @@ def test_nothing_to_compare_with_is_refused():
 
 
 def test_a_tensor_that_the_reader_skipped_fails_the_tensors_check(source, monkeypatch):
-    checkpoint = formats.read(source)
+    checkpoint = read_checkpoint(source)
     forgetful = {**checkpoint.tensors, "head.final_norm.bias": checkpoint.tensors["head.final_norm.weight"]}
-    monkeypatch.setattr(formats, "read", lambda *_: checkpoint.replace(tensors=forgetful))
+    monkeypatch.setattr(
+        "blockport.converters.operations.verification.read_checkpoint", lambda *_: checkpoint.replace(tensors=forgetful)
+    )
     report = blockport.verify(source, source)
     assert (report.checks["tensors"].status, report.verified) == ("failed", False)
     assert "head.final_norm.bias" in report.checks["tensors"].detail

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import blockport
-from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.parity.execution import running, session
 from blockport.converters.parity.execution.inputs import choose_tokens
 from support.checkpoints import EXAMPLE, fixtures
@@ -134,7 +134,10 @@ def test_a_flip_at_a_near_tie_is_no_fault(factory):
         weights["decoder.0.mlp.router.weight"][1] *= 1 + 2e-7 * torch.randn(24)
 
     source = factory.alter(factory.make({"a": {"mlp": MOE}, "b": BLOCK}), tie)
-    other, ids = factory.alter(source, nudge), choose_tokens([registry.read(source, None)], windows=False).ids
+    other, ids = (
+        factory.alter(source, nudge),
+        choose_tokens([read_checkpoint(source)], windows=False).ids,
+    )
     assert (blockport.load(source)(ids) - blockport.load(other)(ids)).abs().max() > 0.1
     check = logits_check(source, other)
     assert check.status == "passed"
@@ -177,7 +180,7 @@ def test_the_figures_of_a_cast_are_those_of_whole_logits(factory, monkeypatch):
     monkeypatch.setattr(running, "CHUNK_VALUES", 20000)
     source = factory.make({"a": BLOCK}, num_blocks=3)
     report = factory.convert(source, "blockport", dtype="bfloat16")
-    ids = choose_tokens([registry.read(source, None)], windows=False).ids
+    ids = choose_tokens([read_checkpoint(source)], windows=False).ids
     exact, cast = (blockport.load(folder)(ids)[0].detach().double() for folder in (source, report.destination))
     divergence = (exact.softmax(1) * (exact.log_softmax(1) - cast.log_softmax(1))).sum(1).mean()
     drift = report.checks["logits"].drift

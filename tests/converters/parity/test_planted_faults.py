@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 
 import blockport
 from blockport.cli.main import app
-from blockport.converters.formats import native, registry
+from blockport.converters.formats import native
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.parity.execution.inputs import choose_tokens
 
 RMS = {"type": "rms_norm"}
@@ -118,7 +119,7 @@ FAULTS = {
 @pytest.fixture(scope="module")
 def sources(factory):
     folders = {"large": factory.make(BLOCKS, **LAYOUT), "initial": factory.make(BLOCKS, noise=0, **LAYOUT)}
-    assert UNDRAWN not in choose_tokens([registry.read(folders["large"], None)], windows=False).ids
+    assert UNDRAWN not in choose_tokens([read_checkpoint(folders["large"])], windows=False).ids
     return folders
 
 
