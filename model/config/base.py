@@ -36,6 +36,15 @@ class InvalidConfigError(ConfigError):
         return "; ".join(f"{dotted(path)}: {text}" if path else text for path, text in self.problems)
 
 
+def omitted_while(default: T) -> T:
+    """Give a field this default, and leave the field out of a stored config for as long as it has that value.
+
+    Every option that is added to a released config class needs this, with a default that switches it off. Models
+    that do not use the option are then stored as before, and older releases refuse only the models that do.
+    """
+    return Field(default=default, exclude_if=lambda value: value == default)
+
+
 def dotted(path: Iterable[str | int]) -> str:
     return ".".join(map(str, path))
 

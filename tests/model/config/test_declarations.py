@@ -5,6 +5,7 @@ from typing import Literal
 import pytest
 
 from blockport.model.config import AttentionConfig, Defaults, MixerConfig, StochasticMixerConfig, TrainingOnly
+from blockport.model.config.base import omitted_while
 
 
 @pytest.fixture(autouse=True)
@@ -48,3 +49,14 @@ def test_a_field_is_training_only_by_its_mark_and_not_by_its_name():
     assert AttentionConfig.training_fields() == {"lr_scale", "init_std", "dropout"}
     assert Chunked.training_fields() == {"lr_scale", "init_std", "noise"}
     assert MixerConfig.variants["ssd"].training_fields() == {"lr_scale", "init_std", "chunk_size"}
+
+
+def test_a_later_option_is_stored_only_while_it_is_on():
+    class Later(AttentionConfig):
+        gain: float = omitted_while(1.0)
+
+    def stored(**options):
+        return StochasticMixerConfig(mixers={"a": Later(**options)}).model_dump()["mixers"]["a"]
+
+    assert stored() == stored(gain=1.0) == AttentionConfig().model_dump()
+    assert stored(gain=0.0)["gain"] == 0.0
