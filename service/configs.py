@@ -6,14 +6,14 @@ import anyio
 from fastapi import APIRouter, Query, Request
 from pydantic import ConfigDict, Field, JsonValue, ValidationError
 
+from blockport.converters.core.option_names import options_as_fields
 from blockport.converters.core.options import MigrateOptions
 from blockport.converters.core.report import MigrationReport
 from blockport.converters.io.documents import decode_text, dump_json, parse_document
 from blockport.converters.operations.migration.migrate import migrate_text
-from blockport.errors import BlockportError, ConfigError, UsageError
+from blockport.errors import ConfigError, UsageError
 from blockport.service.http.problems import declared
 from blockport.service.infra.limits import Limits
-from blockport.service.storage.workspace import name_fields
 from blockport.service.zoo.dependencies import TheZoo
 
 router = APIRouter(prefix="/v1", tags=["configs"])
@@ -61,11 +61,8 @@ def migrate_body(limits: Limits, body: bytes, to: str | None, code_date: str | N
         text = request.config if isinstance(request.config, str) else dump_json(request.config)
         # A file's text may still have its byte-order mark and line ends when it arrives inside JSON.
         text = decode_text(text.encode(), _NAME)
-    try:
+    with options_as_fields():
         return migrate_text(text, _NAME, options)
-    except BlockportError as error:
-        error.args = (name_fields(str(error)),)
-        raise
 
 
 def _unwrap(body: bytes, code_date: str | None) -> MigrationRequest:

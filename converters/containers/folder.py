@@ -1,25 +1,29 @@
-"""What checkpoint folders of all formats have in common: an index of weight files, and files on the side."""
+"""Checkpoint folders of all formats have weight files, often an index of them, and other files on the side."""
 
-import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import PurePosixPath
 
-from blockport.converters.containers.safetensors import read_header
+from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Dropped, Files, Shard, Weights, deal
 from blockport.converters.core.report import REPORT_FILE
 from blockport.converters.io.documents import dump_json, read_document
-from blockport.converters.io.files import COPY_AGAIN, unreadable
+from blockport.converters.io.files import COPY_AGAIN
+from blockport.converters.io.litter import is_litter
+from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+TORCH_FILE = "pytorch_model.bin"
+TORCH_INDEX = "pytorch_model.bin.index.json"
 ONE_SAVE = "Copy the whole checkpoint again, so that its config and weights come from the same save."
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"}
 _UNFIT = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
-_LITTER = {"ok", REPORT_FILE, ".DS_Store", "Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__", ".git", ".cache"}
+_MARKS = ("ok", REPORT_FILE)
+"""These files vouch for the save that they lie in, so they must not travel to another."""
 
 
 def some(names: Iterable[str]) -> str:
@@ -27,8 +31,8 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def index_files(index: object, where: Path) -> list[str]:
-    """The files that an index names. Each must lie in the folder itself."""
+def index_files(index: object, where: object) -> list[str]:
+    """Return the files that an index names. Each must lie in the folder itself."""
     if not isinstance(index, dict) or not index or not all(isinstance(name, str) for name in index.values()):
         found = "none" if index is None else f"{index!r:.80}"
         raise CheckpointError(
@@ -45,16 +49,11 @@ def index_files(index: object, where: Path) -> list[str]:
     return names
 
 
-def read_tensors(
-    folder: Path,
-    names: Iterable[str],
-    index: Mapping[str, str] | None = None,
-    read: Callable[[Path], Weights] = lambda path: read_header(path).tensors,
-) -> Weights:
+def read_tensors(folder: Source, names: Iterable[str], index: Mapping[str, str] | None = None) -> Weights:
     tensors: Weights = {}
     homes: dict[str, str] = {}
     for name in names:
-        for key, tensor in read(folder / name).items():
+        for key, tensor in read_container(folder / name).tensors.items():
             if key in tensors:
                 other = homes[key]
                 raise CheckpointError(
@@ -70,17 +69,18 @@ def read_tensors(
     return tensors
 
 
-def read_hub_layout(folder: Path) -> tuple[Weights, list[str]]:
-    """The tensors of a single file or of an index, and the files used. As in transformers, the single file wins."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return read_tensors(folder, [SINGLE_FILE]), [SINGLE_FILE, INDEX_FILE]
-    index = read_document(folder / INDEX_FILE).get("weight_map")
-    names = index_files(index, folder / INDEX_FILE)
-    return read_tensors(folder, names, index), [*names, INDEX_FILE]
+def read_hub_layout(folder: Source, single: str = SINGLE_FILE) -> tuple[Weights, list[str]]:
+    """Return the tensors of a single file or of its index, and the files used. As in transformers, the file wins."""
+    index_name = f"{single}.index.json"
+    if (folder / single).is_file() or not (folder / index_name).is_file():
+        return read_tensors(folder, [single]), [single, index_name]
+    index = read_document(folder / index_name).get("weight_map")
+    names = index_files(index, folder / index_name)
+    return read_tensors(folder, names, index), [*names, index_name]
 
 
 def main_dtype(tensors: Weights) -> str:
-    """The type of most values, in which transformers loads them all by default."""
+    """Return the type of most values, in which transformers loads them all by default."""
     sizes: Counter[str] = Counter()
     for tensor in tensors.values():
         sizes[tensor.dtype.name] += 0 if tensor.absorbs_a_setting else tensor.size  # Those were only widened.
@@ -99,45 +99,34 @@ def arrange_hub_layout(tensors: Weights, max_bytes: int, documents: Mapping[str,
 
 
 def is_weight_file(name: str) -> bool:
-    return PurePosixPath(name).suffix in _WEIGHT_SUFFIXES and not name.startswith("._")
+    return PurePosixPath(name).suffix in _WEIGHT_SUFFIXES and not is_litter(name)
 
 
-def _holds_weights(folder: Path) -> bool:
-    try:
-        return any(is_weight_file(path.name) for path in folder.iterdir())
-    except OSError as error:
-        raise unreadable(folder, error) from None
-
-
-def side_files(folder: Path, used: Collection[str]) -> tuple[dict[str, Path], tuple[Dropped, ...]]:
-    """The files that travel with a checkpoint, by their paths in the folder, and those that stay behind."""
-    carried: dict[str, Path] = {}
+def side_files(folder: Source, used: Collection[str]) -> tuple[dict[str, Source], tuple[Dropped, ...]]:
+    """Return the files that travel with a checkpoint, by their paths in the folder, and those that stay behind."""
+    carried: dict[str, Source] = {}
     dropped: list[Dropped] = []
 
-    def visit(directory: Path, prefix: PurePosixPath) -> None:
-        try:
-            entries = sorted(os.scandir(directory), key=lambda entry: entry.name)
-        except OSError as error:
-            raise unreadable(directory, error) from None
-        for entry in entries:
-            path, name = Path(entry.path), str(prefix / entry.name)
-            if name in used or entry.name in _LITTER or entry.name.startswith("._"):
+    def visit(directory: Source, prefix: str) -> None:
+        for last in directory.names():
+            entry, name = directory / last, prefix + last
+            if name in used or last in _MARKS or is_litter(name):
                 continue
             if _UNFIT.search(name):
                 dropped.append(
                     Dropped(ascii(name), "Its name has control characters, or is not in the system's encoding.")
                 )
-            elif entry.is_dir(follow_symlinks=False) and len(prefix.parts) < 32:
-                if _holds_weights(path):
+            elif entry.is_folder() and name.count("/") < 32:
+                if any(map(is_weight_file, entry.names())):
                     dropped.append(Dropped(name, "A folder with weights of its own. Convert it separately."))
                 else:
-                    visit(path, prefix / entry.name)
-            elif not path.is_file():
+                    visit(entry, f"{name}/")
+            elif not entry.is_file():
                 dropped.append(Dropped(name, "Not a file, or a link to a folder or to nothing."))
             elif is_weight_file(name) or name.endswith((".safetensors.index.json", ".bin.index.json")):
                 dropped.append(Dropped(name, "Weights or state that the checkpoint does not refer to."))
             else:
-                carried[name] = path
+                carried[name] = entry
 
-    visit(folder, PurePosixPath())
+    visit(folder, "")
     return carried, tuple(dropped)

@@ -1,10 +1,11 @@
-"""Weights in forms that blockport does not read, told by the names of their files."""
+"""This module recognises, by the names of their files, weights in forms that blockport does not read."""
 
 import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from blockport.converters.containers.folder import is_weight_file, some
+from blockport.converters.io.litter import is_litter
 
 _SAVE_AGAIN = "Load it with the program that wrote it, and save it with `save_pretrained`."
 _OTHER_WEIGHTS = re.compile(
@@ -41,14 +42,14 @@ def possible_weights(names: Collection[str]) -> list[str]:
         name
         for name in names
         if (is_weight_file(name) or _OTHER_WEIGHTS.fullmatch(name))
-        and not (name.startswith("._") or name in indexed or _NO_WEIGHTS.fullmatch(name))
+        and not (is_litter(name) or name in indexed or _NO_WEIGHTS.fullmatch(name))
     ]
 
 
 def known_form(names: Collection[str]) -> str | None:
     """Say which other program's format these files are in, and how to get a checkpoint out of it."""
     for pattern, form, remedy in _FORMS:
-        if sign := next((name for name in names if re.fullmatch(pattern, name) and not name.startswith("._")), None):
+        if sign := next((name for name in names if re.fullmatch(pattern, name) and not is_litter(name)), None):
             return f"It holds {form} ({sign}), which blockport cannot read. {remedy}"
     return None
 
@@ -60,7 +61,7 @@ def why_unreadable(names: Collection[str]) -> str | None:
             f"It holds {some(weights)}, but no config.json or metadata.yaml that describes a model. "
             "If these are a model's weights, put its config beside them."
         )
-    if archives := [name for name in names if _ARCHIVE.fullmatch(name) and not name.startswith("._")]:
+    if archives := [name for name in names if _ARCHIVE.fullmatch(name) and not is_litter(name)]:
         return f"It holds {some(archives)}, and blockport does not look into archives. Unpack any that holds a model."
     return None
 

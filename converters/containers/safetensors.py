@@ -1,40 +1,44 @@
-"""The safetensors container. The library cannot stream a file out, and orders metadata at random, so we do both."""
+"""This module reads and writes safetensors headers. The library cannot stream, and orders metadata at random."""
 
 import json
 import math
-import re
 import struct
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from blockport.converters.io.files import COPY_AGAIN, Extent, SourceFile, unreadable
+from blockport.converters.containers.base import Contents, refuse_lfs_pointer
+from blockport.converters.io.documents import is_text
+from blockport.converters.io.files import COPY_AGAIN, Extent, SourceFile
+from blockport.converters.io.source import Source
 from blockport.converters.tensors.dtypes import BY_CODE
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000
 _MAX_VALUES = 4_000_000
-"""Enough for 400,000 tensors in one file."""
-_SURROGATE = re.compile("[\ud800-\udfff]")
+"""This is enough for 400,000 tensors in one file."""
 _LENGTH = struct.Struct("<Q")
 
 
-@dataclass(frozen=True)
-class Header:
-    metadata: dict[str, str]
-    tensors: dict[str, LazyTensor]
+class Safetensors:
+    name = "safetensors"
+
+    def detect(self, source: Source) -> bool:
+        """Some uploads give safetensors the name of a torch file, so the first bytes count too."""
+        return source.name.endswith(".safetensors") or (source.is_file() and source.file().read(8, 2) == b'{"')
+
+    def read(self, source: Source) -> Contents:
+        return read_header(source)
 
 
 class _MalformedError(Exception):
     pass
 
 
-def read_header(path: Path) -> Header:
+def read_header(source: Source) -> Contents:
     """Read a header, and prove that its tensors tile the rest of the file exactly."""
-    file = SourceFile.at(path)
+    file = source.file()
     try:
         text = _read_text(file)
         if text.count(b",") + text.count(b"[") + text.count(b"{") > _MAX_VALUES:
@@ -53,30 +57,22 @@ def read_header(path: Path) -> Header:
         tensors = {name: _tensor(file, start, name, entry) for name, entry in entries.items()}
         _require_tiling(file, start, tensors)
     except _MalformedError as error:
-        raise CheckpointError(f"{path}: {error}. {COPY_AGAIN}") from None
-    return Header(metadata, tensors)
+        raise CheckpointError(f"{file}: {error}. {COPY_AGAIN}") from None
+    return Contents(tensors, metadata)
 
 
 def _read_text(file: SourceFile) -> bytes:
-    try:
-        with file.open() as stream:
-            prefix = stream.read(_LENGTH.size)
-            if prefix == b"version ":
-                raise CheckpointError(f"{file.path}: expected weights, found a Git LFS pointer; run `git lfs pull`.")
-            if len(prefix) < _LENGTH.size:
-                raise _MalformedError(f"expected a safetensors file, found only {file.size} bytes; it is truncated")
-            (length,) = _LENGTH.unpack(prefix)
-            if length > MAX_HEADER_BYTES:
-                raise _MalformedError(
-                    f"expected a safetensors header of at most {MAX_HEADER_BYTES:,} bytes, found a length of {length:,}"
-                )
-            if _LENGTH.size + length > file.size:
-                raise _MalformedError(
-                    f"expected a header of {length:,} bytes, found a file of {file.size:,}; it is truncated"
-                )
-            return stream.read(length)
-    except OSError as error:
-        raise unreadable(file.path, error) from None
+    refuse_lfs_pointer(file, prefix := file.read(0, _LENGTH.size))
+    if len(prefix) < _LENGTH.size:
+        raise _MalformedError(f"expected a safetensors file, found only {file.size} bytes; it is truncated")
+    (length,) = _LENGTH.unpack(prefix)
+    if length > MAX_HEADER_BYTES:
+        raise _MalformedError(
+            f"expected a safetensors header of at most {MAX_HEADER_BYTES:,} bytes, found a length of {length:,}"
+        )
+    if _LENGTH.size + length > file.size:
+        raise _MalformedError(f"expected a header of {length:,} bytes, found a file of {file.size:,}; it is truncated")
+    return file.read(_LENGTH.size, length)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -85,11 +81,6 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
         raise _MalformedError(f"expected each name once in the header, found {name!r} again")
     return entries
-
-
-def is_text(value: object) -> bool:
-    """JSON can spell half of a surrogate pair, which no encoding can write again."""
-    return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
 
 
 def _are_counts(values: object) -> bool:
@@ -106,7 +97,7 @@ def _tensor(file: SourceFile, start: int, name: str, entry: object) -> LazyTenso
             raise _MalformedError(f"expected a type, a shape and two offsets for {name!r}, found {entry!r:.200}")
     if code not in BY_CODE:
         raise CheckpointError(
-            f"{file.path}: expected a known element type for {name}, found {code!r:.40}. "
+            f"{file}: expected a known element type for {name}, found {code!r:.40}. "
             "If the model is quantised, convert the one that it was made from."
         )
     size = math.prod(shape) * BY_CODE[code].size
@@ -130,12 +121,12 @@ def _require_tiling(file: SourceFile, position: int, tensors: Mapping[str, LazyT
 
 
 def in_file_order(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Wide types first, which keeps every tensor aligned to its element size."""
+    """Put wide types first, which keeps every tensor aligned to its element size."""
     return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.size))
 
 
 def encode_header(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> bytes:
-    """The bytes that go before the tensors, when these are written in the given order."""
+    """Return the bytes that go before the tensors, when these are written in the given order."""
     entries: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
     position = 0
     for name, tensor in tensors.items():

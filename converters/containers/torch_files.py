@@ -1,22 +1,25 @@
-"""PyTorch's `.bin` files, through its weights-only loader, which runs no code that a file brings."""
+"""This module reads torch files through PyTorch's weights-only loader, which runs no code that a file brings."""
 
 import pickle
 import struct
 import warnings
 import zipfile
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from blockport.converters.containers.base import refuse_lfs_pointer
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.options import dtype_name
 from blockport.converters.io.files import COPY_AGAIN, Extent, SourceFile, unreadable
+from blockport.converters.io.source import Source
 from blockport.converters.tensors.dtypes import BY_CODE, DType
 from blockport.converters.tensors.lazy import LazyTensor, matrix_shape
 from blockport.converters.tensors.nodes import Held
-from blockport.errors import CheckpointError, UnavailableError
+from blockport.errors import BlockportError, CheckpointError
 
 _TYPES = {dtype.name: dtype for dtype in BY_CODE.values()}
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -24,65 +27,56 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 _SAVE_AGAIN = "If you trust the file, load the model with the code that wrote it, and save its weights as safetensors."
 
 
-def read_pickle(path: Path) -> Weights:
+def read_torch_file(source: Source) -> Weights:
     """Tensors that lie in the archive row by row become byte ranges, so they stream like those of safetensors."""
-    file = SourceFile.at(path)
+    file = source.file()
+    refuse_lfs_pointer(file, file.read(0, 8))
+    # Finding the records takes a request for each, and only reading values needs them.
+    records = {} if source.headers_only else _records(file)
+    outline = _load(file, map_location="meta") if records or source.headers_only else {}
+    found = {name: _located(file, name, tensor, records) for name, tensor in outline.items()}
+    if found and all(found.values()):
+        return {name: tensor for name, tensor in found.items() if tensor}
+    values = cache(partial(_load, file, map_location="cpu", mmap=bool(records and file.path)))
+    if not source.headers_only:
+        outline = values()
+        if empty := next((name for name, tensor in outline.items() if tensor.is_meta), None):
+            raise CheckpointError(f"{file}: expected values for {empty}, found only its shape. {_SAVE_AGAIN}")
+    return {name: found.get(name) or _held(file, name, tensor, values) for name, tensor in outline.items()}
+
+
+def _load(file: SourceFile, **options: Any) -> dict[str, Tensor]:
     try:
-        with file.open() as stream:
-            if stream.read(8) == b"version ":
-                raise CheckpointError(f"{path}: expected weights, found a Git LFS pointer; run `git lfs pull`.")
-            records = _records(stream)
-            stream.seek(0)
-            outline = _load(stream if file.remote else path, path, map_location="meta") if records else {}
-            found = {name: _located(file, name, tensor, records) for name, tensor in outline.items()}
-            if found and all(found.values()):
-                return {name: tensor for name, tensor in found.items() if tensor}
-            stream.seek(0)
-            mapped = bool(records) and not file.remote
-            loaded = _load(stream if file.remote else path, path, map_location="cpu", mmap=mapped)
-    except OSError as error:
-        raise unreadable(path, error) from None
-    return {name: found.get(name) or _held(path, name, tensor) for name, tensor in loaded.items()}
-
-
-def outline_pickle(stream: IO[bytes], name: object) -> Weights:
-    """Zeros with the names, shapes and types of an archive's tensors, whose values are not read."""
-    tensors = _load(stream, name, map_location="meta")
-    return {key: LazyTensor.constant(tuple(each.shape), _dtype(name, key, each)) for key, each in tensors.items()}
-
-
-def _load(source: Path | IO[bytes], name: object, **options: Any) -> dict[str, Tensor]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            state = torch.load(source, weights_only=True, **options)
-    except UnavailableError:
+        with file.open() as stream, warnings.catch_warnings(action="ignore"):
+            state = torch.load(file.path or stream, weights_only=True, **options)
+    except BlockportError:
         raise
     except pickle.UnpicklingError:
         raise CheckpointError(
-            f"{name}: expected only tensors, found damage or objects that would need code to be run, "
+            f"{file}: expected only tensors, found damage or objects that would need code to be run, "
             f"which it never is. {_SAVE_AGAIN}"
         ) from None
     except Exception as error:  # A damaged archive surfaces as any of a dozen types.
-        cause = " ".join(str(error).split()) or type(error).__name__
+        cause = " ".join(str(error).replace(str(file.location), file.label).split()) or type(error).__name__
         raise CheckpointError(
-            f"{name}: expected a PyTorch weight file, found a damaged one ({cause:.200}). {COPY_AGAIN}"
+            f"{file}: expected a PyTorch weight file, found a damaged one ({cause:.200}). {COPY_AGAIN}"
         ) from None
     if not isinstance(state, dict):
-        raise CheckpointError(f"{name}: expected tensors by name, found a {type(state).__name__}. {_SAVE_AGAIN}")
+        raise CheckpointError(f"{file}: expected tensors by name, found a {type(state).__name__}. {_SAVE_AGAIN}")
     for key, value in state.items():
         if not (isinstance(key, str) and key.isprintable() and isinstance(value, Tensor)):
             raise CheckpointError(
-                f"{name}: expected tensors by name, found a {type(value).__name__} at {key!r:.80}. {_SAVE_AGAIN}"
+                f"{file}: expected tensors by name, found a {type(value).__name__} at {key!r:.80}. {_SAVE_AGAIN}"
             )
         if value.layout != torch.strided:
-            raise CheckpointError(f"{name}: expected {key} to be dense, found {value.layout}. {_SAVE_AGAIN}")
+            raise CheckpointError(f"{file}: expected {key} to be dense, found {value.layout}. {_SAVE_AGAIN}")
     return state
 
 
-def _records(stream: IO[bytes]) -> dict[int, int]:
-    """The size of each record by its offset, or nothing unless all are uncompressed and little-endian."""
+def _records(file: SourceFile) -> dict[int, int]:
+    """Return the size of each record by its offset, or nothing unless all are uncompressed and little-endian."""
     try:
-        with zipfile.ZipFile(stream) as archive:
+        with file.open() as stream, zipfile.ZipFile(stream) as archive:
             records = {}
             for entry in archive.infolist():
                 foreign = entry.filename.endswith("/byteorder") and archive.read(entry) != b"little"
@@ -94,6 +88,8 @@ def _records(stream: IO[bytes]) -> dict[int, int]:
             return records
     except (zipfile.BadZipFile, struct.error, ValueError, NotImplementedError):
         return {}
+    except OSError as error:
+        raise unreadable(file, error) from None
 
 
 def _dtype(where: object, name: str, tensor: Tensor) -> DType:
@@ -103,7 +99,7 @@ def _dtype(where: object, name: str, tensor: Tensor) -> DType:
 
 
 def _located(file: SourceFile, name: str, tensor: Tensor, records: dict[int, int]) -> LazyTensor | None:
-    dtype, storage = _dtype(file.path, name, tensor), tensor.untyped_storage()
+    dtype, storage = _dtype(file, name, tensor), tensor.untyped_storage()
     offset: int = getattr(storage, "_checkpoint_offset", None) or -1
     start, size = int(tensor.storage_offset()) * dtype.size, tensor.numel() * dtype.size
     if records.get(offset) != storage.nbytes() or start + size > storage.nbytes() or tensor.is_neg():
@@ -116,13 +112,11 @@ def _located(file: SourceFile, name: str, tensor: Tensor, records: dict[int, int
     return None
 
 
-def _held(path: Path, name: str, tensor: Tensor) -> LazyTensor:
-    if tensor.is_meta:
-        raise CheckpointError(f"{path}: expected values for {name}, found only its shape. {_SAVE_AGAIN}")
+def _held(file: SourceFile, name: str, tensor: Tensor, values: Callable[[], dict[str, Tensor]]) -> LazyTensor:
     rows, columns = matrix_shape(tuple(tensor.shape))
 
     def fetch(start: int, count: int) -> memoryview:
-        strip = tensor.detach().reshape(rows, columns)[start : start + count].resolve_neg()
+        strip = values()[name].detach().reshape(rows, columns)[start : start + count].resolve_neg()
         return strip.contiguous().view(-1).view(torch.uint8).numpy().data
 
-    return LazyTensor(tuple(tensor.shape), Held(rows, columns, _dtype(path, name, tensor), fetch))
+    return LazyTensor(tuple(tensor.shape), Held(rows, columns, _dtype(file, name, tensor), fetch))

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 from blockport.converters.core.draft import Draft, Leaf, Ledger, Tree, leaves
 from blockport.converters.core.report import Origin
 from blockport.converters.io.files import SourceFile
+from blockport.converters.io.source import Source
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.model.config import ModelConfig
 
@@ -39,11 +39,11 @@ class Checkpoint:
     why_no_moments: str | None = None
     """This clause explains why `moments` is empty although the source has an optimizer state."""
     dropped: tuple[Dropped, ...] = ()
-    side_files: dict[str, Path] = field(default_factory=dict)
+    side_files: dict[str, Source] = field(default_factory=dict)
     carried: dict[str, Any] = field(default_factory=dict)
     """What the model does not use but a format has, by format. Every writer stores it, so that it survives a trip."""
-    folder: Path | None = None
-    """Where its files are on this machine. For an `hf://` source, that is the Hub client's cache."""
+    folder: Source | None = None
+    """It was read from these files. A model that was made in memory has none."""
     documents: tuple[SourceFile, ...] = ()
     """Its configs and indexes, and those of an added tokenizer, as they were before any was read."""
     stock: bool = False

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, Protocol
 
 from blockport.converters.core.checkpoint import Checkpoint, Output
 from blockport.converters.core.options import ReadOptions
+from blockport.converters.io.source import Source
 
 FitCheck = Callable[[str], str | None]
 """A fit check takes a target's name, and raises `UnfitError` if that target cannot hold the model.
@@ -42,17 +42,17 @@ class Format(Protocol):
     def targets(self) -> Mapping[str, Target]:
         """Return the targets that `write` takes, by name. A format that is only read has none."""
 
-    def read(self, folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
+    def read(self, folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         """Read the config and the tensors' headers, but no weights. `names` lists the folder."""
 
     def write(self, checkpoint: Checkpoint, target: str) -> Output:
         """Describe the output without touching the disk, or raise `UnfitError`."""
 
-    def detect(self, folder: Path, names: list[str]) -> bool:
+    def detect(self, folder: Source, names: list[str]) -> bool:
         """Tell whether the folder is in this format."""
         return any(name in names for name in self.config_files)
 
-    def is_unfinished(self, folder: Path) -> bool:
+    def is_unfinished(self, folder: Source) -> bool:
         """Tell whether a trainer began to save in this folder and never marked it as finished."""
         return False
 

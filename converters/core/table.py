@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from blockport.converters.containers.folder import ONE_SAVE, some
 from blockport.converters.core.checkpoint import Weights
@@ -96,7 +95,7 @@ class Table:
             stored[link.stored] = (joined.transpose() if link.transposed else joined).reshape(link.shape)
         return stored
 
-    def restore(self, stored: Mapping[str, LazyTensor], where: Path) -> Weights:
+    def restore(self, stored: Mapping[str, LazyTensor], where: object) -> Weights:
         require_tensors(stored, {name: link.shape for name, link in self.links.items()}, where)
         found: dict[str, dict[int, LazyTensor]] = {name: {} for name in self.shapes}
         for link in self.links.values():
@@ -111,12 +110,12 @@ class Table:
         }
 
 
-def file_of(tensor: LazyTensor, otherwise: Path) -> Path:
+def file_of(tensor: LazyTensor, otherwise: object) -> object:
     extents = tensor.extents()
-    return extents[0].file.path if extents else otherwise
+    return extents[0].file if extents else otherwise
 
 
-def require_tensors(stored: Mapping[str, LazyTensor], expected: Mapping[str, Shape], where: Path) -> None:
+def require_tensors(stored: Mapping[str, LazyTensor], expected: Mapping[str, Shape], where: object) -> None:
     """Refuse unless the stored tensors are exactly the expected ones. `where` is the file that holds the config."""
     missing = [name for name in expected if name not in stored]
     if unknown := [name for name in stored if name not in expected]:

@@ -1,7 +1,6 @@
 """blockport's own format holds any model, as a `config.json` and safetensors shards with the usual index."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from blockport.converters.containers.folder import arrange_hub_layout, main_dtype, read_hub_layout, side_files
@@ -14,6 +13,7 @@ from blockport.converters.core.settings import trace_native
 from blockport.converters.core.table import require_tensors
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, CONTEXT_KEY, TOKEN_KEYS
 from blockport.converters.io.documents import dump_json, read_document
+from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError, ConfigError
 from blockport.model.config import ModelConfig
 from blockport.model.config.base import InvalidConfigError
@@ -89,10 +89,10 @@ class NativeFormat(Format):
     config_words = ("model_type",)
     targets: Mapping[str, Target] = {MODEL_TYPE: Target("The native format, which holds any model.")}
 
-    def detect(self, folder: Path, names: list[str]) -> bool:
+    def detect(self, folder: Source, names: list[str]) -> bool:
         return CONFIG_FILE in names and read_document(folder / CONFIG_FILE).get("model_type") == MODEL_TYPE
 
-    def read(self, folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
+    def read(self, folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         path = folder / CONFIG_FILE
         document = read_document(path)
         config = parse_config(document, path)

@@ -1,61 +1,40 @@
 """This module finds the format of a checkpoint and reads it."""
 
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 from blockport.converters.containers.foreign import why_unreadable
 from blockport.converters.core.checkpoint import Checkpoint
-from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.options import ReadOptions, StrPath
 from blockport.converters.formats import registry
-from blockport.converters.io import hub
-from blockport.converters.io.files import SourceFile, unreadable
-from blockport.errors import BlockportError, CheckpointError
-
-
-def list_folder(folder: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))  # noqa: PTH208 - only the names are needed
-    except FileNotFoundError:
-        raise CheckpointError(
-            f"{folder}: expected a checkpoint folder, but there is no such path. "
-            "Check its spelling, or write hf://owner/name for a model on the Hub."
-        ) from None
-    except NotADirectoryError:
-        raise CheckpointError(f"{folder}: expected a checkpoint folder, found a file. Name its folder.") from None
-    except OSError as error:
-        raise unreadable(folder, error) from None
+from blockport.converters.formats.hub_files import locate
+from blockport.converters.io.hub import HubModel, is_hub_source
+from blockport.converters.io.source import Source
+from blockport.errors import CheckpointError
 
 
 def read_checkpoint(
-    source: str | os.PathLike[str], options: ReadOptions | None = None, scratch: Path | None = None
+    source: StrPath | Source, options: ReadOptions | None = None, scratch: Path | None = None
 ) -> Checkpoint:
     """Read the headers and configs of a folder or of `hf://owner/name[@revision]`, and prove that they agree.
 
-    Given a `scratch` folder, only the headers of a Hub model are fetched, so its tensors have no values.
+    A Hub model is downloaded, unless there is a `scratch` folder for its small files: then it is read by range.
     """
-    options = options or ReadOptions()
-    if not hub.is_hub_source(source):
-        return _read_folder(Path(source), options)
-    name, folder = str(hub.HubModel.parse(source)), hub.download(source, scratch, headers_only=bool(scratch)).folder
-    try:
-        checkpoint = _read_folder(folder, options)
-    except BlockportError as error:
-        raise type(error)(str(error).replace(str(folder), name)) if scratch else error from None
-    return checkpoint.replace(origin=checkpoint.origin.model_copy(update={"path": name}))
-
-
-def _read_folder(folder: Path, options: ReadOptions) -> Checkpoint:
-    names, documents = list_folder(folder), []
+    folder = locate(source, scratch=scratch)
+    names, documents = folder.names(), []
     for name in names:
         if name.endswith((".json", ".yaml")):
             with suppress(CheckpointError):  # The reader names it, if it needs it.
-                documents.append(SourceFile.at(folder / name))
-    return _read_format(folder, names, options).replace(folder=folder, documents=tuple(documents))
+                documents.append((folder / name).file())
+    checkpoint = _read_format(folder, names, options or ReadOptions())
+    label = {"path": str(HubModel.parse(source))} if is_hub_source(source) else {}
+    return checkpoint.replace(
+        folder=folder, documents=tuple(documents), origin=checkpoint.origin.model_copy(update=label)
+    )
 
 
-def _read_format(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
+def _read_format(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
     for each in registry.formats():
         if each.detect(folder, names):
             return each.read(folder, names, options)
@@ -69,24 +48,21 @@ def _read_format(folder: Path, names: list[str], options: ReadOptions) -> Checkp
     raise CheckpointError(f"{folder}: expected a checkpoint, with a {configs}, found {found}. {advice}")
 
 
-def is_unfinished(folder: Path) -> bool:
+def is_unfinished(folder: Source) -> bool:
     """Tell whether the trainer of any format began to save in this folder and never marked it as finished."""
     return any(each.is_unfinished(folder) for each in registry.formats())
 
 
-def _suggest_subfolder(folder: Path) -> str | None:
+def _suggest_subfolder(folder: Source) -> str | None:
     """Advise naming the last finished step, if this folder holds a training run or its steps."""
-    inside = {
-        path.parent
-        for place in ("*", "*/[0-9]*", "export/*/[0-9]*")
-        for name in registry.config_files()
-        for path in _glob(folder, f"{place}/{name}")
-    }
+    children = _children([folder])
+    steps = _children([*children, *_children([folder / "export"])], "[0-9].*")
+    inside = [each for each in (*children, *steps) if any((each / name).is_file() for name in registry.config_files())]
     if not inside:
         return None
 
-    def recency(path: Path) -> tuple[bool, list[int], Path]:
-        return not is_unfinished(path), list(map(int, re.findall("[0-9]+", path.name))), path
+    def recency(path: Source) -> tuple[bool, list[int], str]:
+        return not is_unfinished(path), list(map(int, re.findall("[0-9]+", path.name))), str(path)
 
     return (
         f"It has checkpoints inside it. Name one, such as {max(inside, key=recency)}, "
@@ -94,7 +70,9 @@ def _suggest_subfolder(folder: Path) -> str | None:
     )
 
 
-def _glob(folder: Path, pattern: str) -> list[Path]:
-    with suppress(OSError):
-        return list(folder.glob(pattern))
-    return []
+def _children(folders: list[Source], pattern: str = ".*") -> list[Source]:
+    found = []
+    for folder in folders:
+        with suppress(CheckpointError):  # It is a file, or cannot be listed.
+            found += [folder / name for name in folder.names() if re.fullmatch(pattern, name)]
+    return found

@@ -6,6 +6,7 @@ from blockport.converters.containers.folder import some
 from blockport.converters.containers.foreign import is_optimizer_state
 from blockport.converters.core.checkpoint import Checkpoint, Output, UnfitError
 from blockport.converters.core.format import FitCheck, Format, Target
+from blockport.converters.core.option_names import option
 from blockport.converters.core.report import TargetFit
 from blockport.converters.formats import native, registry
 from blockport.errors import UnsupportedTargetError
@@ -72,7 +73,9 @@ def _check_optimizer(checkpoint: Checkpoint, target: Target) -> None:
 def _alternatives(checkpoint: Checkpoint) -> str:
     fitting = {name: fit for name, fit in fit_targets(checkpoint, keep_optimizer=True).items() if fit.fits}
     if not fitting:
-        return "No format fits with the optimizer state. Convert the weights alone, without --keep-optimizer."
+        return (
+            f"No format fits with the optimizer state. Convert the weights alone, without {option('keep_optimizer')}."
+        )
     caveats = "".join(
         f" Users of the {name} output will need blockport installed."
         for name, fit in fitting.items()

@@ -7,13 +7,11 @@ import json
 import re
 from collections.abc import Hashable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from blockport.converters.containers.safetensors import is_text
-from blockport.converters.io.files import SourceFile, unreadable
+from blockport.converters.io.source import Source
 from blockport.errors import ConfigError
 
 MAX_DOCUMENT_BYTES = 64 << 20
@@ -24,6 +22,7 @@ MAX_JSON_VALUES = 4_000_000
 """The largest tokenizers have about half as many."""
 _BYTES_PER_VALUE = 64
 _MAX_DIGITS = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 _CHECK_THE_FILE = "Check that this is the right file, and that it is whole."
 _CORRECT_IT = "Correct the file there, or restore it from a copy."
@@ -96,26 +95,27 @@ def _with_plain_line_ends(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
-    file = SourceFile.at(path)
+def is_text(value: object) -> bool:
+    """JSON can spell half of a surrogate pair, which no encoding can write again."""
+    return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
+
+
+def read_text(source: Source) -> str:
+    file = source.file()
     if file.size > MAX_DOCUMENT_BYTES:
         raise ConfigError(
-            f"{path}: expected a config of at most {MAX_DOCUMENT_BYTES:,} bytes, found {file.size:,}. {_CHECK_THE_FILE}"
+            f"{file}: expected a config of at most {MAX_DOCUMENT_BYTES:,} bytes, found {file.size:,}. {_CHECK_THE_FILE}"
         )
-    try:
-        with file.open() as stream:
-            return decode_text(stream.read(file.size), path)
-    except OSError as error:
-        raise unreadable(path, error) from None
+    return decode_text(file.read(0, file.size), file)
 
 
-def read_document(path: Path) -> dict[str, Any]:
-    return parse_document(read_text(path), path, json_only=path.suffix == ".json")
+def read_document(source: Source) -> dict[str, Any]:
+    return parse_document(read_text(source), source, json_only=source.name.endswith(".json"))
 
 
-def read_optional(path: Path) -> dict[str, Any]:
+def read_optional(source: Source) -> dict[str, Any]:
     """Read a document, or return an empty one if the file does not exist."""
-    return read_document(path) if path.is_file() else {}
+    return read_document(source) if source.is_file() else {}
 
 
 def parse_document(text: str, name: object, *, json_only: bool = False) -> dict[str, Any]:

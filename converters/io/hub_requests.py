@@ -1,4 +1,4 @@
-"""Time limits for the requests of `huggingface_hub`, and its failures as blockport's errors.
+"""This module gives the requests of `huggingface_hub` time limits, and turns its failures into blockport's errors.
 
 Its versions use different HTTP libraries: requests before 1.0, and httpx or a fork of it since.
 """
@@ -15,8 +15,8 @@ from typing import Any
 from blockport.errors import BlockportError, DiskFullError, UnavailableError
 
 # These are multiples of HF_HUB_DOWNLOAD_TIMEOUT, which is 10 seconds unless the user sets it.
-_QUERY_PATIENCE = 3
-_UPLOAD_PATIENCE = 60
+_QUERY_TIMEOUT = 3
+_UPLOAD_TIMEOUT = 60
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _NETWORK_ERRORS = {"TransportError", "ConnectionError", "ChunkedEncodingError", "Timeout", "TimeoutError"}
@@ -32,7 +32,7 @@ _REFUSALS = {
 }
 
 _transfers: list[object] = []
-"""What is being transferred now. At other times the program's own requests are left as they are."""
+"""These models are being transferred now. While there are none, the program's own requests are left alone."""
 
 
 @contextmanager
@@ -79,7 +79,7 @@ class _LimitedSend:
 
     def __call__(self, request: Any, **options: Any) -> Any:
         if _transfers:
-            seconds = _patience(request.method, str(request.url))
+            seconds = _timeout(request.method, str(request.url))
             if hasattr(request, "extensions"):
                 given = request.extensions.get("timeout", {})
                 phases = ("connect", "read", "write", "pool")
@@ -89,12 +89,12 @@ class _LimitedSend:
         return self.send(request, **options)
 
 
-def _patience(method: str, url: str) -> float:
-    """The seconds for which the Hub may be silent. It answers an upload or a commit once it has checked the files."""
+def _timeout(method: str, url: str) -> float:
+    """Return how many seconds the Hub may be silent. It answers an upload or commit only after checking the files."""
     from huggingface_hub import constants
 
     is_query = method in ("GET", "HEAD") or ("/api/" in url and "/commit/" not in url)
-    return constants.HF_HUB_DOWNLOAD_TIMEOUT * (_QUERY_PATIENCE if is_query else _UPLOAD_PATIENCE)
+    return constants.HF_HUB_DOWNLOAD_TIMEOUT * (_QUERY_TIMEOUT if is_query else _UPLOAD_TIMEOUT)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -115,7 +115,7 @@ def _explain(model: object, chain: list[BaseException], refusal: type[BlockportE
         cause, advice = _REFUSALS[status]
         return refusal(f"{model}: {cause}{f' ({_brief(said)})' if said else ''}. {advice}.")
     failure = f"{model}: the transfer failed ({_brief(str(chain[0])) or type(chain[0]).__name__})."
-    if _may_pass(chain, text, status):
+    if _is_transient(chain, text, status):
         return UnavailableError(f"{failure} Check that the Hub can be reached, and try again later.")
     return refusal(f"{failure} Correct that, and try again.")
 
@@ -127,7 +127,7 @@ def _status(chain: list[BaseException], text: str) -> int | None:
     return int(match[1]) if (match := _STATUS_TEXT.search(text)) else None
 
 
-def _may_pass(chain: list[BaseException], text: str, status: int | None) -> bool:
+def _is_transient(chain: list[BaseException], text: str, status: int | None) -> bool:
     if status is not None:
         return status in (408, 429) or status >= 500
     names = {kind.__name__ for each in chain for kind in type(each).__mro__}

@@ -1,4 +1,4 @@
-"""What a destination holds, and whether replacing it would harm a file that the run reads."""
+"""This module tells what a destination holds, and whether replacing it would harm a file that the run reads."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ def files_under(path: Path) -> Iterator[Path]:
 
 
 def list_contents(destination: Path) -> list[str]:
-    """The names of the files that go when the destination is replaced."""
+    """List the files that are deleted when the destination is replaced."""
     return sorted(
         path.name if path == destination else path.relative_to(destination).as_posix()
         for path in files_under(destination)
@@ -36,7 +36,7 @@ def list_contents(destination: Path) -> list[str]:
 
 
 def lies_in(path: Path, folder: Path) -> bool:
-    """Whether the path is the folder or lies below it, either as it is written or where its links lead."""
+    """Tell whether the path is the folder or lies below it, either as it is written or where its links lead."""
     wanted = identity(folder)
     spellings = (Path(os.path.abspath(path)), Path(os.path.realpath(path)))  # noqa: PTH100 - keeps the links
     return wanted is not None and any(identity(each) == wanted for one in spellings for each in (one, *one.parents))

@@ -1,18 +1,12 @@
-"""Files whose bytes lie elsewhere, such as in a bucket, and are fetched by range.
-
-The readers take folders, so a remote file has a stand-in there. It is empty: code that opens it by its path, and not
-through `SourceFile`, fails instead of reading zeros.
-"""
+"""The bytes of a remote file lie elsewhere, such as in a bucket or on a Hub, and are fetched by range."""
 
 import io
 import os
-from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Protocol
 
 
 class Remote(Protocol):
-    """Its content never changes."""
+    """A remote file never changes, and can be hashed and pickled."""
 
     @property
     def size(self) -> int: ...
@@ -21,34 +15,9 @@ class Remote(Protocol):
         """Fill `into`, which does not reach past the end."""
 
 
-Identity = tuple[int, int]
-"""A stand-in's device and inode, which a rename or a link keeps."""
-
-_mounted: dict[Identity, Remote] = {}
-
-
-def make_stand_in(path: Path) -> Identity:
-    path.touch(exist_ok=False)
-    status = path.stat()
-    return status.st_dev, status.st_ino
-
-
-def mount(stand_ins: Mapping[Identity, Remote]) -> None:
-    """From now on, this process reads these stand-ins as their remote files."""
-    _mounted.update(stand_ins)
-
-
-def unmount(stand_ins: Iterable[Identity]) -> None:
-    """Before they are deleted, since the next new file may get the same inode."""
-    for identity in stand_ins:
-        _mounted.pop(identity, None)
-
-
-def behind(status: os.stat_result) -> Remote | None:
-    return None if status.st_size else _mounted.get((status.st_dev, status.st_ino))
-
-
 class RemoteStream(io.RawIOBase):
+    """This presents a remote file to code that expects a seekable stream."""
+
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
         self._position = 0

@@ -7,26 +7,26 @@ from pathlib import Path
 
 from blockport.converters.core.checkpoint import Checkpoint, Dropped
 from blockport.converters.formats.huggingface.tokenizer import is_tokenizer_file
-from blockport.errors import OutputError
+from blockport.converters.io.source import Source, as_source
+from blockport.errors import CheckpointError, OutputError
 from blockport.model.attachments import Attachments
 
 MAX_HELD_BYTES = 256 << 20
 """This is several times the largest tokenizer, and it keeps logs and data sets out of memory."""
 
 
-def read_attachments(carried: Mapping[str, object], side_files: Mapping[str, Path]) -> Attachments:
+def read_attachments(carried: Mapping[str, object], side_files: Mapping[str, Source]) -> Attachments:
     """Read the side files into memory, since their folder may be deleted or replaced before the model is saved."""
     files, missing, room = {}, {}, MAX_HELD_BYTES
     for name in sorted(side_files, key=lambda name: (not is_tokenizer_file(name), "/" in name, name)):
-        path = side_files[name]
         try:
-            if path.stat().st_size > room:
-                missing[name] = f"It was too large to keep in memory with the model. Copy it from {path.parent}."
+            if (file := side_files[name].file()).size > room:
+                missing[name] = f"It was too large to keep in memory with the model. Copy it from {file}."
             else:
-                files[name] = path.read_bytes()
-                room -= len(files[name])
-        except OSError as error:
-            missing[name] = f"It could not be read ({error.strerror or error}). Copy it from {path.parent}."
+                files[name] = file.read(0, file.size)
+                room -= file.size
+        except CheckpointError as error:
+            missing[name] = str(error)
     return Attachments(dict(carried), files, missing)
 
 
@@ -46,4 +46,5 @@ def attached(checkpoint: Checkpoint, attachments: Attachments) -> Iterator[Check
                 f"{folder} cannot take the model's side files: {error.strerror or error}. "
                 "Make room there, or set TMPDIR to another folder."
             ) from None
-        yield checkpoint.replace(carried=dict(attachments.carried), side_files=paths, dropped=dropped)
+        files = {name: as_source(path) for name, path in paths.items()}
+        yield checkpoint.replace(carried=dict(attachments.carried), side_files=files, dropped=dropped)

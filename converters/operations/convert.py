@@ -6,12 +6,12 @@ from datetime import date
 from pathlib import Path
 
 from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.option_names import option
 from blockport.converters.core.options import ConvertOptions, Progress, StrPath
 from blockport.converters.core.report import Check, CheckName, ConversionReport, DroppedItem
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.hub import is_hub_source
-from blockport.converters.io.overlap import list_contents
-from blockport.converters.io.publish import check_inputs
+from blockport.converters.io.source import Source
 from blockport.converters.operations.destination import Destination, Folder
 from blockport.converters.operations.environment import describe_environment
 from blockport.converters.operations.plan import Plan, check_plan, check_written, make_plan
@@ -64,11 +64,11 @@ def convert(
 
 
 def run_conversion(
-    source: StrPath,
+    source: StrPath | Source,
     destination: Destination,
     options: ConvertOptions,
     *,
-    tokenizer: StrPath | None = None,
+    tokenizer: StrPath | Source | None = None,
     modeling_files: StrPath | None = None,
     dry_run: bool = False,
     progress: Progress | None = None,
@@ -104,11 +104,9 @@ def write_checkpoint(
     started = started or time.monotonic()
     progress = progress or (lambda *_: None)
     plan = make_plan(checkpoint, options)
-    destination.check(checkpoint.folder, sum(plan.sizes.values()))
-    check_inputs(destination.path, [file.path for file in plan.source_files()])
-    replaced = list_contents(destination.path)
+    replaced = destination.check(checkpoint.folder, sum(plan.sizes.values()), plan.source_files())
     _warn_of_tiny_shards(plan, options.max_shard_size)
-    why = "This was a dry run." if dry_run else "Not asked for; --verify runs it."
+    why = "This was a dry run." if dry_run else f"Not asked for; {option('verify')} runs it."
     checks: dict[CheckName, Check] = {
         "tensors": check_plan(plan),
         "logits": Check(status="skipped", detail=why),
@@ -116,7 +114,7 @@ def write_checkpoint(
     }
 
     def conclude(ran_model: bool) -> ConversionReport:
-        report = _report(plan, destination.path, options, checks, dry_run, ran_model, time.monotonic() - started)
+        report = _report(plan, destination.label, options, checks, dry_run, ran_model, time.monotonic() - started)
         if report.failed:
             name, check = next((name, check) for name, check in checks.items() if check.status == "failed")
             raise VerificationError(
@@ -126,8 +124,7 @@ def write_checkpoint(
 
     if dry_run or checks["tensors"].status == "failed":
         return conclude(ran_model=False)
-    with destination.open() as folder:
-        destination.write(plan, folder, _counter(plan, progress))
+    with destination.write(plan, _counter(plan, progress)) as folder:
         checks["tensors"] = check_written(plan, folder, checks["tensors"])
         if ran_model := options.verify and checks["tensors"].status == "passed":
             from blockport.converters.parity.checks import check_conversion
@@ -157,13 +154,12 @@ def _counter(plan: Plan, progress: Progress) -> Callable[[int], None]:
         done += size
         progress("writing", done, total)
 
-    advance(0)
     return advance
 
 
 def _report(
     plan: Plan,
-    destination: Path,
+    destination: str,
     options: ConvertOptions,
     checks: dict[CheckName, Check],
     dry_run: bool,
@@ -173,7 +169,7 @@ def _report(
     checkpoint = plan.output.checkpoint
     return ConversionReport(
         source=checkpoint.origin,
-        destination=str(destination),
+        destination=destination,
         target=options.to,
         dry_run=dry_run,
         config_changes=plan.output.settings.changes(),

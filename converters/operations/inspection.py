@@ -9,9 +9,10 @@ from blockport.converters.core.report import BlockSummary, Inspection
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.formats.writing import fit_targets
 from blockport.converters.io.hub import is_hub_source
+from blockport.converters.io.source import Source
 
 
-def inspect(source: StrPath, *, code_date: date | str | None = None) -> Inspection:
+def inspect(source: StrPath | Source, *, code_date: date | str | None = None) -> Inspection:
     """Describe a folder or a Hub model: its format and era, its blocks and sizes, and the targets that fit it."""
     options = ReadOptions.parse(code_date=code_date)
     if not is_hub_source(source):

@@ -14,6 +14,7 @@ from blockport.converters.core.table import require_tensors
 from blockport.converters.formats import native
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.documents import read_document
+from blockport.converters.io.source import as_source
 from blockport.converters.operations.attachments import attached, read_attachments
 from blockport.converters.operations.convert import write_checkpoint
 from blockport.converters.operations.destination import Folder
@@ -63,7 +64,7 @@ def save(
 
     tensors = {name: from_torch(name, tensor) for name, tensor in model.state_dict().items()}
     checkpoint = _in_memory(model.config, tensors, "a torch model")
-    require_tensors(tensors, {name: spec.shape for name, spec in model.config.tensors().items()}, Path("the model"))
+    require_tensors(tensors, {name: spec.shape for name, spec in model.config.tensors().items()}, "the model")
     with attached(checkpoint, model.attachments) as whole:
         return write_checkpoint(whole, Folder(Path(destination), overwrite), options)
 
@@ -87,7 +88,7 @@ def init(
     if isinstance(config, ModelConfig):
         config = config.model_dump()
     elif not isinstance(config, Mapping):
-        name, source = str(config), Path(config)
+        name, source = str(config), as_source(config)
         config = read_document(source)
     resolved = native.parse_config(config, name)
     tensors = {

@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
-from blockport.converters.containers.safetensors import encode_header, in_file_order, read_header
+from blockport.converters.containers.registry import read_container
+from blockport.converters.containers.safetensors import encode_header, in_file_order
 from blockport.converters.core.checkpoint import Checkpoint, Dropped, Files, Output, Weights
+from blockport.converters.core.option_names import option
 from blockport.converters.core.options import ConvertOptions
 from blockport.converters.core.report import Check, TensorMove
 from blockport.converters.formats import registry
 from blockport.converters.formats.writing import make_output, reserved_names, why_no_moments
 from blockport.converters.io.files import Extent, SourceFile
+from blockport.converters.io.source import Source
 from blockport.converters.tensors.dtypes import BY_CODE, FLOAT32, WEIGHT_TYPES, DType
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.tasks import Content, content_size
@@ -56,7 +58,7 @@ def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
         if keep:
             raise UsageError(
                 "Training continues from the stored types, so a dtype cannot go with the optimizer state. "
-                "Leave out --dtype."
+                f"Leave out {option('dtype')}."
             )
         tensors = _cast(tensors, WEIGHT_TYPES[options.dtype], output)
     files = output.arrange(tensors, options.max_shard_size)
@@ -66,10 +68,10 @@ def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
         ordered = in_file_order(shard.tensors)
         contents[name] = [encode_header(ordered, shard.metadata), *(tensor.node for tensor in ordered.values())]
     side_files, reserved = {}, {*files.reserved, *reserved_names(options.to)}
-    for name, path in output.checkpoint.side_files.items():
+    for name, source in output.checkpoint.side_files.items():
         if (free := _free_name(name, {*contents, *reserved})) != name:
             output.checkpoint.ledger.note(f"The source's {name} is stored as {free}, since the target has its own.")
-        file = side_files[free] = SourceFile.at(path)
+        file = side_files[free] = source.file()
         contents[free] = [LazyTensor.stored((file.size,), BY_CODE["U8"], Extent(file, 0, file.size, name)).node]
     return Plan(output, tensors, files, side_files, contents)
 
@@ -84,7 +86,7 @@ def without_moments(checkpoint: Checkpoint) -> Checkpoint:
     names = checkpoint.optimizer_names
     if not names:
         return checkpoint
-    reason = "Adam's state is carried only with --keep-optimizer."
+    reason = f"Adam's state is carried only with {option('keep_optimizer')}."
     dropped = tuple(Dropped(name, reason, checkpoint.stored[name]) for name in names)
     checkpoint = checkpoint.fork()
     size = sum(checkpoint.stored[name].nbytes for name in names)
@@ -99,7 +101,7 @@ def _require_moments(checkpoint: Checkpoint) -> Checkpoint:
     resuming = " or ".join(name for name, target in registry.targets().items() if target.optimizer == "required")
     raise UsageError(
         f"The optimizer state of {checkpoint.origin.path} cannot be kept: {cause}. "
-        f"Convert the weights alone: leave out --keep-optimizer, and choose a target other than {resuming}."
+        f"Convert the weights alone: leave out {option('keep_optimizer')}, and choose a target other than {resuming}."
     )
 
 
@@ -133,11 +135,11 @@ def check_plan(plan: Plan) -> Check:
     return Check(status="passed", detail=f"{detail}.")
 
 
-def check_written(plan: Plan, folder: Path, planned: Check) -> Check:
+def check_written(plan: Plan, folder: Source, planned: Check) -> Check:
     """Finish the `tensors` check of a plan that has passed, by comparing the written headers with it."""
     for name, shard in plan.files.shards.items():
         try:
-            found = read_header(folder / name).tensors
+            found = read_container(folder / name).tensors
         except CheckpointError as error:
             return Check(status="failed", detail=str(error))
         if _outline(found) != _outline(shard.tensors):
@@ -151,13 +153,13 @@ def _outline(tensors: Weights) -> dict[str, object]:
 
 class _Coverage:
     def __init__(self, extents: Iterable[Extent]) -> None:
-        self._ranges: dict[tuple[Path, str], list[tuple[int, int]]] = defaultdict(list)
+        self._ranges: dict[tuple[SourceFile, str], list[tuple[int, int]]] = defaultdict(list)
         for extent in extents:
-            self._ranges[extent.file.path, extent.tensor].append((extent.offset, extent.offset + extent.length))
+            self._ranges[extent.file, extent.tensor].append((extent.offset, extent.offset + extent.length))
 
     def holds(self, extent: Extent) -> bool:
         reached = extent.offset
-        for start, end in sorted(self._ranges[extent.file.path, extent.tensor]):
+        for start, end in sorted(self._ranges[extent.file, extent.tensor]):
             if start <= reached:
                 reached = max(reached, end)
         return reached >= extent.offset + extent.length

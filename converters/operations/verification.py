@@ -1,12 +1,13 @@
 """`verify` runs the parity checks on checkpoints that already exist."""
 
 from datetime import date
-from pathlib import Path
 
 from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.option_names import option
 from blockport.converters.core.options import ConvertOptions, Progress, ReadOptions, StrPath
 from blockport.converters.core.report import Check, CheckName, ParityReport
 from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.io.source import Source, as_source
 from blockport.converters.operations.environment import describe_environment
 from blockport.converters.operations.plan import check_plan, make_plan
 from blockport.errors import UsageError, require_torch
@@ -14,10 +15,10 @@ from blockport.model.config.section import known
 
 
 def verify(
-    source: StrPath,
-    other: StrPath | None = None,
+    source: StrPath | Source,
+    other: StrPath | Source | None = None,
     *,
-    reference: StrPath | None = None,
+    reference: StrPath | Source | None = None,
     device: object = "cpu",
     kernels: bool = False,
     code_date: date | str | None = None,
@@ -37,14 +38,15 @@ def verify(
     if second is None and reference is None and not kernels and not first.stock:
         raise UsageError(
             f"There is nothing to compare with, since {source} is not of a stock transformers type. "
-            "Name another checkpoint, a --reference file, or --kernels."
+            f"Name another checkpoint, a {option('reference')} file, or {option('kernels')}."
         )
     from blockport.converters.parity.checks import run_checks
 
-    recording, place = None if reference is None else Path(reference), str(device or "cpu")
+    recording, place = None if reference is None else as_source(reference), str(device or "cpu")
     checks: dict[CheckName, Check] = {"tensors": _check_reading([first] if second is None else [first, second])}
     checks |= run_checks(first, second, reference=recording, kernels=kernels, device=place, progress=progress)
-    same_folder = second is not None and known(first.folder).samefile(known(second.folder))
+    one, two = known(first.folder).local, second and known(second.folder).local
+    same_folder = bool(one and two and one.samefile(two))
     itself = f"{source} was compared with itself, which says nothing about a conversion. Name its source instead."
     return ParityReport(
         source=first.origin,

@@ -1,12 +1,12 @@
 """Which checks run, for `convert` and for `verify`."""
 
 from functools import partial
-from pathlib import Path
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import ConvertOptions, Progress
 from blockport.converters.core.report import Check, CheckName
 from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.io.source import Source
 from blockport.converters.parity.comparison.configs import check_configs, check_sizes
 from blockport.converters.parity.execution import parts
 from blockport.converters.parity.execution.session import Session
@@ -22,7 +22,7 @@ def run_checks(
     first: Checkpoint,
     second: Checkpoint | None,
     *,
-    reference: Path | None = None,
+    reference: Source | None = None,
     kernels: bool = False,
     device: str = "cpu",
     roles: tuple[str, str] = ("the source", "the other checkpoint"),
@@ -69,7 +69,7 @@ def _combine(checks: list[Check]) -> Check:
 
 
 def check_conversion(
-    source: Checkpoint, output: Path, options: ConvertOptions, progress: Progress
+    source: Checkpoint, output: Source, options: ConvertOptions, progress: Progress
 ) -> dict[CheckName, Check]:
     try:
         written = read_checkpoint(output)

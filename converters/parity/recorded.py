@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from blockport.converters.containers.safetensors import read_header
+from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
+from blockport.converters.io.source import Source
 from blockport.converters.parity.comparison.findings import Findings, Place
 from blockport.converters.parity.comparison.passes import NoisyPass, judge, unexercised
 from blockport.converters.parity.execution import inputs, parts
@@ -31,8 +31,8 @@ class Recording:
     """The number of a head, and its logits: [token, vocabulary]."""
 
 
-def read_recording(path: Path, checkpoint: Checkpoint) -> Recording:
-    tensors = read_header(path).tensors
+def read_recording(path: Source, checkpoint: Checkpoint) -> Recording:
+    tensors = read_container(path).tensors
     if not {"input_ids", "logits"} <= tensors.keys():
         raise CheckpointError(
             f"{path}: expected input_ids and logits, found {', '.join(tensors) or 'nothing':.200}. "

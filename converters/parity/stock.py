@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from blockport.converters.containers.folder import is_weight_file
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
 from blockport.converters.io.documents import read_document
-from blockport.converters.io.files import SourceFile
 from blockport.converters.parity.comparison.findings import Findings, Place, some
 from blockport.converters.parity.comparison.measure import EPSILON, OTHER_CODE_MARGIN, Gap, jitter
 from blockport.converters.parity.comparison.passes import NoisyPass, judge, unexercised
@@ -54,7 +54,8 @@ def check_stock(checkpoint: Checkpoint, role: str, session: Session, *, must_loa
             return Check(status="skipped", detail=detail)
         offloaded = 4 * sum(tensor.size for tensor in checkpoint.tensors.values()) > WHOLE_MODEL_BYTES
         # transformers opens files by their paths, which a remote one does not have.
-        offloaded = offloaded or any(SourceFile.at(path).remote for path in folder.iterdir() if path.is_file())
+        weights = [folder / name for name in folder.names() if is_weight_file(name)]
+        offloaded = offloaded or not all(each.file().path for each in weights if each.is_file())
         try:
             model, loading = _load(checkpoint, offloaded)
         except _RefusedError as error:
@@ -103,22 +104,25 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _their_code(ours: Callable[[], bool] = lambda: False) -> Iterator[None]:
+def _their_code(ours: Callable[[], bool] = lambda: False, quote: Callable[[Exception], str] = str) -> Iterator[None]:
     """`ours` tells whether an error came from a hook of ours: a cancelled job, say, is no fault of the checkpoint."""
     try:
         yield
     except Exception as error:  # transformers raises any type for a checkpoint that it dislikes.
         if ours() or is_out_of_memory(error) or isinstance(error, UnavailableError):
             raise
-        reason = f"{type(error).__name__}: {' '.join(str(error).split()):.300}".rstrip(".")
+        reason = f"{type(error).__name__}: {' '.join(quote(error).split()):.300}".rstrip(".")
         raise _RefusedError(f"{reason}. Try another version of transformers.") from None
 
 
 def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-    folder = str(known(checkpoint.folder))
-    with _their_code():
+    with (
+        known(checkpoint.folder).local_copy(lambda name: not is_weight_file(name)) as copy,
+        _their_code(quote=copy.quote),
+    ):
+        folder = str(copy.path)
         config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         if getattr(config, "use_mamba_kernels", False):  # Version 4 then refuses to run Jamba without CUDA kernels.
             config.use_mamba_kernels = False

@@ -3,53 +3,58 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 
+from blockport.converters.containers.folder import is_weight_file
+from blockport.converters.core.option_names import option
 from blockport.converters.core.options import ConvertOptions
+from blockport.converters.formats.hub_files import locate
 from blockport.converters.formats.huggingface.carried import Carried
 from blockport.converters.formats.huggingface.tokenizer import VOCABULARIES, is_tokenizer_file
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.documents import read_optional
-from blockport.converters.io.hub import locate
+from blockport.converters.io.source import Source
 from blockport.converters.runtime.weights import load_model
 from blockport.errors import CheckpointError, MissingDependencyError, UsageError
 from blockport.model.config.section import known
 from blockport.model.language_model import LanguageModel
 
 
-def holds_tokenizer(folder: Path) -> bool:
+def holds_tokenizer(folder: Source) -> bool:
     return any((folder / name).is_file() for name in VOCABULARIES)
 
 
-def _names_tokenizer_class(folder: Path) -> bool:
+def _names_tokenizer_class(folder: Source) -> bool:
     return bool(read_optional(folder / "tokenizer_config.json").get("tokenizer_class"))
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Source) -> Any:
     """Code that a checkpoint brings is never run."""
     if not holds_tokenizer(folder):
-        raise UsageError(f"{folder} has no tokenizer ({', '.join(VOCABULARIES)}). Name a folder with --tokenizer.")
+        raise UsageError(
+            f"{folder} has no tokenizer ({', '.join(VOCABULARIES)}). Name a folder with {option('tokenizer')}."
+        )
     try:
         from transformers import AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
     except ImportError:
         raise MissingDependencyError("Tokenizers need transformers: run `pip install '.[torch]'` in a clone.") from None
     logging.getLogger("transformers").setLevel(logging.ERROR)
-    try:
-        if (folder / "tokenizer.json").is_file() and not _names_tokenizer_class(folder):
-            # transformers 4 does not fall back to this class by itself.
-            return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
-        # An empty config keeps transformers from reading the model's, whose type it may not know.
-        return AutoTokenizer.from_pretrained(
-            folder, config=PretrainedConfig(), local_files_only=True, trust_remote_code=False
-        )
-    except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
-        raise CheckpointError(
-            f"{folder}: its tokenizer cannot be loaded: {' '.join(str(error).split()).rstrip('.'):.300}. "
-            "Copy its files again, or name another folder with --tokenizer."
-        ) from None
+    with folder.local_copy(lambda name: not is_weight_file(name)) as copy:
+        try:
+            if (folder / "tokenizer.json").is_file() and not _names_tokenizer_class(folder):
+                # transformers 4 does not fall back to this class by itself.
+                return PreTrainedTokenizerFast.from_pretrained(copy.path, local_files_only=True)
+            # An empty config keeps transformers from reading the model's, whose type it may not know.
+            return AutoTokenizer.from_pretrained(
+                copy.path, config=PretrainedConfig(), local_files_only=True, trust_remote_code=False
+            )
+        except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
+            raise CheckpointError(
+                f"{folder}: its tokenizer cannot be loaded: {' '.join(copy.quote(error).split()).rstrip('.'):.300}. "
+                f"Copy its files again, or name another folder with {option('tokenizer')}."
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class TextModel:
         if chat:
             if not self.tokenizer.chat_template:
                 raise UsageError(
-                    "The tokenizer has no chat template. Leave out --chat, or name another with --tokenizer."
+                    f"The tokenizer has no chat template. Leave out --chat, or name another with {option('tokenizer')}."
                 )
             turn = [{"role": "user", "content": prompt}]
             prompt = self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)

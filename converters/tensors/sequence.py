@@ -74,7 +74,9 @@ def _produce(work: Work) -> bytes | memoryview:
 
 def _spooled(node: Node, scratch: Path) -> Iterator[bytes]:
     with tempfile.TemporaryDirectory(dir=scratch) as name:
-        remote = {each for each in node.walk() if isinstance(each, Stored) and any(e.file.remote for e in each.extents)}
+        remote = {
+            each for each in node.walk() if isinstance(each, Stored) and not all(e.file.path for e in each.extents)
+        }
         copies = {leaf: Path(name, str(number)) for number, leaf in enumerate(remote)}
         write_files({path: [leaf] for leaf, path in copies.items()}, lambda _: None)
         result = Path(name, "result")
@@ -85,6 +87,6 @@ def _spooled(node: Node, scratch: Path) -> Iterator[bytes]:
 
 def _from_copies(node: Node, copies: dict[Stored, Path]) -> Node:
     if isinstance(node, Stored) and node in copies:
-        extent = Extent(SourceFile.at(copies[node]), 0, node.nbytes, node.extents[0].tensor)
+        extent = Extent(SourceFile.at(copies[node], node.extents[0].file.label), 0, node.nbytes, node.extents[0].tensor)
         return dataclasses.replace(node, extents=(extent,))
     return node.with_children([_from_copies(child, copies) for child in node.children])

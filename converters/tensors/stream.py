@@ -74,7 +74,7 @@ class _Worker:
 
     def _copy(self, extent: Extent, descriptor: int, offset: int) -> int:
         done = 0
-        while done < extent.length and self._range_copy and not extent.file.remote:
+        while done < extent.length and self._range_copy and extent.file.path:
             try:
                 source = self._files.descriptor(extent.file)
                 start_reading(source, extent.offset + done, extent.length - done)

@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 from blockport.converters.core.options import Progress
 from blockport.converters.io.disk import EagerWriter, sync
+from blockport.converters.io.litter import is_litter
 from blockport.errors import CheckpointError, OutputError, UsageError
 from blockport.service.client.connection import Client, RemoteError, TransferError
 from blockport.service.storage.blobs import BLOCK_SIZE, gather
@@ -23,7 +24,6 @@ from blockport.service.zoo.schemas import MAX_MESSAGE, CommitRequest, Content, F
 
 _THREADS = 4
 _UNFINISHED = ".blockport-pull"
-_NOT_PUSHED = {".git", ".cache", _UNFINISHED}
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def push(
 def _walk(root: Path, folder: Path) -> Iterator[tuple[str, Path]]:
     """Yield the name and path of each file. Links to files are followed, since the Hub's cache is made of them."""
     for path in sorted(folder.iterdir()):
-        if path.name in _NOT_PUSHED:
+        if path.name == _UNFINISHED or is_litter(path.name):
             continue
         if path.is_dir() and not path.is_symlink():
             yield from _walk(root, path)

@@ -1,6 +1,5 @@
 """These limits bound how much a request may ask for."""
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ByteSize, Field
@@ -8,7 +7,7 @@ from pydantic import BaseModel, ByteSize, Field
 from blockport.converters.containers.safetensors import MAX_HEADER_BYTES
 from blockport.converters.core.options import PositiveSize
 from blockport.converters.io.documents import MAX_DEPTH, MAX_DOCUMENT_BYTES, read_document
-from blockport.converters.io.files import SourceFile
+from blockport.converters.io.source import Source
 from blockport.errors import ConfigError
 from blockport.service.infra.errors import QueueFullError, TooLargeError
 
@@ -62,22 +61,23 @@ class Limits(BaseModel):
             f"{advice}."
         )
 
-    def check_documents(self, folder: Path) -> None:
+    def check_documents(self, folder: Source) -> None:
         """Refuse a checkpoint whose headers or configs are past a limit, before any reader loads them."""
-        for path in filter(Path.is_file, folder.glob("*.safetensors")):
-            file = SourceFile.at(path)
-            with file.open() as stream:
-                length = int.from_bytes(stream.read(8), "little")
+        for path in (folder / name for name in folder.names() if name.endswith(".safetensors")):
+            if not path.is_file():
+                continue
+            file = path.file()
+            length = int.from_bytes(file.read(0, 8), "little")
             # A length past the end of the file is damage, which the reader describes better.
             if length < file.size:
                 self.check("max_header_size", length, path.name)
-        for path in filter(Path.is_file, map(folder.joinpath, _CONFIGS)):
-            self.check("max_config_size", SourceFile.at(path).size, path.name)
+        for path in (folder / name for name in _CONFIGS if (folder / name).is_file()):
+            self.check("max_config_size", path.file().size, path.name)
             if self.max_nesting < MAX_DEPTH:
                 self.check("max_nesting", _depth(path), path.name)
 
 
-def _depth(config: Path) -> int:
+def _depth(config: Source) -> int:
     try:
         level: list[object] = [read_document(config)]
     except ConfigError:  # The reader will refuse it too.

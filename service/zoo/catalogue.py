@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import Session, selectinload
 
 from blockport.converters.core.options import ConvertOptions
 from blockport.converters.core.report import Inspection
+from blockport.converters.io.source import Source
 from blockport.service.access.caller import Caller
 from blockport.service.http.paging import Page, PageRequest
 from blockport.service.infra.errors import NoFileError, NoModelError, NoRevisionError
@@ -79,7 +79,7 @@ class Zoo:
         with self.data.database.read() as session:
             return blobs_of(find_revision(session, *parse_reference(reference)))
 
-    def check_out(self, reference: str, workspace: Workspace) -> Path:
+    def check_out(self, reference: str, workspace: Workspace) -> Source:
         return workspace.assemble(reference, self.blobs(reference))
 
 

@@ -112,5 +112,4 @@ def _examine(
     except (CheckpointError, ConfigError) as error:
         if strict:
             raise
-        workspace.relabel_error(error)
         return str(error)

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+from blockport.converters.io.litter import is_litter
 from blockport.errors import UsageError
 from blockport.service.infra.errors import UploadError
 from blockport.service.infra.names import NAME, NAME_RULE
@@ -67,10 +68,5 @@ def clean_path(name: str) -> str | None:
         raise UploadError(f"The file name {name!r} is empty, has control characters, or is not UTF-8. Rename the file.")
     if len(path.encode()) > 512 or any(len(part.encode()) > 255 for part in parts):
         raise UploadError(f"The file name {name[:80]!r}... is over 512 bytes long, or has a part over 255. Shorten it.")
-    if (
-        {"__MACOSX", ".git"} & set(parts)
-        or parts[-1].startswith("._")
-        or parts[-1] in (".DS_Store", "Thumbs.db", "desktop.ini")
-    ):
-        return None
-    return "/".join(parts)
+    path = "/".join(parts)
+    return None if is_litter(path, caches=False) else path

@@ -15,6 +15,7 @@ from blockport.converters.core.options import dtype_name
 from blockport.converters.formats import native
 from blockport.converters.formats.huggingface.carried import CONTEXT_KEY, TOKEN_KEYS
 from blockport.converters.io.documents import dump_json
+from blockport.converters.io.source import LocalSource
 from blockport.converters.operations.attachments import read_attachments
 from blockport.errors import CheckpointError, UsageError
 from blockport.model.attachments import Attachments
@@ -207,7 +208,7 @@ def _side_files_of(name: str, subfolder: str) -> Attachments:
         reason = "from_pretrained does not fetch them. Copy them, or open the model with blockport.load."
         return Attachments(missing={f"the tokenizer and other side files of {name}": reason})
     try:
-        return read_attachments({}, side_files(folder, {native.CONFIG_FILE, native.SHIM_FILE})[0])
+        return read_attachments({}, side_files(LocalSource(folder), {native.CONFIG_FILE, native.SHIM_FILE})[0])
     except CheckpointError as error:
         return Attachments(missing={f"the tokenizer and other side files of {name}": str(error)})
 

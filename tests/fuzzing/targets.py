@@ -18,6 +18,7 @@ import blockport
 from blockport.converters.containers.safetensors import read_header
 from blockport.converters.core.options import TARGETS as FORMATS
 from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.io.source import LocalSource
 from blockport.service.http.bodies import as_file
 from blockport.service.hub import xet_format
 from blockport.service.infra.limits import Limits
@@ -106,7 +107,7 @@ def header(choices, scratch):
     text = json.dumps(damage_values(entries, choices, vocabulary([entries])) if by_value else entries).encode()
     content = struct.pack("<Q", len(text)) + text + bytes(40)
     (path := scratch / "file").write_bytes(content := content if by_value else damage_bytes(content, choices))
-    ours = {name: list(tensor.shape) for name, tensor in read_header(path).tensors.items()}
+    ours = {name: list(tensor.shape) for name, tensor in read_header(LocalSource(path)).tensors.items()}
     assert ours == {name: tensor["shape"] for name, tensor in safetensors.deserialize(content)}
 
 

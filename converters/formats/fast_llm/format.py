@@ -1,12 +1,12 @@
 """This is the `Format` of Fast-LLM. It imports its readers and writers on first use, to keep start-up quick."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from blockport.converters.core.checkpoint import Checkpoint, Output
 from blockport.converters.core.format import FitCheck, Format, Target
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.formats.fast_llm.metadata import METADATA_FILE, STATE_DICT_INDEX, is_unfinished, weight_files
+from blockport.converters.io.source import Source
 
 _RESUME = "fast-llm-resume"
 
@@ -26,14 +26,14 @@ class FastLLMFormat(Format):
         _RESUME: Target("A checkpoint that Fast-LLM resumes training from.", "required"),
     }
 
-    def detect(self, folder: Path, names: list[str]) -> bool:
+    def detect(self, folder: Source, names: list[str]) -> bool:
         # Each weight file holds a copy of the metadata, so the weights alone can be read.
         return super().detect(folder, names) or ("config.json" not in names and weight_files(names) is not None)
 
-    def is_unfinished(self, folder: Path) -> bool:
+    def is_unfinished(self, folder: Source) -> bool:
         return is_unfinished(folder)
 
-    def read(self, folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
+    def read(self, folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         from blockport.converters.formats.fast_llm.reader import read
 
         return read(folder, names, options)

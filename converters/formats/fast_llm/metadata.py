@@ -3,17 +3,17 @@
 import re
 from dataclasses import dataclass, field
 from datetime import date
-from pathlib import Path
 from typing import Any
 
 from blockport.converters.containers.folder import index_files
-from blockport.converters.containers.safetensors import read_header
+from blockport.converters.containers.registry import read_container
 from blockport.converters.core.options import dtype_name
 from blockport.converters.core.report import REPORT_FILE
 from blockport.converters.formats.fast_llm.versions import eras
 from blockport.converters.formats.fast_llm.versions.eras import Clues
 from blockport.converters.io.documents import parse_value, read_document
 from blockport.converters.io.files import COPY_AGAIN
+from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError
 
 METADATA_FILE = "metadata.yaml"
@@ -72,11 +72,13 @@ class Metadata:
 
 
 @dataclass(frozen=True)
-class Container:
+class Manifest:
+    """This says which of Fast-LLM's formats a folder is in, and holds its metadata."""
+
     format: str
     metadata: Metadata
     files: list[str] = field(default_factory=list)
-    """These are the weight files, unless they are flat shards."""
+    """These are the weight files, unless they hold flat shards."""
     recovered: bool = False
 
 
@@ -131,57 +133,59 @@ def parse_metadata(document: dict[str, Any], name: object, index: object = None)
     )
 
 
-def is_unfinished(folder: Path) -> bool:
+def is_unfinished(folder: Source) -> bool:
     """Tell whether this is a trainer's `checkpoint/<step>` or `export/<format>/<step>` without its final `ok` file."""
-    parents = [parent.name for parent in folder.absolute().parents[:2]]
+    if folder.local is None:
+        return False
+    parents = [parent.name for parent in folder.local.absolute().parents[:2]]
     if not folder.name.isdigit() or not ("export" in parents or parents[:1] in (["checkpoint"], ["checkpoints"])):
         return False
     # Others use such paths too: a batch, which mirrors them, and trainers that save Hugging Face folders.
     signs = ["ok", REPORT_FILE] + ([] if "export" in parents else ["config.json"])
-    return not any((folder / name).exists() for name in signs)
+    return not any((folder / name).is_file() for name in signs)
 
 
 def weight_files(names: list[str]) -> tuple[str, list[str]] | None:
-    """Return the Fast-LLM checkpoint format that these file names belong to, and its weight files."""
-    for container, pattern in _WEIGHT_FILES.items():
+    """Return the format that these file names belong to, and its weight files."""
+    for kind, pattern in _WEIGHT_FILES.items():
         if found := sorted(name for name in names if pattern.fullmatch(name)):
-            return container, found
+            return kind, found
     return None
 
 
-def header_document(header: dict[str, str], path: Path) -> dict[str, Any]:
+def header_document(header: dict[str, str], path: Source) -> dict[str, Any]:
     """Parse a weight file's copy of the metadata, in which each section is YAML text."""
     return {key: text if "version" in key else parse_value(text, path) for key, text in header.items()}
 
 
-def open_container(folder: Path, names: list[str]) -> Container:
+def read_manifest(folder: Source, names: list[str]) -> Manifest:
     """Read the metadata. The files decide the format, since the oldest metadata always says `distributed`."""
     found = weight_files(names)
     if STATE_DICT_INDEX in names:
         path = folder / STATE_DICT_INDEX
         document = read_document(path)
         metadata = parse_metadata(section(document, "metadata", path), path, document.get("weight_map"))
-        return Container("state_dict", metadata, index_files(metadata.index, path))
+        return Manifest("state_dict", metadata, index_files(metadata.index, path))
     if METADATA_FILE in names:
         path = folder / METADATA_FILE
         document = read_document(path)
         metadata = parse_metadata(document, path)
         says_distributed = document.get("format", document.get("checkpoint_type")) == "distributed"
         if metadata.index is None and (says_distributed or (found and found[0] == "distributed")):
-            return Container("distributed", metadata)
+            return Manifest("distributed", metadata)
         files = index_files(metadata.index, path)
         if partial := [name for name in files if name not in names and not name.endswith(".safetensors")]:
             raise CheckpointError(
                 f"{path} is cut short: its index has {partial[0]!r} in place of a weight file's name. {COPY_AGAIN}"
             )
-        return Container("fast_llm", metadata, files)
+        return Manifest("fast_llm", metadata, files)
     assert found is not None
-    container, files = found
+    kind, files = found
     path = folder / files[0]
-    document = header_document(read_header(path).metadata, path)
+    document = header_document(read_container(path).metadata, path)
     if not is_metadata(document):
         raise CheckpointError(
             f"{folder / METADATA_FILE}: expected this file, but it is missing, and {files[0]} holds no copy of it. "
             f"{COPY_AGAIN}"
         )
-    return Container(container, parse_metadata(document, path), files, recovered=True)
+    return Manifest(kind, parse_metadata(document, path), files, recovered=True)

@@ -1,7 +1,5 @@
 """From Fast-LLM's named tensors to the native ones, with the few steps that only reading needs."""
 
-from pathlib import Path
-
 from blockport.converters.containers.folder import ONE_SAVE
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.table import file_of, require_tensors
@@ -14,7 +12,7 @@ from blockport.errors import CheckpointError
 LORA_DOWN, LORA_UP = ".lora_0.weight", ".lora_1.weight"
 
 
-def to_native(stored: Weights, table: FastLLMTable, reading: Reading, where: Path) -> Weights:
+def to_native(stored: Weights, table: FastLLMTable, reading: Reading, where: object) -> Weights:
     tensors = table.restore(_broadcast_skip_weights(stored, table), where)
     return deinterleave_rotary(tensors, reading.config, lambda *mixer: mixer in reading.clues.interleaved)
 
@@ -30,7 +28,7 @@ def _broadcast_skip_weights(stored: Weights, table: FastLLMTable) -> Weights:
     return stored
 
 
-def merge_adapters(stored: Weights, reading: Reading, where: Path) -> Weights:
+def merge_adapters(stored: Weights, reading: Reading, where: object) -> Weights:
     """Add each LoRA product to its base weight. The tensors say which layers have one; the config may not."""
     layers = [name.removesuffix(LORA_DOWN) for name in stored if name.endswith(LORA_DOWN)]
     if not layers:

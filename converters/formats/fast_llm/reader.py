@@ -1,6 +1,5 @@
 """This module reads a Fast-LLM checkpoint folder."""
 
-from pathlib import Path
 from typing import Any
 
 from blockport.converters.containers.folder import ONE_SAVE, read_tensors, side_files
@@ -16,20 +15,21 @@ from blockport.converters.formats.fast_llm.metadata import (
     METADATA_FILE,
     STATE_DICT_INDEX,
     WEIGHTS,
-    Container,
+    Manifest,
     Metadata,
     is_unfinished,
-    open_container,
+    read_manifest,
 )
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Spelling
 from blockport.converters.formats.fast_llm.truncation import cut_short
 from blockport.converters.formats.native import parse_carried
+from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError, ConfigError
 
 _MERGED = "its LoRA adapters are merged into the weights, to which their moments do not belong"
 
 
-def read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
+def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
     try:
         return _read(folder, names, options)
     except (CheckpointError, ConfigError):
@@ -38,23 +38,23 @@ def read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
         raise
 
 
-def _read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
-    container = open_container(folder, names)
-    metadata, where = container.metadata, Path(container.metadata.name)
-    if container.format == "distributed":
+def _read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
+    manifest = read_manifest(folder, names)
+    metadata, where = manifest.metadata, manifest.metadata.name
+    if manifest.format == "distributed":
         # Only flat shards need this much code, and NumPy to look at their values.
         from blockport.converters.formats.fast_llm.distributed.reader import read_shards
 
         reading, table, shards, used = read_shards(folder, metadata, options.code_date)
     else:
-        shards, used = _named_shards(folder, container), container.files
+        shards, used = _named_shards(folder, manifest), manifest.files
         clues = metadata.clues(options.code_date, tensor_names=shards[WEIGHTS].keys())
         reading = read_config(metadata.base_model, clues, Ledger(metadata.name))
         table = FastLLMTable(reading.config, Spelling.of(shards[WEIGHTS], clues.legacy, clues.heads_own_blocks))
 
     ledger = reading.trace.ledger
-    if container.recovered:
-        ledger.note(f"The metadata file is missing, so its copy in the header of {where.name} was used.")
+    if manifest.recovered:
+        ledger.note(f"The metadata file is missing, so its copy in the header of {manifest.files[0]} was used.")
     if not metadata.lists_shards and (cause := cut_short(folder, names)):
         ledger.warn(cause)
     if is_unfinished(folder):
@@ -66,7 +66,7 @@ def _read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
     optimizer_names = tuple(f"{name}/{shard}" for shard in shards if shard != WEIGHTS for name in shards[shard])
     carried_files, dropped = side_files(folder, {METADATA_FILE, STATE_DICT_INDEX, *used})
     return Checkpoint(
-        origin=Origin(path=str(folder), format=container.format, era=reading.clues.era),
+        origin=Origin(path=str(folder), format=manifest.format, era=reading.clues.era),
         config=reading.config,
         tensors=named.to_native(weights, table, reading, where),
         trace=reading.trace,
@@ -84,10 +84,10 @@ def _read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
     )
 
 
-def _named_shards(folder: Path, container: Container) -> dict[str, Weights]:
-    index = container.metadata.index
-    shards: dict[str, Weights] = {shard: {} for shard in container.metadata.shards}
-    for key, tensor in read_tensors(folder, container.files, index if isinstance(index, dict) else None).items():
+def _named_shards(folder: Source, manifest: Manifest) -> dict[str, Weights]:
+    index = manifest.metadata.index
+    shards: dict[str, Weights] = {shard: {} for shard in manifest.metadata.shards}
+    for key, tensor in read_tensors(folder, manifest.files, index if isinstance(index, dict) else None).items():
         name, _, shard = key.rpartition("/")
         if shard not in shards:
             endings = " or ".join(f"/{shard}" for shard in shards)

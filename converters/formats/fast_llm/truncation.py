@@ -1,8 +1,6 @@
 """This module detects a metadata.yaml that was cut short. The rest is often valid YAML, so parsing does not tell."""
 
-from pathlib import Path
-
-from blockport.converters.containers.safetensors import read_header
+from blockport.converters.containers.registry import read_container
 from blockport.converters.formats.fast_llm.metadata import (
     METADATA_FILE,
     header_document,
@@ -11,10 +9,11 @@ from blockport.converters.formats.fast_llm.metadata import (
     weight_files,
 )
 from blockport.converters.io.documents import parse_document, read_text
+from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError, ConfigError
 
 
-def cut_short(folder: Path, names: list[str]) -> str | None:
+def cut_short(folder: Source, names: list[str]) -> str | None:
     """Compare the file's end with the weight files, and describe what it has lost, if anything."""
     path, found = folder / METADATA_FILE, weight_files(names)
     if METADATA_FILE not in names or found is None:
@@ -25,7 +24,7 @@ def cut_short(folder: Path, names: list[str]) -> str | None:
         document = parse_document(text[: text.rfind("\n") + 1], path)  # The last line may be a part of one.
         last = next(reversed(document), None)
         shards = document.pop("shards", None) or document.pop("state_shard_names", None) or []
-        own, header = parse_metadata(document, path), read_header(folder / files[0]).metadata
+        own, header = parse_metadata(document, path), read_container(folder / files[0]).metadata
         if not is_metadata(header):
             return None
         copy = parse_metadata(header_document(header, folder / files[0]), path)
@@ -46,6 +45,6 @@ def cut_short(folder: Path, names: list[str]) -> str | None:
     )
 
 
-def _unlisted(folder: Path, files: list[str], index: object) -> bool:
+def _unlisted(folder: Source, files: list[str], index: object) -> bool:
     listed = index if isinstance(index, dict) else {}
-    return any(key not in listed for name in files for key in read_header(folder / name).tensors)
+    return any(key not in listed for name in files for key in read_container(folder / name).tensors)

@@ -1,11 +1,10 @@
 """The models that transformers 5 computes rightly in one pass, but not with its cache. No logits check sees these."""
 
 from blockport.converters.core.draft import Draft
+from blockport.converters.core.option_names import option
 from blockport.converters.formats.huggingface.families.attention import attentions
 from blockport.converters.formats.huggingface.templates.family import Family
 from blockport.model.config import ModelConfig, SSDConfig
-
-_NATIVE = "The native format (--to blockport) has a cache that works."
 
 
 def guard_cache(family: Family, config: ModelConfig, keys: Draft) -> None:
@@ -20,11 +19,11 @@ def guard_cache(family: Family, config: ModelConfig, keys: Draft) -> None:
         )
         keys.ledger.warn(
             f"The cache of transformers 5 fails for a {family.name} {cause}, so the config turns it off, which makes "
-            f"generation slow. If a generation config turns it on, pass use_cache=False. {_NATIVE}"
+            f"generation slow. If a generation config turns it on, pass use_cache=False. {_native()}"
         )
     elif setting := _ignored(config):
         keys.ledger.warn(
-            f"transformers 5 ignores {setting} when it generates with its cache, so pass use_cache=False. {_NATIVE}"
+            f"transformers 5 ignores {setting} when it generates with its cache, so pass use_cache=False. {_native()}"
         )
 
 
@@ -39,3 +38,7 @@ def _ignored(config: ModelConfig) -> str | None:
     if any(isinstance(mixer, SSDConfig) and (mixer.min_step_size or mixer.max_step_size) for mixer in mixers):
         return "time_step_limit"
     return "a window of one token" if any(mixer.window_size == 1 for mixer in attentions(config)) else None
+
+
+def _native() -> str:
+    return f"The native format ({option('to')} blockport) has a cache that works."

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from blockport.converters.containers.folder import INDEX_FILE
@@ -12,6 +11,7 @@ from blockport.converters.formats.fast_llm.config_reading.read_config import rea
 from blockport.converters.formats.fast_llm.metadata import parse_metadata, section
 from blockport.converters.formats.fast_llm.reader import carry
 from blockport.converters.io.documents import parse_value, read_document
+from blockport.converters.io.source import Source
 from blockport.model.config import ModelConfig
 
 METADATA_KEY = "fast_llm_metadata"
@@ -24,11 +24,11 @@ class Embedded:
     trace: Draft
     carried: dict[str, Any]
     edited: list[str]
-    """The keys of `config.json` that someone has changed since the export."""
+    """Someone has changed these keys of `config.json` since the export."""
 
 
 def read_embedded(
-    folder: Path, header: Mapping[str, str], document: Mapping[str, Any], options: ReadOptions
+    folder: Source, header: Mapping[str, str], document: Mapping[str, Any], options: ReadOptions
 ) -> Embedded | None:
     where = f"{folder}: {METADATA_KEY}"
     stated: dict[str, Any] = {key: header[key] for key in (METADATA_KEY, _EXPORTED_KEY) if key in header}

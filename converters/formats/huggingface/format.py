@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 
 from blockport.converters.core.checkpoint import Checkpoint, Output
 from blockport.converters.core.format import FitCheck, Format, Target
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE
+from blockport.converters.io.source import Source
 
 
 class HuggingFaceFormat(Format):
@@ -22,7 +22,7 @@ class HuggingFaceFormat(Format):
         exact = {f"hf:{name}": Target("A Hugging Face folder of exactly this type.") for name in WRITABLE}
         return {"hf": Target("A folder that `from_pretrained` loads."), **exact}
 
-    def read(self, folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
+    def read(self, folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         from blockport.converters.formats.huggingface.reader import read
 
         return read(folder, names, options)

@@ -1,13 +1,12 @@
-"""Reading a Hugging Face folder. Code that it holds is never run."""
+"""This module reads a Hugging Face folder. Code that it holds is never run."""
 
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from blockport.converters.containers.folder import INDEX_FILE, side_files
-from blockport.converters.containers.safetensors import read_header
+from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, side_files
+from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Checkpoint, Weights
 from blockport.converters.core.draft import IMPLIED, Draft, Ledger, cause_of, leaves
 from blockport.converters.core.options import ReadOptions
@@ -19,7 +18,8 @@ from blockport.converters.formats.huggingface.templates.family import Family
 from blockport.converters.formats.huggingface.templates.keys import Keys
 from blockport.converters.formats.huggingface.weights import Restored, read_weights, restore
 from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE, parse_carried
-from blockport.converters.io.documents import parse_document, read_document, read_text
+from blockport.converters.io.documents import parse_document, read_document
+from blockport.converters.io.source import Source
 from blockport.errors import AmbiguousCheckpointError, BlockportError, CheckpointError, ConfigError
 from blockport.model.config import ModelConfig
 
@@ -50,14 +50,14 @@ def parse_keys(document: Mapping[str, Any], name: str) -> Keys:
     return Keys(draft.ledger, draft.tree)
 
 
-def check_config(path: Path, name: str) -> None:
+def check_config(config: Source) -> None:
     """Refuse a model for what its config says, before its weights are fetched."""
-    document = parse_document(read_text(path), name, json_only=True)
+    document, name = read_document(config), str(config)
     if document.get("model_type") != MODEL_TYPE and (family := family_of(document, name)).name in STOCK:
         family.read(parse_keys(document, name))
 
 
-def read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
+def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
     path = folder / CONFIG_FILE
     document = read_document(path)
     family, keys = family_of(document, path), parse_keys(document, str(path))
@@ -71,7 +71,7 @@ def read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
             raise
         stated = error
     stored, used = read_weights(folder, names)
-    header = read_header(folder / used[0]).metadata if used[0].endswith(".safetensors") else {}
+    header = read_container(folder / used[0]).metadata if SINGLE_FILE in names or INDEX_FILE in names else {}
     carried = parse_carried({"carried": parse_document(header.get(MODEL_TYPE, "{}"), folder / used[0])}, path)
 
     embedded = _embedded(folder, header, document, options, keys.ledger)
@@ -83,9 +83,9 @@ def read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
             "Fast-LLM 0.3.0 exported ssm_cfg.activation as identity even where it had used silu. Check it."
         )
     files, left = side_files(folder, {CONFIG_FILE, *used})
-    container = "mamba_ssm" if family is mamba_ssm.MAMBA_SSM else CARRIED_KEY
+    kind = "mamba_ssm" if family is mamba_ssm.MAMBA_SSM else CARRIED_KEY
     checkpoint = Checkpoint(
-        origin=Origin(path=str(folder), format=container, era=family.name),
+        origin=Origin(path=str(folder), format=kind, era=family.name),
         config=restored.config,
         tensors=family.finish_tensors(keys, restored.config, restored.tensors),
         trace=trace,
@@ -99,7 +99,7 @@ def read(folder: Path, names: list[str], options: ReadOptions) -> Checkpoint:
 
 
 def _embedded(
-    folder: Path, header: Mapping[str, str], document: Mapping[str, Any], options: ReadOptions, ledger: Ledger
+    folder: Source, header: Mapping[str, str], document: Mapping[str, Any], options: ReadOptions, ledger: Ledger
 ) -> "Embedded | None":
     from blockport.converters.formats.huggingface.embedded import read_embedded
 
@@ -118,7 +118,7 @@ def _settle(
     embedded: "Embedded | None",
     stored: Weights,
     ledger: Ledger,
-    path: Path,
+    path: Source,
 ) -> tuple[Restored, Draft, bool]:
     """Choose between `config.json` and embedded metadata. The flag says that they describe the same model."""
     if isinstance(stated, ConfigError):
@@ -154,7 +154,7 @@ def _settle(
 
 
 def _carry(family: Family, keys: Keys, *, complete: bool) -> Carried:
-    """Unless the whole config could be read, a key that was not asked for may still be one of the model's."""
+    """Collect the settings that the model does not use. Unknown keys count only if the config was read `complete`."""
     keys.ledger.carry(keys.sources("model_type"), "Hugging Face")
     keys.drop(_ABOUT_THE_FILES, "It describes the source's files.")
     ids = {
@@ -171,7 +171,7 @@ def _carry(family: Family, keys: Keys, *, complete: bool) -> Carried:
 
 
 def _tagged(value: Any) -> Any:
-    """Strict JSON has no infinity or NaN. transformers 5 reads this spelling of them as numbers again."""
+    """Spell infinity and NaN, which strict JSON lacks, in the way that transformers 5 reads as numbers again."""
     if isinstance(value, dict):
         return {name: _tagged(child) for name, child in value.items()}
     if isinstance(value, list):

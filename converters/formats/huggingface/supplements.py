@@ -1,10 +1,10 @@
-"""What a user adds to a checkpoint that lacks it: a tokenizer, a context length, and modelling files."""
-
-from pathlib import Path
+"""A user can add what a checkpoint lacks: a tokenizer, a context length, and modelling files."""
 
 from blockport.converters.containers.folder import side_files
 from blockport.converters.core.checkpoint import Checkpoint, Dropped
+from blockport.converters.core.option_names import option
 from blockport.converters.core.options import StrPath
+from blockport.converters.formats.hub_files import locate
 from blockport.converters.formats.huggingface.carried import Carried
 from blockport.converters.formats.huggingface.tokenizer import (
     VOCABULARIES,
@@ -13,13 +13,15 @@ from blockport.converters.formats.huggingface.tokenizer import (
     read_token_ids,
     read_vocabulary,
 )
-from blockport.converters.io.files import SourceFile
-from blockport.converters.io.hub import locate
+from blockport.converters.io.source import Source
 from blockport.errors import UsageError
 
 
 def supplement(
-    checkpoint: Checkpoint, tokenizer: StrPath | None, context_length: int | None, modeling_files: StrPath | None
+    checkpoint: Checkpoint,
+    tokenizer: StrPath | Source | None,
+    context_length: int | None,
+    modeling_files: StrPath | None,
 ) -> Checkpoint:
     if tokenizer:
         folder = locate(tokenizer, lambda name: is_tokenizer_file(name) or name == "config.json")
@@ -34,7 +36,7 @@ def _with_context_length(checkpoint: Checkpoint, length: int) -> Checkpoint:
     if embeddings.position_embeddings.enabled and length != embeddings.num_position_embeddings:
         raise UsageError(
             f"The context length of this model is that of its learned position table, "
-            f"{embeddings.num_position_embeddings:,}, so it cannot be {length:,}. Leave out --context-length."
+            f"{embeddings.num_position_embeddings:,}, so it cannot be {length:,}. Leave out {option('context_length')}."
         )
     carried = Carried.of(checkpoint)
     if carried.context_length not in (None, length):
@@ -42,9 +44,9 @@ def _with_context_length(checkpoint: Checkpoint, length: int) -> Checkpoint:
     return carried.model_copy(update={"context_length": length}).put_into(checkpoint)
 
 
-def _with_modeling_files(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
-    """They are copied as plain files, and never run."""
-    files = {name: path for name, path in side_files(folder, ())[0].items() if name.endswith(".py") and "/" not in name}
+def _with_modeling_files(checkpoint: Checkpoint, folder: Source) -> Checkpoint:
+    """The modelling files are copied as plain files, and never run."""
+    files = {name: each for name, each in side_files(folder, ())[0].items() if name.endswith(".py") and "/" not in name}
     if not any(name.startswith("modeling_") for name in files):
         raise UsageError(
             f"{folder}: expected a folder with a modeling_*.py file, found none. "
@@ -54,16 +56,16 @@ def _with_modeling_files(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     return checkpoint.replace(side_files={**checkpoint.side_files, **files})
 
 
-def _with_tokenizer(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
-    """It replaces the checkpoint's own, with its chat template, generation config and token ids."""
+def _with_tokenizer(checkpoint: Checkpoint, folder: Source) -> Checkpoint:
+    """The new tokenizer replaces the checkpoint's own, with its chat template, generation config and token ids."""
     files = {name: path for name, path in side_files(folder, ())[0].items() if is_tokenizer_file(name)}
     if not has_tokenizer(files):
         raise UsageError(
             f"{folder}: expected a tokenizer ({', '.join(VOCABULARIES)}), found none. "
-            "Give --tokenizer a folder that holds one of these files."
+            f"Give {option('tokenizer')} a folder that holds one of these files."
         )
-    documents = [SourceFile.at(path) for path in [folder / "config.json"] if path.is_file()]
-    vocabulary = read_vocabulary(files)
+    documents = [config.file()] if (config := folder / "config.json").is_file() else []
+    vocabulary = read_vocabulary(folder)
     size, rows = max(vocabulary.values(), default=-1) + 1, checkpoint.config.embeddings.vocab_size
     if size > rows:
         raise UsageError(

@@ -1,13 +1,12 @@
-"""A tokenizer's files, and the vocabulary and token ids that they state."""
+"""This module knows a tokenizer's files, and reads the vocabulary and token ids that they state."""
 
 import io
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
 from blockport.converters.formats.huggingface.carried import TOKEN_KEYS
 from blockport.converters.io.documents import MAX_DOCUMENT_BYTES, read_document, read_optional, read_text
-from blockport.converters.io.files import SourceFile, unreadable
+from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
@@ -24,7 +23,7 @@ def is_tokenizer_file(name: str) -> bool:
     return name in (*VOCABULARIES, *_COMPANIONS, _GENERATION) or name.startswith(templates)
 
 
-def read_token_ids(folder: Path, vocabulary: dict[str, int]) -> dict[str, Any]:
+def read_token_ids(folder: Source, vocabulary: dict[str, int]) -> dict[str, Any]:
     ids: dict[str, Any] = dict.fromkeys(TOKEN_KEYS)
     words = read_optional(folder / "special_tokens_map.json") | read_optional(folder / "tokenizer_config.json")
     stated = read_optional(folder / _GENERATION) | read_optional(folder / "config.json")
@@ -37,9 +36,9 @@ def read_token_ids(folder: Path, vocabulary: dict[str, int]) -> dict[str, Any]:
     return ids
 
 
-def read_vocabulary(files: dict[str, Path]) -> dict[str, int]:
-    """Each token's id, read without the libraries that would take seconds to import."""
-    path = next(files[name] for name in VOCABULARIES if name in files)
+def read_vocabulary(folder: Source) -> dict[str, int]:
+    """Read each token's id, without the libraries that would take seconds to import."""
+    path = next(folder / name for name in VOCABULARIES if (folder / name).is_file())
     try:
         if path.name == "tokenizer.json":
             document = read_document(path)
@@ -52,16 +51,13 @@ def read_vocabulary(files: dict[str, Path]) -> dict[str, int]:
             lines = [line.removesuffix("\n") for line in io.StringIO(read_text(path))]
             tokens = {word: index for index, word in enumerate(lines)}
         else:
-            with SourceFile.at(path).open() as stream:
-                data = stream.read(MAX_DOCUMENT_BYTES)
+            data = path.file().read(0, MAX_DOCUMENT_BYTES)
             tokens = {piece.decode(): index for index, piece in enumerate(_sentence_pieces(data))}
-        tokens |= read_optional(path.with_name("added_tokens.json"))
-        added = read_optional(path.with_name("tokenizer_config.json")).get("added_tokens_decoder") or {}
+        tokens |= read_optional(folder / "added_tokens.json")
+        added = read_optional(folder / "tokenizer_config.json").get("added_tokens_decoder") or {}
         tokens |= {entry["content"]: int(index) for index, entry in added.items()}
         if tokens and all(type(index) is int for index in tokens.values()):
             return dict(tokens)
-    except OSError as error:
-        raise unreadable(path, error) from None
     except (LookupError, TypeError, ValueError, AttributeError):
         pass
     raise CheckpointError(

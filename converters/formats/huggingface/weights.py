@@ -1,79 +1,51 @@
-"""The weight files of a Hugging Face folder, and the ways in which their contents depart from a family's table."""
+"""This module reads a Hugging Face folder's weights, and allows for the ways they depart from a family's table."""
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from blockport.converters.containers.folder import (
     INDEX_FILE,
     ONE_SAVE,
     SINGLE_FILE,
-    index_files,
+    TORCH_FILE,
+    TORCH_INDEX,
     read_hub_layout,
-    read_tensors,
 )
 from blockport.converters.containers.foreign import known_form
-from blockport.converters.containers.safetensors import read_header
 from blockport.converters.core.checkpoint import Dropped, Weights
 from blockport.converters.core.draft import Ledger
 from blockport.converters.core.table import require_tensors
 from blockport.converters.formats.huggingface.templates.family import Family
 from blockport.converters.formats.huggingface.templates.tensors import HubTable, Names
-from blockport.converters.io.documents import read_document
-from blockport.converters.io.files import SourceFile, unreadable
+from blockport.converters.io.source import Source
 from blockport.converters.tensors.dtypes import common_type
 from blockport.converters.tensors.lazy import LazyTensor
-from blockport.errors import CheckpointError, require_torch
+from blockport.errors import CheckpointError
 from blockport.model.config import ModelConfig
-
-PICKLE_FILE = "pytorch_model.bin"
-PICKLE_INDEX = "pytorch_model.bin.index.json"
 
 _BUFFERS = re.compile(r"rotary_emb\.(original_)?inv_freq$|(^|\.)h\.\d+\.attn\.(masked_)?bias$")
 _COMPARED_BYTES = 8 << 20
 
 
-def read_weights(folder: Path, names: list[str]) -> tuple[Weights, list[str]]:
-    """The tensors and the files that hold them, chosen in the order of transformers."""
-    if SINGLE_FILE in names or INDEX_FILE in names:
-        return read_hub_layout(folder)
-    if PICKLE_FILE not in names and PICKLE_INDEX not in names:
-        advice = known_form(names) or "Copy the model's weights into this folder, with their index if they are sharded."
-        raise CheckpointError(
-            f"{folder}: expected {SINGLE_FILE}, {PICKLE_FILE} or an index of shards, found none. {advice}"
-        )
-    require_torch(f"Reading the .bin files of {folder}")
-    from blockport.converters.containers.torch_files import read_pickle
-
-    def read(path: Path) -> Weights:
-        # Some uploads give safetensors this name, and so does a download of headers only.
-        return read_header(path).tensors if _is_safetensors(path) else read_pickle(path)
-
-    if PICKLE_FILE in names:
-        return read(folder / PICKLE_FILE), [PICKLE_FILE, PICKLE_INDEX]
-    index = read_document(folder / PICKLE_INDEX).get("weight_map")
-    files = index_files(index, folder / PICKLE_INDEX)
-    return read_tensors(folder, files, index, read), [*files, PICKLE_INDEX]
-
-
-def _is_safetensors(path: Path) -> bool:
-    try:
-        with SourceFile.at(path).open() as stream:
-            return stream.read(10)[8:] == b'{"'
-    except OSError as error:
-        raise unreadable(path, error) from None
+def read_weights(folder: Source, names: list[str]) -> tuple[Weights, list[str]]:
+    """Return the tensors and the files that hold them. As in transformers, safetensors win over torch files."""
+    for single, index in ((SINGLE_FILE, INDEX_FILE), (TORCH_FILE, TORCH_INDEX)):
+        if single in names or index in names:
+            return read_hub_layout(folder, single)
+    advice = known_form(names) or "Copy the model's weights into this folder, with their index if they are sharded."
+    raise CheckpointError(f"{folder}: expected {SINGLE_FILE}, {TORCH_FILE} or an index of shards, found none. {advice}")
 
 
 @dataclass(frozen=True)
 class Restored:
     config: ModelConfig
-    """Untied, if the stored head proved to be another matrix."""
+    """Its head is untied if the stored one proved to differ from the embeddings."""
     tensors: Weights
     dropped: tuple[Dropped, ...]
     as_transformers_reads: bool
 
 
-def restore(family: Family, config: ModelConfig, stored: Weights, ledger: Ledger, where: Path) -> Restored:
+def restore(family: Family, config: ModelConfig, stored: Weights, ledger: Ledger, where: Source) -> Restored:
     dropped = [
         Dropped(name, "A buffer that the model computes.", stored[name]) for name in stored if _BUFFERS.search(name)
     ]
@@ -98,7 +70,7 @@ def restore(family: Family, config: ModelConfig, stored: Weights, ledger: Ledger
         require_tensors({names.output: head}, {names.output: table.links[names.words].shape}, where)
         if names.words not in tensors:
             tensors[names.words] = tensors.pop(names.output)
-        elif _equal(head, tensors[names.words]):
+        elif where.headers_only or _equal(head, tensors[names.words]):
             dropped.append(Dropped(names.output, "A copy of the tied embeddings.", tensors.pop(names.output)))
         else:
             ledger.warn(
@@ -115,7 +87,7 @@ def restore(family: Family, config: ModelConfig, stored: Weights, ledger: Ledger
 
 
 def _best_spelling(family: Family, config: ModelConfig, stored: Weights) -> tuple[Names, HubTable, Weights]:
-    """If none has exactly the stored names, the nearest gives the error."""
+    """Choose the family's set of tensor names that is nearest to the stored one, so that an error names few."""
     tried = []
     for names in family.spellings:
         table, tensors = HubTable(config, names), dict(stored)

@@ -12,6 +12,7 @@ from typing import Any
 from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, arrange_hub_layout, main_dtype
 from blockport.converters.core.checkpoint import Checkpoint, Files, Output, Shard, UnfitError, Weights
 from blockport.converters.core.draft import IMPLIED, Draft, Leaf, Ledger, Tree, cause_of
+from blockport.converters.core.option_names import option
 from blockport.converters.core.settings import keyless_architecture, training_sources
 from blockport.converters.formats import native
 from blockport.converters.formats.huggingface import adapt
@@ -200,14 +201,14 @@ def _trace_the_rest(family: Family, fitted: _Fitted) -> None:
 def _warn_of_gaps(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
     if not has_tokenizer(checkpoint.side_files):
-        checkpoint.ledger.warn("The output has no tokenizer. Add one with --tokenizer.")
+        checkpoint.ledger.warn(f"The output has no tokenizer. Add one with {option('tokenizer')}.")
     mixers = [leaf for block in config.blocks.values() if block.mixer for leaf in block.mixer.leaves().values()]
     carried = Carried.of(checkpoint)
     needs_one = any(isinstance(mixer, AttentionConfig) for mixer in mixers) or carried.model_type is None
     if needs_one and carried.context_length is None and not config.embeddings.position_embeddings.enabled:
         checkpoint.ledger.warn(
             "The source states no context length, so the output has only a default. "
-            "Give the length that the model was trained on with --context-length."
+            f"Give the length that the model was trained on with {option('context_length')}."
         )
 
 

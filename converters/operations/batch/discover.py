@@ -12,9 +12,11 @@ from pathlib import Path, PurePosixPath
 from blockport.converters.containers.folder import is_weight_file
 from blockport.converters.containers.foreign import why_unreadable
 from blockport.converters.formats import registry
-from blockport.converters.formats.reading import is_unfinished, list_folder
+from blockport.converters.formats.reading import is_unfinished
 from blockport.converters.io.files import unreadable
+from blockport.converters.io.litter import is_litter
 from blockport.converters.io.publish import STAGING_SUFFIX
+from blockport.converters.io.source import LocalSource
 
 OWN_FOLDER = "_checkpoint"
 """A checkpoint with others inside it has its output in this subfolder, so that each output can be replaced alone."""
@@ -51,7 +53,7 @@ def _is_checkpoint(folder: Path, names: list[str]) -> bool:
     """Tell a checkpoint, even one that lost its weights, from a data set or tool whose config has the same name."""
     configs = [(name, each.config_words) for each in registry.formats() for name in each.config_files if name in names]
     if not configs:
-        return any(each.detect(folder, names) for each in registry.formats())
+        return any(each.detect(LocalSource(folder), names) for each in registry.formats())
     if any(is_weight_file(name) or name.endswith(".index.json") for name in names):
         return True
     for name, words in configs:
@@ -65,7 +67,7 @@ def _is_checkpoint(folder: Path, names: list[str]) -> bool:
 
 def discover(root: Path, skip: Collection[Path] = (), *, follow_links: bool = True) -> list[Found]:
     """Each folder is visited once, and under its real path rather than a link's where both lie in the tree."""
-    list_folder(root)
+    LocalSource(root).names()  # This refuses a root that cannot be listed.
     seen = {(status.st_dev, status.st_ino) for status in (path.stat() for path in skip if path.exists())}
     real, links = deque([PurePosixPath()]), deque[PurePosixPath]()
     found: list[Found] = []
@@ -82,7 +84,7 @@ def discover(root: Path, skip: Collection[Path] = (), *, follow_links: bool = Tr
         except OSError as error:
             found.append(Found(path, folder, path, error=str(unreadable(folder, error))))
             continue
-        unfinished = is_unfinished(folder)
+        unfinished = is_unfinished(LocalSource(folder))
         names = [entry.name for entry in entries]
         files = [entry.name for entry in entries if not _is_folder(entry)]
         if _is_checkpoint(folder, names):
@@ -92,7 +94,7 @@ def discover(root: Path, skip: Collection[Path] = (), *, follow_links: bool = Tr
             if bare_step or reason:
                 found.append(Found(path, folder, path, bare_step, unreadable=reason))
         for entry in entries:
-            if not _is_folder(entry) or entry.name == ".git" or entry.name.endswith(STAGING_SUFFIX):
+            if not _is_folder(entry) or is_litter(entry.name, caches=False) or entry.name.endswith(STAGING_SUFFIX):
                 continue
             if not entry.is_symlink():
                 real.append(path / entry.name)

@@ -17,6 +17,7 @@ from blockport.converters.containers.foreign import possible_weights
 from blockport.converters.core.options import ConvertOptions, Progress
 from blockport.converters.core.report import REPORT_FILE, BatchItem, ConversionReport
 from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.io.litter import is_litter
 from blockport.converters.operations.batch.discover import Found
 from blockport.converters.operations.convert import run_conversion
 from blockport.converters.operations.destination import Folder
@@ -57,7 +58,7 @@ Converter = Callable[[Task, TaskProgress], BatchItem]
 def own_files(folder: Path) -> Iterator[Path]:
     """Yield the files in a checkpoint's folder, without those of the checkpoints inside it."""
     for directory, subfolders, names in os.walk(folder):
-        subfolders[:] = [name for name in subfolders if name not in (".git", ".cache")]
+        subfolders[:] = [name for name in subfolders if not is_litter(name)]
         if directory != str(folder) and any(map(is_weight_file, names)):
             subfolders.clear()
             continue

@@ -19,6 +19,7 @@ from blockport.converters.formats.fast_llm.versions.dialects import SPLIT, V0_3,
 from blockport.converters.formats.fast_llm.writer import VERSIONS, model_type
 from blockport.converters.io.documents import dump_json, dump_yaml, parse_document, read_text
 from blockport.converters.io.publish import publish_file
+from blockport.converters.io.source import as_source
 from blockport.converters.operations.migration import splice, training_keys
 from blockport.converters.operations.migration.output import check_output
 from blockport.converters.operations.migration.partial import keep_stated
@@ -48,7 +49,7 @@ def migrate_config(
     if isinstance(source, Mapping):
         name, text = "the config", dump_yaml(jsonable(dict(source)))
     else:
-        name, text = str(source), read_text(Path(source))
+        name, text = str(source), read_text(as_source(source))
     suffix = "" if output is None else Path(output).suffix
     report = migrate_text(text, name, options, as_json={".json": True, ".yaml": False, ".yml": False}.get(suffix))
     if output is not None:

@@ -10,13 +10,13 @@ import psutil
 import torch
 
 from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.option_names import option
 from blockport.converters.core.options import Progress
 from blockport.converters.core.report import Check
 from blockport.converters.parity.execution.parts import every_sublayer
 from blockport.model.kernels import Backend, get_backend
 
 _WORKING_ROOM = 1.25
-_MORE_MEMORY = "Run the check on a machine or a --device with more free memory."
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Session:
             return Check(
                 status="skipped",
                 detail=f"The {largest.kind} of block {largest.block} needs {needed / 2**30:.3g} GiB in float32, "
-                f"and {self.device} has {free / 2**30:.3g} GiB free. {_MORE_MEMORY}",
+                f"and {self.device} has {free / 2**30:.3g} GiB free. {_more_memory()}",
             )
         self.backend.declined.clear()
         try:
@@ -52,7 +52,7 @@ class Session:
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            return Check(status="skipped", detail=f"It ran out of memory on {self.device}. {_MORE_MEMORY}")
+            return Check(status="skipped", detail=f"It ran out of memory on {self.device}. {_more_memory()}")
         return result.model_copy(update={"fallbacks": sorted({*result.fallbacks, *fallbacks(self.backend)})})
 
 
@@ -101,3 +101,7 @@ def full_precision() -> Iterator[None]:
         for owner in switches:
             owner.fp32_precision = "ieee"
         yield
+
+
+def _more_memory() -> str:
+    return f"Run the check on a machine or a {option('device')} with more free memory."

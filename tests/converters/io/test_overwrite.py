@@ -88,7 +88,8 @@ def test_the_config_that_gives_a_tokenizer_its_ids(tmp_path):
 
 def test_the_blobs_of_the_hub_clients_cache(monkeypatch, tmp_path):
     snapshot = linked(copy(EXAMPLE, tmp_path / "blobs"), tmp_path / "snapshots" / "abc")
-    monkeypatch.setattr(hub, "download", lambda *_, **__: hub.Snapshot(snapshot, "abc"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(hub.HubModel, "cached", lambda *_: snapshot)
     assert_refused(tmp_path, blockport.convert, "hf://team/model", tmp_path / "blobs")
 
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from blockport import UsageError
 from blockport.converters.containers.safetensors import encode_header, read_header
+from blockport.converters.io.source import LocalSource
 from blockport.converters.runtime.weights import to_torch
 from blockport.converters.tensors import evaluate, sequence, stream, tasks
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
@@ -21,7 +22,7 @@ from blockport.model.config.initialization import NormalInitialization
 
 def store(path, **tensors):
     save_file(tensors, path)
-    return read_header(path).tensors
+    return read_header(LocalSource(path)).tensors
 
 
 def streamed(tensor, path):

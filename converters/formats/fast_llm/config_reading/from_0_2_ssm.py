@@ -3,6 +3,7 @@
 import math
 
 from blockport.converters.core.draft import Draft
+from blockport.converters.core.option_names import option
 from blockport.converters.formats.fast_llm.versions import eras
 from blockport.converters.formats.fast_llm.versions.eras import Clues
 from blockport.converters.formats.fast_llm.versions.legacy_keys import DT_BIAS, MIXER_TYPES, refuse_unknown
@@ -70,12 +71,12 @@ def _m2_is_discrete(ssm: Draft, letters: list[str], blocks: int, clues: Clues) -
     if "n_qk_heads" in ssm or "n_v_heads" in ssm:
         raise AmbiguousCheckpointError(
             f"{clues.name}: the layout entry `m2` meant the discrete Mamba 2 until {eras.DISCRETE_RENAMED} and another "
-            f"mixer from {eras.GROUPED_MAMBA}, and this config fits both. Pass --code-date with the date of the "
-            "Fast-LLM commit that it was written for."
+            f"mixer from {eras.GROUPED_MAMBA}, and this config fits both. Pass {option('code_date')} with the date "
+            "of the Fast-LLM commit that it was written for."
         )
     ssm.ledger.warn(
         f"`m2` was read as the mixer of that name since {eras.GROUPED_MAMBA}. In a config from before "
-        f"{eras.DISCRETE_RENAMED} it meant the discrete Mamba 2: for such a one, pass --code-date."
+        f"{eras.DISCRETE_RENAMED} it meant the discrete Mamba 2: for such a one, pass {option('code_date')}."
     )
     return False
 

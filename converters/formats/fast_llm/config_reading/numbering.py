@@ -1,6 +1,7 @@
 """The two settings by which 0.2 told its blocks apart, both by their number: a window and a learning-rate scale."""
 
 from blockport.converters.core.draft import Draft
+from blockport.converters.core.option_names import option
 from blockport.converters.formats.fast_llm.versions import eras
 from blockport.converters.formats.fast_llm.versions.eras import Clues
 
@@ -19,7 +20,7 @@ def block_numbers(transformer: Draft, ssm: Draft | None, depth: int, extra: int,
         if transformer.get("window_size") and depth < transformer.count("max_window_layers", 0, 0) <= depth + extra:
             transformer.ledger.warn(
                 f"max_window_layers reaches only the extra prediction heads, as it has since {change}. In older code "
-                "they followed the last block: for such a source, pass --code-date."
+                f"they followed the last block: for such a source, pass {option('code_date')}."
             )
     return [min(number, depth) if repeats else number for number in range(1, depth + extra + 1)]
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import date
 from itertools import chain, product
-from pathlib import Path
 
+from blockport.converters.containers.base import Contents
 from blockport.converters.containers.folder import ONE_SAVE
-from blockport.converters.containers.safetensors import Header, read_header
+from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.draft import Ledger
+from blockport.converters.core.option_names import option
 from blockport.converters.core.table import file_of
 from blockport.converters.formats.fast_llm.config_reading.read_config import Reading, read_config
 from blockport.converters.formats.fast_llm.distributed.assembly import named_tensors
@@ -30,6 +31,7 @@ from blockport.converters.formats.fast_llm.metadata import (
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable
 from blockport.converters.formats.fast_llm.versions import eras
 from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.io.source import Source
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.errors import AmbiguousCheckpointError, CheckpointError, ConfigError
@@ -40,7 +42,6 @@ Shards = dict[str, list[LazyTensor]]
 
 _STACKED = "state_shard"
 _MIXER_ORDER = "mixer_order"
-_OTHER_DATE = "Give --code-date a date of one of these, or leave it out."
 
 
 @dataclass
@@ -69,11 +70,11 @@ class _Candidate:
 
 
 def read_shards(
-    folder: Path, metadata: Metadata, code_date: date | None
+    folder: Source, metadata: Metadata, code_date: date | None
 ) -> tuple[Reading, FastLLMTable, dict[str, Weights], list[str]]:
     """The config, the table of its tensors, these tensors for each shard, and the files used."""
     files = [f"rank_{rank}.safetensors" for rank in range(Parallelism.of(metadata, True).world)]
-    if missing := [rank for rank, name in enumerate(files) if not (folder / name).exists()]:
+    if missing := [rank for rank, name in enumerate(files) if not (folder / name).is_file()]:
         listed = ", ".join(map(str, missing[:10])) + (" and more" if len(missing) > 10 else "")
         raise CheckpointError(
             f"{folder / files[missing[0]]}: expected {len(files)} rank files, but rank {listed} is missing. "
@@ -101,12 +102,12 @@ def read_shards(
     return chosen.reading, chosen.layout.table, {WEIGHTS: chosen.weights, **moments}, files
 
 
-def _open_ranks(folder: Path, files: list[str], metadata: Metadata) -> tuple[Shards, bool]:
+def _open_ranks(folder: Source, files: list[str], metadata: Metadata) -> tuple[Shards, bool]:
     """Until March 2025 a file held one tensor with a row for each shard."""
     shards: Shards = {shard: [] for shard in metadata.shards}
     stacked = False
     for rank, name in enumerate(files):
-        header = read_header(folder / name)
+        header = read_container(folder / name)
         _require_sibling(header, folder / name, rank, metadata)
         tensors = header.tensors
         if stacked := tensors.keys() == {_STACKED} and tensors[_STACKED].shape[:-1] == (len(shards),):
@@ -125,7 +126,7 @@ def _open_ranks(folder: Path, files: list[str], metadata: Metadata) -> tuple[Sha
     return shards, stacked
 
 
-def _require_sibling(header: Header, path: Path, rank: int, metadata: Metadata) -> None:
+def _require_sibling(header: Contents, path: Source, rank: int, metadata: Metadata) -> None:
     """Files of other ranks or steps have the same size, so only the copy of the metadata in each can tell."""
     document = header_document(header.metadata, path)
     if not is_metadata(document):
@@ -215,7 +216,7 @@ def _misfit(layout: Layout, shards: Shards) -> str | None:
                 found = ranks[parallelism.rank(tensor, data, pipeline)]
                 if found.size != size:
                     return (
-                        f"{file_of(found, Path())}: expected {size:,} values in {shard}_shard, as the config implies, "
+                        f"{file_of(found, shard)}: expected {size:,} values in {shard}_shard, as the config implies, "
                         f"found {found.size:,}."
                     )
     return None
@@ -240,21 +241,22 @@ def _choose(candidates: list[_Candidate], name: str, code_date: date | None) -> 
     listing = "; ".join(f"{each}: {against[id(each)]}" for each in candidates)
     fewest = min(objections, key=len)
 
+    other_date = f"Give {option('code_date')} a date of one of these, or leave it out."
     dated = [each for each in candidates if code_date is None or each.covers(code_date)]
     if not dated:
         raise CheckpointError(
-            f"{name}: code of {code_date} cannot have written these files. The candidates are {listing}. {_OTHER_DATE}"
+            f"{name}: code of {code_date} cannot have written these files. The candidates are {listing}. {other_date}"
         )
     standing = [each for each in dated if not against[id(each)].outweigh(fewest)]
     if not standing:
         raise CheckpointError(
-            f"{name}: the stored values contradict --code-date {code_date}, which would scramble the tensors. "
-            f"The candidates are {listing}. {_OTHER_DATE}"
+            f"{name}: the stored values contradict {option('code_date')} {code_date}, which would scramble the "
+            f"tensors. The candidates are {listing}. {other_date}"
         )
     if len(standing) > 1:
         remedies = []
         if code_date is None and len({tuple(each.revisions) for each in standing}) > 1:
-            remedies.append("Pass --code-date with the date of the Fast-LLM commit that wrote them. ")
+            remedies.append(f"Pass {option('code_date')} with the date of the Fast-LLM commit that wrote them. ")
         if len({each.layout.table.spelling.mixer_order for each in standing}) > 1:
             remedies.append(
                 f"Under `metadata` in that file, add `{_MIXER_ORDER}`: the names of the stochastic mixer's parts, "
@@ -269,7 +271,7 @@ def _choose(candidates: list[_Candidate], name: str, code_date: date | None) -> 
         )
     (chosen,) = standing
     ledger = chosen.reading.trace.ledger
-    why = "The stored values single out" if code_date is None else "--code-date chose"
+    why = "The stored values single out" if code_date is None else f"{option('code_date')} chose"
     ledger.note(f"{why} the shard layout of {chosen}. The evidence for each candidate: {listing}.")
     return chosen
 

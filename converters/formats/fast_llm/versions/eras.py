@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 
+from blockport.converters.core.option_names import option
 from blockport.errors import AmbiguousCheckpointError
 
 # Each is the first day of the new behaviour on the main branch.
@@ -79,6 +80,6 @@ class Clues:
             self.undecided = change
             raise AmbiguousCheckpointError(
                 f"{self.name}: {question} That changed on {change}, and these files do not tell which side of it they "
-                "are from. Pass --code-date with the date of the Fast-LLM commit that wrote them."
+                f"are from. Pass {option('code_date')} with the date of the Fast-LLM commit that wrote them."
             )
         return self.code_date < change

@@ -51,7 +51,7 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ConversionRequest) -> 
             tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
             # Looking for the device would import torch, so that is left to the job.
             options = request.options.model_copy(update={"device": "cpu"})
-            output = IntoStore(workspace, workspace.reserve(request.destination))
+            output = IntoStore(workspace, request.destination)
             run_conversion(folder, output, options, tokenizer=tokenizer, dry_run=True)
     return Submission(
         request,
@@ -128,7 +128,7 @@ def _run(run: Run, request: ConversionRequest) -> Publish:
     else:
         recipe, source, folder = recipe_of(request), request.source, zoo.check_out(request.source, workspace)
     tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
-    destination = workspace.reserve(request.destination)
+    destination = request.destination
     work = partial(convert, workspace, folder, destination, tokenizer, request.options, finished_shards(run, recipe))
     output = run.in_child(work, partial(keep_shard, run, recipe), torch=request.options.verify)
 

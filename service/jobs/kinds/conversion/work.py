@@ -1,13 +1,14 @@
 """This part of a conversion runs in the child process, so it imports no web framework and no database."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from blockport.converters.core.options import ConvertOptions
 from blockport.converters.core.report import ConversionReport, Inspection
+from blockport.converters.io.files import SourceFile
 from blockport.converters.io.processes.child import Parent
+from blockport.converters.io.source import Source
 from blockport.converters.operations.convert import run_conversion
 from blockport.converters.operations.plan import Plan
 from blockport.converters.tensors.tasks import content_size
@@ -17,25 +18,23 @@ from blockport.service.storage.workspace import Workspace
 
 @dataclass(frozen=True)
 class IntoStore:
-    """This destination writes one file after another into the store, and gives the checks a folder of links to them."""
+    """This destination writes one file after another into the store."""
 
     workspace: Workspace
-    path: Path
+    label: str
     finished: Mapping[str, Blob] = field(default_factory=dict)
     """An earlier run of the same conversion wrote these shards."""
     keep: Callable[[str, StagedBlob], Blob] = lambda _, blob: blob
     """This function records a finished shard, so that a later run can resume after it."""
     files: dict[str, Blob] = field(default_factory=dict)
 
-    def check(self, source: Path | None, size: int) -> None:
-        """The store tells whether it has room as each file is written."""
+    def check(self, source: Source | None, size: int, inputs: Collection[SourceFile] = ()) -> list[str]:
+        """Nothing is replaced, and the store tells whether it has room as each file is written."""
+        return []
 
     @contextmanager
-    def open(self) -> Iterator[Path]:
-        self.path.mkdir()
-        yield self.path
-
-    def write(self, plan: Plan, folder: Path, advance: Callable[[int], None]) -> None:
+    def write(self, plan: Plan, advance: Callable[[int], None]) -> Iterator[Source]:
+        advance(0)
         for name, content in plan.contents.items():
             if (done := self.finished.get(name)) and done.size == content_size(content):
                 self.files[name] = done
@@ -43,9 +42,9 @@ class IntoStore:
                 continue
             blob = self.workspace.blobs.stage_content(self.workspace.root, content, advance)
             self.files[name] = self.keep(name, blob) if name in plan.files.shards else blob
-        self.workspace.place(folder, self.files)
+        yield self.workspace.assemble(self.label, self.files)
 
-    def keep_report(self, report: ConversionReport, folder: Path) -> None:
+    def keep_report(self, report: ConversionReport, written: Source) -> None:
         """The report is stored beside the revision, since its timings would make equal outputs differ."""
 
 
@@ -58,13 +57,13 @@ class Output:
 
 def convert(
     workspace: Workspace,
-    source: Path,
-    destination: Path,
-    tokenizer: Path | None,
+    source: Source,
+    destination: str,
+    tokenizer: Source | None,
     options: ConvertOptions,
     finished: Mapping[str, Blob],
     parent: Parent,
 ) -> Output:
     output = IntoStore(workspace, destination, finished, parent.ask)
     report = run_conversion(source, output, options, tokenizer=tokenizer, progress=parent.report)
-    return Output(workspace.relabel(report), output.files, workspace.describe(destination))
+    return Output(report, output.files, workspace.describe(workspace.assemble(destination, output.files)))

@@ -82,10 +82,9 @@ def _plan_import(_: Zoo, settings: Settings, caller: Caller, request: ImportRequ
 
 
 def _run_import(run: Run, request: ImportRequest) -> Publish:
-    folder = run.workspace.reserve(request.source)
     limits = Limits.model_construct(**{name: getattr(run.zoo.limits, name) for name in Limits.model_fields})
     fetched = run.in_child(
-        partial(fetch, _require_hub(run.settings), request.source, request.code_date, limits, run.workspace, folder)
+        partial(fetch, _require_hub(run.settings), request.source, request.code_date, limits, run.workspace)
     )
     origin = str(HubModel(HubModel.parse(request.source).repo, fetched.commit))
     model = ModelName.parse(request.destination)

@@ -2,16 +2,17 @@
 
 import datetime
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from blockport.converters.core.report import Inspection
+from blockport.converters.formats.hub_files import needed_files, shadowing_files
 from blockport.converters.io import hub
+from blockport.converters.io.hub_requests import hub_requests
 from blockport.converters.io.processes.child import Parent
-from blockport.errors import BlockportError
+from blockport.converters.io.source import Source
+from blockport.errors import BlockportError, CheckpointError
 from blockport.service.infra.limits import Limits
 from blockport.service.storage.blobs import StagedBlob
 from blockport.service.storage.workspace import Workspace
@@ -46,25 +47,23 @@ def fetch(
     code_date: datetime.date | None,
     limits: Limits,
     workspace: Workspace,
-    folder: Path,
     parent: Parent,
 ) -> Fetched:
     """Each file goes to the store as it arrives, so scratch space holds one at a time."""
     files: dict[str, StagedBlob] = {}
-
-    def store(name: str, total: int) -> None:
-        limits.check("max_files", total)
-        files[name] = workspace.blobs.stage_file(workspace.root, folder / name)
-        limits.check("max_unpacked_size", sum(blob.size for blob in files.values()))
-        parent.report("downloading", len(files), total)
-
+    model, downloads = hub.HubModel.parse(source), workspace.root / "downloads"
     parent.report("downloading", 0, 0)
-    with _client(remote, workspace) as token:
-        commit = hub.download(source, folder, endpoint=remote.endpoint, token=token, arrived=store).commit
-    shutil.rmtree(folder / ".cache", ignore_errors=True)
-    workspace.place(folder, files)
+    with _client(remote, workspace) as token, hub_requests(model, CheckpointError):
+        commit = hub.HubCommit(model, remote.endpoint, token)
+        names = needed_files(commit, downloads)
+        limits.check("max_files", len(names))
+        for name in names:
+            files[name] = workspace.blobs.stage_file(workspace.root, commit.fetch(name, downloads))
+            limits.check("max_unpacked_size", sum(blob.size for blob in files.values()))
+            parent.report("downloading", len(files), len(names))
+    folder = workspace.assemble(source, files)
     limits.check_documents(folder)
-    return Fetched(commit, files, workspace.describe(folder, code_date))
+    return Fetched(commit.id, files, workspace.describe(folder, code_date))
 
 
 def send(
@@ -73,28 +72,27 @@ def send(
     private: bool,
     message: str,
     workspace: Workspace,
-    folder: Path,
+    folder: Source,
     parent: Parent,
 ) -> Sent:
-    removed: list[str] = []
     parent.report("uploading", 0, 1)
     with _client(remote, workspace) as token:
-        commit = hub.upload(
+        commit, removed = hub.upload(
             folder,
             destination,
+            shadowing_files,
             endpoint=remote.endpoint,
             token=token,
             private=private,
             message=message,
             before_commit=parent.ask,
-            removed=removed.extend,
         )
     return Sent(commit, removed)
 
 
 @contextmanager
 def _client(remote: Hub, workspace: Workspace) -> Iterator[hub.Token]:
-    """Hide the login and caches of the server's user from the Hub's client, and keep the token out of its errors."""
+    """Hide the login and caches of the server's user from the Hub's client, and our token and paths from users."""
     for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_", "HUGGING_FACE_"))]:
         if name not in _TIMEOUTS:
             del os.environ[name]
@@ -108,6 +106,6 @@ def _client(remote: Hub, workspace: Workspace) -> Iterator[hub.Token]:
     try:
         yield remote.token or False
     except BlockportError as error:
-        if remote.token:
-            error.args = (str(error).replace(remote.token, "[hidden]"),)
+        said = str(error).replace(f"{workspace.root}/", "")  # The client's own words may name what it was writing.
+        error.args = (said.replace(remote.token, "[hidden]") if remote.token else said,)
         raise

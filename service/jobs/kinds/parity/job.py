@@ -94,7 +94,7 @@ def _run(run: Run, request: ParityRequest) -> Publish:
         holder, path = request.reference.split(":", 1)
         recording = folder_of(holder) / path
     work = partial(compare, folder_of(request.source), other, recording, request.kernels, request.device)
-    report = run.workspace.relabel(run.in_child(partial(work, request.code_date), torch=True))
+    report = run.in_child(partial(work, request.code_date), torch=True)
     report = report.model_copy(update={"reference": request.reference})
 
     def publish(session: Session) -> ParityResult:

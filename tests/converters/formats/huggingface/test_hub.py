@@ -15,7 +15,9 @@ import torch
 from huggingface_hub import constants
 
 import blockport
+from blockport.converters.formats.hub_files import needed_files, shadowing_files
 from blockport.converters.io import hub
+from blockport.converters.io.source import LocalSource
 from blockport.errors import UnavailableError
 from support.hub_models import assert_loads_as, assert_same_bits, weights_of, write_tokenizer
 
@@ -180,16 +182,22 @@ def test_refusals(server, monkeypatch):
         blockport.inspect("hf://team/model")
 
 
+def upload(folder, destination, **options):
+    return hub.upload(LocalSource(folder), destination, shadowing_files, **options)[0]
+
+
 def test_upload_and_download_with_an_explicit_endpoint_and_token(server, saved, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     blockport.convert(saved("mamba").folder, tmp_path / "out", to="hf", max_shard_size="100KB")
     with pytest.raises(blockport.OutputError, match="refused access"):
-        hub.upload(tmp_path / "out", "team/model", endpoint=server.url)
-    assert hub.upload(tmp_path / "out", "team/model", endpoint=server.url, token=TOKEN) == COMMIT
+        upload(tmp_path / "out", "team/model", endpoint=server.url)
+    assert upload(tmp_path / "out", "team/model", endpoint=server.url, token=TOKEN) == COMMIT
     assert "model.safetensors" not in server.files
-    snapshot = hub.download("team/model", tmp_path / "again", endpoint=server.url, token=TOKEN)
-    assert snapshot == hub.Snapshot(tmp_path / "again", COMMIT)
-    assert_loads_as(snapshot.folder, saved("mamba").logits)
+    commit = hub.HubCommit(hub.HubModel("team/model"), server.url, TOKEN)
+    for name in needed_files(commit, tmp_path / "again"):
+        commit.fetch(name, tmp_path / "again")
+    assert commit.id == COMMIT
+    assert_loads_as(tmp_path / "again", saved("mamba").logits)
 
 
 def folder_of(names, tmp_path):
@@ -217,7 +225,7 @@ OTHERS = ["model.Q4.gguf", "model.onnx", "training_args.bin", "optimizer.pt", "t
 )
 def test_an_upload_removes_only_what_would_shadow_its_weights(server, tmp_path, new, shadowing, harmless):
     server.files = dict.fromkeys([*shadowing, *harmless, *OTHERS], b"old")
-    hub.upload(folder_of(new, tmp_path), "team/model")
+    upload(folder_of(new, tmp_path), "team/model")
     assert server.files == dict.fromkeys([*harmless, *OTHERS], b"old") | dict.fromkeys(new, b"new")
 
 
@@ -225,9 +233,9 @@ def test_an_upload_removes_only_what_would_shadow_its_weights(server, tmp_path, 
 def test_a_private_upload_to_a_public_model_sends_nothing(server, tmp_path, destination):
     server.private, folder = False, folder_of(["model.safetensors"], tmp_path)
     with pytest.raises(blockport.UsageError, match=r"is public.*set `private` to false"):
-        hub.upload(folder, destination)
+        upload(folder, destination)
     assert server.posted == ["/api/repos/create"]
-    hub.upload(folder, destination, private=False)
+    upload(folder, destination, private=False)
     assert server.files["model.safetensors"] == b"new"
 
 
@@ -236,23 +244,25 @@ def test_a_refusal_has_the_hubs_own_reason(server, tmp_path, place):
     server.faults = {place: 403}
     with pytest.raises(blockport.BlockportError, match=rf"refused access \({REASON}\)\. Check"):  # noqa: PT012
         blockport.inspect("hf://team/model")
-        hub.upload(folder_of(["model.safetensors"], tmp_path), "team/model")
+        upload(folder_of(["model.safetensors"], tmp_path), "team/model")
 
 
 TRANSFERS = """
 import pathlib, sys
 from huggingface_hub import constants
-from blockport.converters import hub
+from blockport.converters.formats.hub_files import shadowing_files
+from blockport.converters.io import hub
+from blockport.converters.io.source import LocalSource
 
 constants.HF_HUB_DOWNLOAD_TIMEOUT = float(sys.argv[1])
 folder = pathlib.Path(sys.argv[2])
 for line in sys.stdin:
     try:
         if line == "upload\\n":
-            hub.upload(folder / "new", "team/model")
+            hub.upload(LocalSource(folder / "new"), "team/model", shadowing_files)
         else:
-            only = lambda name: name == "model.safetensors"
-            hub.download("team/model", folder, only=only, headers_only=line == "headers\\n")
+            commit = hub.HubCommit(hub.HubModel("team/model"))
+            commit.remote("model.safetensors") if line == "headers\\n" else commit.fetch("model.safetensors", folder)
         print("done", flush=True)
     except Exception as error:
         print(type(error).__name__, flush=True)

@@ -19,7 +19,7 @@ def test_to_fast_llm_and_back_with_the_same_weights_and_text(name, provided, tmp
     provided("BLOCKPORT_DOWNLOADS", "to 1 to download two small models from huggingface.co")
     report = blockport.convert(f"hf://{name}", tmp_path / "fast", to="fast-llm")
     blockport.convert(tmp_path / "fast", tmp_path / "back", to="hf")
-    original, dropped = read_checkpoint(f"hf://{name}").folder, {item.name for item in report.dropped}
+    original, dropped = read_checkpoint(f"hf://{name}").folder.local, {item.name for item in report.dropped}
     assert_same_bits(
         {key.removeprefix("transformer."): tensor for key, tensor in weights_of(tmp_path / "back").items()},
         {key: tensor for key, tensor in weights_of(original).items() if key not in dropped},

@@ -1,0 +1,100 @@
+"""This module knows which files of a Hub model a reader needs, and which old ones would shadow an upload."""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path, PurePosixPath
+
+from blockport.converters.containers.folder import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    TORCH_FILE,
+    TORCH_INDEX,
+    index_files,
+    is_weight_file,
+)
+from blockport.converters.core.options import StrPath
+from blockport.converters.core.report import REPORT_FILE
+from blockport.converters.io.documents import read_document
+from blockport.converters.io.hub import HubCommit, HubModel, is_hub_source, is_offline
+from blockport.converters.io.source import LocalSource, MappedSource, Source, as_source
+from blockport.errors import CheckpointError
+
+_LAYOUTS = (SINGLE_FILE, INDEX_FILE, TORCH_FILE, TORCH_INDEX)
+_FAST_LLM = ("metadata.yaml", "state_dict.safetensors.index.json")
+_FAST_LLM_SHARD = re.compile(r"(model|state_dict|rank)_\d+\.safetensors")
+_SAFETENSORS_SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors")
+_TORCH_SHARD = re.compile(r"pytorch_model-\d+-of-\d+\.bin")
+_SIDE_SUFFIXES = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".md", ".yaml", ""}
+
+
+def locate(source: StrPath | Source, only: Callable[[str], bool] | None = None, scratch: Path | None = None) -> Source:
+    """Return a folder as it is, or download `hf://owner/name[@revision]` into the Hub client's cache.
+
+    One set of weights is fetched with the small files beside it, unless `only` chooses files by name. Given a `scratch`
+    folder, the small files go there, and the weights stay on the Hub and are read by range.
+    """
+    if not is_hub_source(source):
+        return as_source(source)
+    model = HubModel.parse(source)
+    if is_offline():
+        return LocalSource(model.cached(("config.json", *_FAST_LLM, "tokenizer_config.json")))
+    commit = HubCommit(model)
+    names = [name for name in commit.names if only(name)] if only else needed_files(commit, scratch)
+    if not names:
+        raise CheckpointError(
+            f"{model}: expected a tokenizer or modelling files there, found none. Name a model that has them."
+        )
+    if scratch:
+        # Flat training shards are told apart by their values, which would take thousands of requests.
+        ranged = {name for name in names if is_weight_file(name) and not name.startswith("rank_")}
+        files = {name: commit.remote(name) if name in ranged else commit.fetch(name, scratch) for name in names}
+        return MappedSource.of(str(model), files, scratch, prefix=f"{model}/", headers_only=True)
+    paths = [commit.fetch(name, None) for name in names]
+    commit.remember(names[0])
+    return LocalSource(paths[0].parents[names[0].count("/")])
+
+
+def needed_files(commit: HubCommit, folder: Path | None) -> list[str]:
+    """Choose one set of weights and the small files beside it. The config and index are fetched into `folder`."""
+    model = commit.model
+    top = [name for name in commit.names if "/" not in name or name.startswith("additional_chat_templates/")]
+    small = [name for name in top if PurePosixPath(name).suffix in _SIDE_SUFFIXES and name not in _LAYOUTS]
+    if any(name in top for name in _FAST_LLM):
+        return [*small, *(name for name in top if name.endswith(".safetensors"))]
+    layout = next((name for name in _LAYOUTS if name in top), None)
+    if "config.json" not in top or layout is None:
+        found = ", ".join(top[:5]) or "no files"
+        raise CheckpointError(
+            f"{model}: expected a config.json with safetensors or .bin weights, found {found}. "
+            "Name a model or a revision that has them at its top level."
+        )
+    # The families take long to import, and other formats start without them.
+    from blockport.converters.formats.huggingface.reader import check_config
+
+    def fetch(name: str) -> Source:
+        path = commit.fetch(name, folder)
+        return MappedSource.of(str(model), {name: path}, path.parent, prefix=f"{model}/") / name
+
+    check_config(fetch("config.json"))
+    if is_weight_file(layout):
+        return [*small, layout]
+    index = fetch(layout)
+    return [*small, layout, *index_files(read_document(index).get("weight_map"), index)]
+
+
+def shadowing_files(old: Collection[str], new: Collection[str]) -> list[str]:
+    """Return the old files that a loader would take in place of the new weights, or together with them.
+
+    Some loaders go by an index and others take every shard, but all prefer safetensors to torch files. An old report
+    goes too, since it would vouch for weights that it never saw.
+    """
+    if not any(name in new for name in (*_LAYOUTS, *_FAST_LLM)):
+        return []
+    names, shards = {SINGLE_FILE, INDEX_FILE, REPORT_FILE}, [_SAFETENSORS_SHARD, _FAST_LLM_SHARD]
+    if any(map(_FAST_LLM_SHARD.fullmatch, old)):
+        names.update(_FAST_LLM)
+    if SINGLE_FILE not in new and INDEX_FILE not in new:
+        names.update(_LAYOUTS)
+        shards.append(_TORCH_SHARD)
+    stale = (name for name in old if name not in new)
+    return sorted(name for name in stale if name in names or any(shard.fullmatch(name) for shard in shards))
