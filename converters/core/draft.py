@@ -179,14 +179,16 @@ class Draft:
     def typed(self, path: str, kind: type[T], default: T) -> T:
         value = self.get(path, default)
         if type(value) is not kind and not (kind is float and type(value) is int and abs(value) < 2**63):
-            raise self.refuse(path, f"expected {_KINDS[kind]}, found {value!r:.80}")
+            raise self.refuse(path, f"expected {_KINDS[kind]}, found {value!r:.80}", "Write a value of that kind")
         checked: T = kind(value)  # type: ignore[call-arg]
         return checked
 
     def count(self, path: str, default: int, least: int = 1, most: int = 2**31 - 1) -> int:
         value = self.typed(path, int, default)
         if not least <= value <= most:
-            raise self.refuse(path, f"expected a number from {least} to {most:,}, found {value:,}")
+            raise self.refuse(
+                path, f"expected a number from {least} to {most:,}, found {value:,}", "Write a number in that range"
+            )
         return value
 
     def sources(self, *paths: str) -> tuple[str, ...]:
@@ -198,7 +200,11 @@ class Draft:
         node = self.tree.setdefault(key, {})
         if isinstance(node, Leaf):
             if node.value is not None:
-                raise self.refuse(key, f"expected a section of keys, found {node.value!r:.80}")
+                raise self.refuse(
+                    key,
+                    f"expected a section of keys, found {node.value!r:.80}",
+                    "Write a section there, or remove the key",
+                )
             self.ledger.drop(node.sources, "An empty section.")
             node = self.tree[key] = {}
         return Draft(self.ledger, node)

@@ -1,1 +1,1 @@
-"""Hugging Face folders: the stock types of transformers, Fast-LLM's own types, and the original `mamba_ssm` format."""
+"""This package handles Hugging Face folders: stock types, Fast-LLM's own types and the `mamba_ssm` format."""

@@ -1,4 +1,4 @@
-"""The models that transformers 5 computes rightly in one pass, but not with its cache. No logits check sees these."""
+"""transformers 5 computes some models rightly in one pass, but not with its cache. No logits check sees this."""
 
 from blockport.converters.core.draft import Draft
 from blockport.converters.core.option_names import option

@@ -1,4 +1,4 @@
-"""From 0.2, with one `transformer` section for all layers, to the named blocks of 0.3."""
+"""This module translates 0.2, with one `transformer` section for all layers, to the named blocks of 0.3."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -63,7 +63,7 @@ def is_0_2(model: Draft) -> bool:
 
 @dataclass(frozen=True)
 class _Layer:
-    """All that can make one block differ from another."""
+    """This holds all that can make one block differ from another."""
 
     section: Draft
     mixer: str
@@ -154,7 +154,7 @@ def _name(blocks: dict[_Layer, Draft], named: Draft) -> dict[_Layer, str]:
 
 
 def _outer_layers(model: Draft, transformer: Draft, clues: Clues) -> Draft:
-    """The embeddings and the head, which took several settings from the `transformer` section."""
+    """Translate the embeddings and the head, which took several settings from the `transformer` section."""
     result, shared = model.new(), transformer.copy()
     if model.get("use_position_embeddings") is None and transformer.get("rotary.type", "none") == "none":
         model.set("use_position_embeddings", True, "0.2 switched learned positions on where there was no rotary.")
@@ -212,11 +212,13 @@ def _initialize(result: Draft, parameter: str, transformer: Draft, suffix: str, 
 
 
 def _biases(section: Draft) -> tuple[bool, bool]:
-    """Whether the query, key and value layers have a bias, and whether all layers have one."""
+    """Tell whether the query, key and value layers have a bias, and whether all layers have one."""
     choice = section.get("add_linear_biases", True)
     if not isinstance(choice, bool) and choice not in ("everywhere", "nowhere", "only_attn_qkv"):
         raise section.refuse(
-            "add_linear_biases", f"expected true, false, everywhere, nowhere or only_attn_qkv, found {choice!r:.80}"
+            "add_linear_biases",
+            f"expected true, false, everywhere, nowhere or only_attn_qkv, found {choice!r:.80}",
+            "Choose one of these",
         )
     return choice not in (False, "nowhere"), choice in (True, "everywhere")
 

@@ -1,4 +1,4 @@
-"""From 0.2's one `ssm` section, shared by three mixers, to a typed mixer with only its own fields."""
+"""This module translates 0.2's one `ssm` section, which three mixers share, to a mixer of one type."""
 
 import math
 
@@ -28,7 +28,7 @@ _GROUPED_SIGNS = ("d_xb", "d_inner", "repeat_kv_before_conv", "dt_init", "dt_sca
 
 
 def mixer_types(model: Draft, ssm: Draft, blocks: int, extra_blocks: int, clues: Clues) -> list[str]:
-    """The mixer of each block, those of the extra prediction heads included."""
+    """List the mixer of each block, those of the extra prediction heads included."""
     refuse_unknown(ssm, _KNOWN)
     if clues.partial and "hybrid_block_layout" not in model:
         raise model.refuse(
@@ -38,9 +38,17 @@ def mixer_types(model: Draft, ssm: Draft, blocks: int, extra_blocks: int, clues:
     extra = model.get("default_mtp_type")
     for key, letters in (("hybrid_block_layout", layout), ("default_mtp_type", [extra or "t"])):
         if not letters or any(not isinstance(letter, str) or letter not in MIXER_TYPES for letter in letters):
-            raise model.refuse(key, f"expected entries from {', '.join(MIXER_TYPES)}, found {model.get(key)!r:.80}")
+            raise model.refuse(
+                key,
+                f"expected entries from {', '.join(MIXER_TYPES)}, found {model.get(key)!r:.80}",
+                "Use only these entries",
+            )
     if blocks % len(layout):
-        raise model.refuse("hybrid_block_layout", f"its {len(layout)} entries do not divide the {blocks} layers")
+        raise model.refuse(
+            "hybrid_block_layout",
+            f"its {len(layout)} entries do not divide the {blocks} layers",
+            "Give an entry for each layer, or correct num_layers",
+        )
 
     letters = layout * (blocks // len(layout)) + [extra or layout[-1]] * extra_blocks
     types = dict(MIXER_TYPES)
@@ -52,7 +60,11 @@ def mixer_types(model: Draft, ssm: Draft, blocks: int, extra_blocks: int, clues:
     if extra_blocks and kinds[-1] != "attention":
         kinds[blocks:] = [_extra_ssm(kinds[:blocks], kinds[-1], clues)] * extra_blocks
     if "type" in ssm and (others := set(kinds) - {"attention", ssm.typed("type", str, "")}):
-        raise ssm.refuse("type", f"expected {others.pop()}, as hybrid_block_layout says, found {ssm.get('type')}")
+        raise ssm.refuse(
+            "type",
+            f"expected {others.pop()}, as hybrid_block_layout says, found {ssm.get('type')}",
+            "Make the two keys agree",
+        )
     return kinds
 
 
@@ -190,5 +202,5 @@ def _carry_initialization(mixer: Draft, ssm: Draft) -> None:
         scale = ssm.typed("dt_scale", float, 1.0) * mixer.count("dt_rank", 1) ** -0.5
         schemes = {"random": {"type": "uniform", "scale": scale}, "constant": {"type": "fill", "value": scale}}
         if (choice := ssm.typed("dt_init", str, "random")) not in schemes:
-            raise ssm.refuse("dt_init", f"expected random or constant, found {choice}")
+            raise ssm.refuse("dt_init", f"expected random or constant, found {choice}", "Choose one of the two")
         mixer.set("dt_layer.weight.initialization", schemes[choice], "Its size is dt_scale / sqrt(dt_rank).", sources)

@@ -1,4 +1,4 @@
-"""From early 0.3 to late 0.3, and from there to 0.4. One version string covers all three."""
+"""This module translates early 0.3 to late 0.3, and that to 0.4. One version string covers all three."""
 
 from blockport.converters.core.draft import Draft, leaves
 from blockport.converters.formats.fast_llm.versions import eras
@@ -82,7 +82,11 @@ def flatten_head(model: Draft, clues: Clues) -> None:
         outer.drop(outer, "Multi-token prediction is now part of the one head.")
         clues.heads_own_blocks = True
     if model.get("head.type", "language_model_head") != "language_model_head":
-        raise model.refuse("head.type", f"expected a language model head, found {model.get('head.type')!r:.80}")
+        raise model.refuse(
+            "head.type",
+            f"expected a language model head, found {model.get('head.type')!r:.80}",
+            "Name the checkpoint or config of a language model",
+        )
     model.drop("head.type", "There is only one type of head.")
 
 

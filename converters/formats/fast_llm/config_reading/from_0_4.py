@@ -1,4 +1,4 @@
-"""From the spelling of 0.4 to the native one: its defaults are written out, and its quirks made explicit."""
+"""This module translates 0.4 to the native config. It writes out the defaults, and makes the quirks explicit."""
 
 from blockport.converters.core.draft import DEFAULT, IMPLIED, TENSORS, UNSUPPORTED, Draft, Leaf
 from blockport.converters.formats.fast_llm.versions.dialects import EXTRA_KEYS, V0_4
@@ -16,7 +16,7 @@ FUSED_LAYERS = {
     "mamba_2": ("z_layer", "x_layer", "b_layer", "c_layer"),
     "discrete_mamba_2": ("z_layer", "x_layer", "b_layer", "c_layer", "a_layer"),
 }
-"""The layers that Fast-LLM stores as one. It obeys the config of the first, and ignores the others."""
+"""Fast-LLM stores these layers as one. It obeys the config of the first, and ignores the others."""
 
 _SIZES: dict[str, dict[str, int]] = {
     "attention": {"head_groups": 1, "head_size": 128},
@@ -39,7 +39,11 @@ def to_native(model: Draft, clues: Clues) -> Draft:
     for name in named:
         block = named.child(name)
         if block.get("type", "decoder") != "decoder":
-            raise block.refuse("type", f"expected a decoder block, found {block.get('type')!r:.80}")
+            raise block.refuse(
+                "type",
+                f"expected a decoder block, found {block.get('type')!r:.80}",
+                "Write `decoder`, or remove this key",
+            )
         block.drop("type", "There is only one type of block.")
         for prefix, mixer in parts(block.child("mixer")):
             _mixer(mixer, (name, prefix), clues)
@@ -54,7 +58,9 @@ def _name_blocks(model: Draft, clues: Clues) -> None:
         kind = decoder.get("block.mixer.type", "attention")
         named = {kind if isinstance(kind, str) else FIXED_BLOCK: named[FIXED_BLOCK]}
     if decoder.get("type", "fixed") not in ("fixed", "pattern"):
-        raise decoder.refuse("type", f"expected fixed or pattern, found {decoder.get('type')!r:.80}")
+        raise decoder.refuse(
+            "type", f"expected fixed or pattern, found {decoder.get('type')!r:.80}", "Choose one of the two"
+        )
     model.tree["blocks"] = dict(named)
     decoder.rename({"pattern": "block_pattern", "num_blocks": "num_blocks"}, model)
     if len(named) == 1 or clues.partial:
@@ -80,7 +86,11 @@ def _name_blocks(model: Draft, clues: Clues) -> None:
     model.ledger.keep(decoder.sources("type"), IMPLIED, "The blocks and their order say it.")
     decoder.pop("type")
     for key in decoder:
-        raise decoder.refuse(key, "unknown key; a decoder has `block`, or `blocks` and `pattern`, and `num_blocks`")
+        raise decoder.refuse(
+            key,
+            "unknown key; a decoder has `block`, or `blocks` and `pattern`, and `num_blocks`",
+            "Rename or remove it",
+        )
 
 
 def _drop_unset(section: Draft) -> None:

@@ -1,4 +1,4 @@
-"""From the spellings of 2024 to that of 0.2."""
+"""This module translates the spellings of 2024 to that of 0.2."""
 
 import math
 
@@ -62,7 +62,11 @@ def rename(model: Draft) -> None:
     if transformer.get("rotary_embedding_scale") is not None:
         scale = transformer.typed("rotary_embedding_scale", float, 0.0)
         if not -700 < scale < 700:
-            raise transformer.refuse("rotary_embedding_scale", f"expected minus the logarithm of a base, found {scale}")
+            raise transformer.refuse(
+                "rotary_embedding_scale",
+                f"expected minus the logarithm of a base, found {scale}",
+                "Write -ln(theta), such as -9.21 for a base of 10000",
+            )
         theta = math.exp(-scale)
         theta = float(round(theta)) if math.isclose(theta, round(theta), rel_tol=1e-13) else theta
         transformer.set("rotary.theta", theta, "theta = exp(-scale).", transformer.sources("rotary_embedding_scale"))

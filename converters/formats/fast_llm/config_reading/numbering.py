@@ -1,4 +1,4 @@
-"""The two settings by which 0.2 told its blocks apart, both by their number: a window and a learning-rate scale."""
+"""In 0.2, a block's number decided two of its settings: its window and its learning-rate scale."""
 
 from blockport.converters.core.draft import Draft
 from blockport.converters.core.option_names import option
@@ -26,12 +26,13 @@ def block_numbers(transformer: Draft, ssm: Draft | None, depth: int, extra: int,
 
 
 def layer_scales(transformer: Draft, count: int) -> list[float | None]:
-    """By block number."""
+    """List the learning-rate scales by block number."""
     scales = transformer.typed("per_layer_lr_scale", list, []) or [None] * (count + 1)
     if len(scales) != count + 1 or any(type(scale) not in (int, float, type(None)) for scale in scales):
         raise transformer.refuse(
             "per_layer_lr_scale",
             f"expected {count + 1} numbers (one unused), found {scales!r:.80}",
+            "Give one unused number, and then one for each block",
         )
     return [None if scale == 1 else scale for scale in scales]
 

@@ -1,4 +1,4 @@
-"""A Fast-LLM config of any era, taken step by step to the native one."""
+"""This module translates a Fast-LLM config of any era, one version at a time, to the native one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _MODEL_TYPES = (None, "gpt", "hybrid_ssm")
 class Reading:
     config: ModelConfig
     trace: Draft
-    """The settings at their native paths, the extras among them."""
+    """This holds all settings, including the extras, at their native paths."""
     extras: Draft
     clues: Clues
 

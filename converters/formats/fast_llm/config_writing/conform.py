@@ -1,4 +1,4 @@
-"""Cutting a native config down to the fields that a Fast-LLM version has, and finding what stands in the way."""
+"""This module cuts a native config down to the fields that a Fast-LLM version has, and lists the obstacles."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ _MISTAKABLE_TYPES = {
 
 
 class Conformer:
-    """Walks a config beside its draft.
+    """This walks a config beside its draft.
 
     Every architectural field is written out, because Fast-LLM's defaults have changed between versions. Training
     options and single biases are written only where they differ from what the target would choose.

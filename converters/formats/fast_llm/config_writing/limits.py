@@ -1,4 +1,4 @@
-"""What each version's code cannot run, or runs differently, even though its config would accept it."""
+"""This module lists what each version's code cannot run, or runs differently, though its config accepts it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ def mlps(config: ModelConfig) -> Iterator[tuple[str, MLPBaseConfig]]:
 
 
 def _differing(values: Mapping[str, object]) -> str | None:
-    """Two blocks that differ, if any do."""
+    """Name two blocks that differ, if any do."""
     names = list(values)
     other = next((name for name in names if values[name] != values[names[0]]), None)
     return other and f"blocks `{names[0]}` and `{other}`"
@@ -141,7 +141,7 @@ def of_0_3(config: ModelConfig) -> Iterator[Limit]:
 
 
 def first_windowed_block(config: ModelConfig) -> int | None:
-    """The `max_window_layers` that gives these windows: 0 if it is not needed, and None if no value does."""
+    """Find the `max_window_layers` that gives these windows. It is 0 if not needed, and None if no value does."""
     windows = [(use.index + 1, use.config.mixer) for use in config.uses()]
     sizes = {number: mixer.window_size for number, mixer in windows if isinstance(mixer, AttentionConfig)}
     if len(set(sizes.values())) <= 1:

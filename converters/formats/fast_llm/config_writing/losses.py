@@ -1,4 +1,4 @@
-"""The loss options of 0.2 and 0.3, which 0.4 replaced by a list of named losses."""
+"""This module translates the loss options of 0.2 and 0.3 to the named losses of 0.4."""
 
 from blockport.converters.core.draft import Draft
 from blockport.converters.formats.fast_llm.versions.dialects import OLD_LOSS_KEYS

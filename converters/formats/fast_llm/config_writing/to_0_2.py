@@ -1,4 +1,4 @@
-"""From the named blocks of 0.3 back to the one `transformer` and one `ssm` section of the last 0.2."""
+"""This module translates the named blocks of 0.3 to the one `transformer` and one `ssm` section of the last 0.2."""
 
 from blockport.converters.core.draft import DEFAULT, IMPLIED, Draft, leaves
 from blockport.converters.core.settings import keyless_architecture
@@ -31,7 +31,10 @@ def _reverse(names: dict[str, str]) -> dict[str, str]:
 
 
 def to_0_2(model: Draft, config: ModelConfig, training: set[str]) -> Draft:
-    """The limits of 0.2 have been checked, so the blocks differ at most in training options and windows."""
+    """Merge the blocks, which may differ only in training options and windows.
+
+    `training` names the source settings that matter only to training.
+    """
     result = model.new()
     transformer = result.section("transformer")
     named = {name: block for name, (_, block) in zip(config.blocks, blocks(model), strict=True)}

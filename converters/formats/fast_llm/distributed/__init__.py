@@ -1,1 +1,1 @@
-"""Training checkpoints: flat shards without names, whose layout must be rebuilt from the config."""
+"""Training checkpoints hold flat shards without names, so their layout must be rebuilt from the config."""

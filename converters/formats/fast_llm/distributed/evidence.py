@@ -1,4 +1,4 @@
-"""What the stored values say about which of several layouts is the true one.
+"""This module judges from the stored values which of several shard layouts are plausible.
 
 A layout is contradicted wherever the values change sharply in what it takes to be the middle of a tensor, and wherever
 it finds a norm's weights to be negative in large part. Only a few values around each disputed border are read.
@@ -21,7 +21,7 @@ from blockport.converters.tensors.lazy import LazyTensor
 
 _SAMPLE = 256
 _SHARP = 0.5
-"""The least distance between the distributions on the two sides of a border. Rows of one matrix stay well below it."""
+"""The two sides of a border differ if their distributions are this far apart. Rows of one matrix stay well below."""
 _CHANCE = 1e-4
 _NEGATIVE_SHARE = 0.2
 
@@ -66,7 +66,7 @@ def weigh(candidates: Sequence[Weights], norm_weights: Sequence[Sequence[str]]) 
 
 
 def _sharp_borders(candidates: Sequence[Weights], dtype: DType, evaluator: Evaluator) -> Iterator[dict[int, Extent]]:
-    """For each border of one candidate at which the values change, the tensors that others run across it."""
+    """For each border of one candidate at which the values jump, yield the tensors that others run across it."""
     extents: dict[SourceFile, list[tuple[int, Extent]]] = defaultdict(list)
     for index, tensors in enumerate(candidates):
         for extent in (extent for tensor in tensors.values() for extent in tensor.extents()):
@@ -93,7 +93,7 @@ def _sharp_borders(candidates: Sequence[Weights], dtype: DType, evaluator: Evalu
 
 
 def _differ(left: Floats, right: Floats) -> bool:
-    """The two-sample Kolmogorov-Smirnov test."""
+    """Apply the two-sample Kolmogorov-Smirnov test."""
     left, right, both = np.sort(left), np.sort(right), np.concatenate([left, right])
     shares = [np.searchsorted(side, both, side="right") / len(side) for side in (left, right)]
     distance = float(np.abs(shares[0] - shares[1]).max())

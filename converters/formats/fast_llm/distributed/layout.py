@@ -1,4 +1,4 @@
-"""How Fast-LLM deals a model's parameters into stages, groups and ranks."""
+"""This module works out how Fast-LLM divides a model's parameters among stages, groups and ranks."""
 
 import math
 from dataclasses import dataclass, replace
@@ -42,7 +42,8 @@ class Parallelism:
         if world % (tensor * pipeline):
             raise run.refuse(
                 "distributed.world_size",
-                f"expected a multiple of {tensor * pipeline}, found {world}. Restore the value that the run saved",
+                f"expected a multiple of {tensor * pipeline}, found {world}",
+                "Restore the value that the run saved",
             )
         return cls(
             tensor=tensor,
@@ -65,13 +66,13 @@ class Parallelism:
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """A parameter, as one tensor-parallel rank holds it."""
+    """A member is a parameter as one tensor-parallel rank holds it."""
 
     parameter: Parameter
     shape: Shape
     split: Split | None
     offset: int
-    """In its group."""
+    """It counts values from the start of the group."""
 
     @property
     def size(self) -> int:
@@ -80,7 +81,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Group:
-    """The trainable or the frozen parameters of a stage, end to end, padded, and cut into one slice per data rank."""
+    """A group joins the trainable or the frozen parameters of a stage. It is padded, and each data rank has a slice."""
 
     members: tuple[Member, ...]
     frozen: bool
@@ -95,9 +96,9 @@ class Group:
 class Stage:
     groups: tuple[Group, ...]
     owner: int
-    """Its pipeline rank."""
+    """This is its pipeline rank."""
     holders: frozenset[int]
-    """The pipeline ranks that store it: its owner, and those that use a weight tied to it."""
+    """These pipeline ranks store it: its owner, and those that use a weight tied to it."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Layout:
     stages: tuple[Stage, ...]
 
     def groups(self, pipeline_rank: int, *, frozen: bool) -> list[tuple[Stage, Group]]:
-        """What a rank's file holds, in order. Adam's shards leave the frozen groups out."""
+        """List what a rank's file holds, in order. Adam's shards leave the frozen groups out."""
         held = (stage for stage in self.stages if pipeline_rank in stage.holders)
         return [(stage, group) for stage in held for group in stage.groups if frozen or not group.frozen]
 
@@ -130,7 +131,7 @@ def _local_shape(parameter: Parameter, split: Split | None, ranks: int) -> Shape
 
 
 def make_layout(config: ModelConfig, rules: Rules, parallelism: Parallelism) -> Layout:
-    """The layout that one revision of the code gives this model."""
+    """Work out the layout that one revision of the code gives this model."""
     depth, heads = len(config.layout), config.prediction_heads
     stage_of = _stage_numbers(depth + 2 * heads, parallelism.layers_per_stage)
     by_stage: list[dict[bool, list[Parameter]]] = [{False: [], True: []} for _ in range(stage_of[-1] + 1)]

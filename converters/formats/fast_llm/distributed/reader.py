@@ -1,4 +1,4 @@
-"""Reading flat shards: work out every layout that could have written them, and go on only if one remains."""
+"""This module works out every layout that could have written some flat shards, and reads them if one remains."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ from blockport.errors import AmbiguousCheckpointError, CheckpointError, ConfigEr
 from blockport.model.config.initialization import ONES
 
 Shards = dict[str, list[LazyTensor]]
-"""For each shard, the flat tensor of each rank."""
+"""For each shard, this lists the flat tensor of each rank."""
 
 _STACKED = "state_shard"
 _MIXER_ORDER = "mixer_order"
@@ -72,7 +72,7 @@ class _Candidate:
 def read_shards(
     folder: Source, metadata: Metadata, code_date: date | None
 ) -> tuple[Reading, FastLLMTable, dict[str, Weights], list[str]]:
-    """The config, the table of its tensors, these tensors for each shard, and the files used."""
+    """Return the config, the table of its tensors, these tensors for each shard, and the files used."""
     files = [f"rank_{rank}.safetensors" for rank in range(Parallelism.of(metadata, True).world)]
     if missing := [rank for rank, name in enumerate(files) if not (folder / name).is_file()]:
         listed = ", ".join(map(str, missing[:10])) + (" and more" if len(missing) > 10 else "")
@@ -142,7 +142,7 @@ def _require_sibling(header: Contents, path: Source, rank: int, metadata: Metada
 
 
 def _readings(metadata: Metadata, code_date: date | None, stacked: bool) -> list[Reading]:
-    """One reading of the config, or two where only the shards' length can say which mixer a name means."""
+    """Read the config once, or in two ways where only the shards' length can say which mixer a name means."""
 
     def clues(**limits: date) -> Clues:
         made = metadata.clues(code_date, **limits)
@@ -170,7 +170,7 @@ def _readings(metadata: Metadata, code_date: date | None, stacked: bool) -> list
 def _layouts(
     reading: Reading, metadata: Metadata, shards: Shards, misfits: list[str]
 ) -> Iterator[tuple[Revision, Layout]]:
-    """The layouts that give every shard its length. Why each other one does not is added to `misfits`."""
+    """Yield the layouts that give every shard its length. Why each other one does not is added to `misfits`."""
     peft = reading.extras.copy().section("peft")
     if peft.get("type") == "lora" and not reading.clues.legacy:
         raise CheckpointError(
@@ -195,7 +195,7 @@ def _layouts(
 
 
 def _stated_mixer_order(metadata: Metadata, clues: Clues) -> list[tuple[str, ...]]:
-    """Fast-LLM ignores what people add under `metadata`, so that is where they can tell us."""
+    """Fast-LLM ignores what people add under `metadata`, so that is where they can state the order."""
     stated, names = metadata.free_form.get(_MIXER_ORDER), sorted(set(chain(*clues.mixer_names)))
     if stated is None or clues.era == "0.4":
         return []
@@ -272,12 +272,12 @@ def _choose(candidates: list[_Candidate], name: str, code_date: date | None) -> 
     (chosen,) = standing
     ledger = chosen.reading.trace.ledger
     why = "The stored values single out" if code_date is None else f"{option('code_date')} chose"
-    ledger.note(f"{why} the shard layout of {chosen}. The evidence for each candidate: {listing}.")
+    ledger.note(f"{why} the shard layout of {chosen}. What the values say of each candidate: {listing}.")
     return chosen
 
 
 def _norm_weights(candidate: _Candidate) -> list[str]:
-    """Those that start at one. A zero-centred norm's may have either sign."""
+    """Name the norm weights that start at one. Those of a zero-centred norm may have either sign."""
     specs = candidate.reading.config.tensors()
     parameters = candidate.layout.table.parameters
     return [each.stored for each in parameters if each.is_norm and specs[each.native].initialization == ONES]

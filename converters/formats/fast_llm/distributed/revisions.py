@@ -1,4 +1,4 @@
-"""The revisions of Fast-LLM that order flat shards differently, often under identical metadata.
+"""These revisions of Fast-LLM order flat shards differently, often under identical metadata.
 
 A shard is sorted by whether each parameter is frozen, takes weight decay and is split by tensor parallelism, and then
 by the order of its declaration. Every change to one of these moved the bytes.
@@ -32,7 +32,7 @@ class Revision(IntEnum):
 
     @property
     def days(self) -> tuple[date, date]:
-        """The first and last day on which it was on the main branch."""
+        """These are the first and last day on which it was on the main branch."""
         return {
             Revision.ORIGINAL: (eras.FIRST_COMMIT, eras.FROZEN_GROUPS),
             Revision.FROZEN_GROUPS: (eras.FROZEN_GROUPS, eras.PARALLEL_SSM - eras.DAY),
@@ -55,7 +55,7 @@ def possible_revisions(clues: Clues) -> list[Revision]:
 
 
 def possible_mixer_orders(config: ModelConfig, clues: Clues) -> list[tuple[str, ...]]:
-    """The orders in which stochastic mixers may have been declared.
+    """List the orders in which stochastic mixers may have been declared.
 
     Until January 2026 the order was the training config's, which saving loses, because it sorts the keys.
     """
@@ -66,7 +66,7 @@ def possible_mixer_orders(config: ModelConfig, clues: Clues) -> list[tuple[str, 
 
 
 class Rules:
-    """What one revision does with each parameter of a model."""
+    """The rules say what one revision does with each parameter of a model."""
 
     def __init__(
         self, revision: Revision, config: ModelConfig, clues: Clues, peft: Draft, mixer_order: tuple[str, ...] = ()
@@ -87,7 +87,7 @@ class Rules:
         self.table = FastLLMTable(config, spelling)
 
     def parameters(self) -> Iterator[Parameter]:
-        """In the order of their declaration."""
+        """Yield the parameters in the order of their declaration."""
         for parameter in self.table.parameters:
             if parameter.stored.endswith(".D") and self.revision < Revision.PARALLEL_SSM:
                 mixer = self._uses[_block_path(parameter)].config.mixer

@@ -1,4 +1,6 @@
-"""The fields that each target version has. A native field that is not listed here is one that the version lacks."""
+"""This module lists the fields that each target version has. A native field that is not listed here is one that the
+version lacks.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,7 +34,7 @@ EXTRA_KEYS = frozenset(
         *("sampling_strategy", "predefined_layouts", "predefined_layout_probabilities", "seed_shift"),
     }
 )
-"""Fast-LLM settings that the native model has no use for. They are carried beside it."""
+"""The native model has no use for these Fast-LLM settings, so they are carried beside it."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""When Fast-LLM's code changed, and what is known about the code that wrote a file."""
+"""This module records when Fast-LLM's code changed, and what is known about the code that wrote a file."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -31,16 +31,16 @@ DAY = timedelta(days=1)
 
 @dataclass
 class Clues:
-    """What is known beside the config itself. Reading the config adds to it."""
+    """This is what is known about the code that wrote a config. Reading the config adds to it."""
 
     name: str
     code_date: date | None = None
     version: str | None = None
     model_type: str | None = None
     half_precision: bool = False
-    """Whether the model ran in 16 bits, which is what switches flash attention on."""
+    """It is true if the model ran in 16 bits, which is what switches flash attention on."""
     tensor_names: Collection[str] | None = None
-    """None for a config alone, and for flat shards."""
+    """It is None for a config alone, and for flat shards."""
     written_by_fast_llm: bool = True
     """Checkpoint metadata always holds certain derived values. A training config need not."""
     partial: bool = False
@@ -49,15 +49,15 @@ class Clues:
     earliest: date = FIRST_COMMIT
     latest: date = date.max
     interleaved: set[tuple[str, str]] = field(default_factory=set)
-    """Where query and key rows are stored as neighbouring pairs: the block, and the prefix within its mixer."""
+    """These mixers store query and key rows as neighbouring pairs. Each is a block and a prefix in its mixer."""
     heads_own_blocks: bool = False
-    """Late 0.3's multi-token prediction, in which the first head holds the last block."""
+    """It is true for late 0.3's multi-token prediction, in which the first head holds the last block."""
     mixer_names: list[list[str]] = field(default_factory=list)
-    """The parts of each stochastic mixer, in the order of the file."""
+    """These are the parts of each stochastic mixer, in the order of the file."""
     undecided: date | None = None
-    """The change that `predates` could not place."""
+    """This is the date of the change that `predates` could not decide on."""
     ssm_layer_scales: list[float | None] | None = None
-    """`ssm.per_layer_lr_scale`, which only the order of flat shards still needs."""
+    """This is `ssm.per_layer_lr_scale`, which only the order of flat shards still needs."""
 
     @property
     def legacy(self) -> bool:
@@ -73,7 +73,7 @@ class Clues:
         return any(name.endswith(suffix) and name.startswith(prefix) for name in self.tensor_names or ())
 
     def predates(self, change: date, question: str) -> bool:
-        """Whether the code is older than a change. The keys decide if they can, and `code_date` if not."""
+        """Tell whether the code is older than a change. The keys decide if they can, and `code_date` if not."""
         if self.latest < change or self.earliest >= change:
             return self.latest < change
         if self.code_date is None:

@@ -1,4 +1,4 @@
-"""The keys of 0.2 and their places in 0.3. Reading uses these tables in one direction, and writing in the other."""
+"""These tables map the keys of 0.2 to their places in 0.3. Writing uses them in reverse."""
 
 from blockport.converters.core.draft import Draft
 from blockport.converters.formats.fast_llm.versions.dialects import OLD_LOSS_KEYS
@@ -69,7 +69,7 @@ INIT_SUFFIXES = {
     "_mlp_1": "mlp.layer_1",
     "_mlp_2": "mlp.layer_2",
 }
-"""The layer that `init_method_std`, `_min` and `_max` reach with each suffix."""
+"""This names the layer that `init_method_std`, `_min` and `_max` reach with each suffix."""
 
 DEPTH_SCALED = ("_attn_proj", "_mlp_2")
 """These default to `init_method_std` over the root of twice the depth."""

@@ -1,11 +1,11 @@
-"""Ways to the sections of a config in the spelling of 0.3 or 0.4."""
+"""These functions find the sections of a config in the spelling of 0.3 or 0.4."""
 
 from collections.abc import Iterator
 
 from blockport.converters.core.draft import Draft
 
 FIXED_BLOCK = "block"
-"""The name that the one block of a fixed decoder gets."""
+"""The one block of a fixed decoder gets this name."""
 
 EARLY_NAMES = {
     "embeddings_layer.hidden_size": "hidden_size",
@@ -13,7 +13,7 @@ EARLY_NAMES = {
     "embeddings_layer": "embeddings",
     "output_layer": "head",
 }
-"""From early 0.3 to late 0.3, in the order in which they must move."""
+"""These keys were renamed between early and late 0.3. They must be moved in this order."""
 
 
 def blocks(model: Draft) -> Iterator[tuple[str, Draft]]:
@@ -29,7 +29,7 @@ def mixers(block: Draft) -> Iterator[Draft]:
 
 
 def parts(mixer: Draft, prefix: str = "") -> Iterator[tuple[str, Draft]]:
-    """A mixer, and those inside it if it is stochastic, each with the prefix of its tensors."""
+    """Yield a mixer, and those inside it if it is stochastic, each with the prefix of its tensors."""
     yield prefix, mixer
     if mixer.get("type") == "stochastic":
         inner = mixer.section("mixers")
@@ -42,7 +42,7 @@ def is_attention(mixer: Draft) -> bool:
 
 
 def walk(section: Draft, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Draft]]:
-    """Every section whose keys are fields, which leaves out the mappings of names that users choose."""
+    """Yield every section whose keys are fields, which leaves out the mappings of names that users choose."""
     yield path, section
     for key, child in section.sections():
         if key in ("blocks", "mixers"):

@@ -1,4 +1,4 @@
-"""Where Fast-LLM builds one rotary table and one mask for several attention layers: those of the last of them."""
+"""Fast-LLM may build one rotary table and one mask for several attention layers, from the last one's settings."""
 
 from collections.abc import Iterator
 
@@ -10,10 +10,14 @@ from blockport.model.config.base import dotted
 
 
 def share_among_blocks(model: Draft, clues: Clues) -> None:
-    """Early 0.3 had one of each for the whole model."""
+    """Give all blocks the last one's rotary and window, since early 0.3 had one of each for the whole model."""
     for key, group in _groups({name: block.section("mixer") for name, block in blocks(model)}, clues):
         if key == "rotary" and _differ_in_head_size(group):
-            raise model.refuse("decoder.blocks", "0.3.0 cannot have run this: its rotary blocks differ in head_size")
+            raise model.refuse(
+                "decoder.blocks",
+                "0.3.0 cannot have run this: its rotary blocks differ in head_size",
+                "Give them one head_size, or restore the config that the run saved",
+            )
         last = list(group)[-1]
         for name, mixer in group.items():
             if _adopt(mixer, group[last], key, f"0.3.0 ran every block with the {key} of the last one, `{last}`."):
@@ -25,7 +29,7 @@ def share_among_blocks(model: Draft, clues: Clues) -> None:
 
 
 def share_within_stochastic_mixers(model: Draft, clues: Clues) -> None:
-    """Later versions still have one of each for all parts of a stochastic mixer. Only the main part is evaluated."""
+    """Give the main part of a stochastic mixer the last part's rotary and window, as later versions do."""
     for name, block in blocks(model):
         mixer = block.section("mixer")
         if mixer.get("type") != "stochastic":
@@ -53,7 +57,7 @@ def share_within_stochastic_mixers(model: Draft, clues: Clues) -> None:
 
 
 def _groups(mixers: dict[str, Draft], clues: Clues) -> Iterator[tuple[str, dict[str, Draft]]]:
-    """Each shared setting, with the mixers that share it. Flash attention needs no mask, so it keeps its window."""
+    """Yield each shared setting with its mixers. Flash attention needs no mask, so it keeps its own window."""
     attention = {name: mixer for name, mixer in mixers.items() if is_attention(mixer)}
     if rotated := {name: mixer for name, mixer in attention.items() if mixer.get("rotary.type", "none") != "none"}:
         yield "rotary", rotated
@@ -70,7 +74,7 @@ def _differ_in_head_size(group: dict[str, Draft]) -> bool:
 
 
 def _adopt(mixer: Draft, donor: Draft, key: str, reason: str) -> bool:
-    """Whether the setting had to change."""
+    """Give a mixer the donor's value of a setting, and tell whether that changed it."""
     if mixer.get(key) == donor.get(key):
         return False
     own = mixer.copy()

@@ -1,4 +1,4 @@
-"""Every `model_type` that can be read or written."""
+"""This package describes every `model_type` that can be read or written."""
 
 from blockport.converters.formats.huggingface.families import apriel, attention, nemotron, ssm
 from blockport.converters.formats.huggingface.templates.family import Family
@@ -24,7 +24,7 @@ STOCK = _by_name(
     ssm.GRANITE,
     nemotron.NEMOTRON_H,
 )
-"""The types that transformers has, simplest first."""
+"""transformers has these types, which are listed simplest first."""
 
 WRITABLE = STOCK | _by_name(apriel.HYBRID, apriel.APRIEL2)
 READABLE = WRITABLE | _by_name(apriel.LLAMBA, apriel.SSM, apriel.SSM_HYBRID, apriel.THINKER_HYBRID, attention.MTP_LLAMA)

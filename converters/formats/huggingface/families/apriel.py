@@ -1,4 +1,4 @@
-"""The types that Fast-LLM exports for its hybrids, present and past. Their code comes with each model."""
+"""These are the types that Fast-LLM exports, or once exported, for its hybrids. Their code comes with each model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -220,7 +220,7 @@ def _write_mixer(config: Any, native: Draft, keys: Draft, hidden_size: int, path
 
 @dataclass(frozen=True, kw_only=True)
 class _Apriel2(Family):
-    """Its config has named blocks too. Its code gives every block the head's epsilon."""
+    """This type's config has named blocks too. Its code gives every block the head's epsilon."""
 
     def read_blocks(self, keys: Keys, native: Draft) -> None:
         decoder = keys.within("decoder")
@@ -241,7 +241,7 @@ class _Apriel2(Family):
         read_template({} if fixed else {"block_pattern": key("pattern", None)}, decoder, native)
 
     def kinds_of(self, config: ModelConfig) -> dict[str, str]:
-        """Its config spells out each block, so it has no fixed kinds to choose from."""
+        """The config spells out each block, so it has no fixed kinds to choose from."""
         return {}
 
     def write_blocks(self, config: ModelConfig, native: Draft, keys: Draft) -> None:

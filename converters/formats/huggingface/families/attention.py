@@ -1,4 +1,4 @@
-"""The stock types that have only attention."""
+"""These are the stock types that have only attention."""
 
 import math
 from collections.abc import Iterator
@@ -101,7 +101,11 @@ def _qwen_layers(keys: Keys, count: int) -> list[str]:
 
 def _qwen_stated_window(keys: Keys) -> Any:
     if (window := _qwen_window(keys)) is None:
-        raise keys.refuse("layer_types", "expected `use_sliding_window` and a `sliding_window` for the sliding layers")
+        raise keys.refuse(
+            "layer_types",
+            "expected `use_sliding_window` and a `sliding_window` for the sliding layers",
+            "Set both keys, or make every layer full_attention",
+        )
     return window
 
 
@@ -184,7 +188,7 @@ _BY_DEPTH = "scale_attn_by_inverse_layer_idx"
 
 @dataclass(frozen=True, kw_only=True)
 class _GPT2(Family):
-    """Its scores may be divided by the number of the layer, which makes every block a different one."""
+    """GPT-2's scores may be divided by the number of the layer, which makes every block a different one."""
 
     def read_blocks(self, keys: Keys, native: Draft) -> None:
         super().read_blocks(keys, native)

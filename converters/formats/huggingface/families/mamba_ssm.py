@@ -1,4 +1,4 @@
-"""The folders that the original `mamba_ssm` package saves. They have no `model_type`, and are only read."""
+"""The original `mamba_ssm` package saves folders that have no `model_type`. They can only be read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

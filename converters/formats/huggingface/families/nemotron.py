@@ -1,4 +1,4 @@
-"""Nemotron-H, whose every layer is one of Mamba-2, attention, an MLP or a mixture of experts."""
+"""In Nemotron-H, every layer is one of Mamba-2, attention, an MLP or a mixture of experts."""
 
 from typing import Any
 
@@ -31,7 +31,11 @@ def _read_layout(keys: Keys) -> list[str]:
             _PATTERN, f"contradicts {_LIST}, which is the same setting in another spelling", "Remove one of the two"
         )
     if not 0 < len(layers) <= MAX_BLOCKS:
-        raise keys.refuse(_PATTERN, f"expected from 1 to {MAX_BLOCKS} layers, found {len(layers)}")
+        raise keys.refuse(
+            _PATTERN,
+            f"expected from 1 to {MAX_BLOCKS} layers, found {len(layers)}",
+            "Give one entry for each layer of the model",
+        )
     return layers
 
 

@@ -1,4 +1,4 @@
-"""The stock types that have state-space layers, alone or beside attention."""
+"""These are the stock types that have state-space layers, alone or beside attention."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -255,7 +255,7 @@ def _write_positions(place: Place) -> dict[str, Any]:
 
 
 def tidy(value: float) -> float:
-    """Without the last digits, which dividing or taking a power leaves."""
+    """Round away the error in the last digits that dividing or taking a power leaves."""
     return float(f"{value:.14g}")
 
 

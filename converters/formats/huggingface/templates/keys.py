@@ -1,4 +1,4 @@
-"""A config translation as data: a native section whose values name the keys of `config.json` that hold them.
+"""A template is a native config section whose values name the keys of `config.json` that hold them.
 
 Reading fills such a template from the keys. Writing walks the same template over a native config, and collects keys.
 """
@@ -13,11 +13,11 @@ from blockport.converters.core.settings import is_training_only, setting_at
 from blockport.model.config.base import Config, dotted
 
 Template = Mapping[str, Any]
-"""By dotted native path: a `Setting`, a `Choice`, another template, or a value that the type fixes."""
+"""It maps each dotted native path to a `Setting`, a `Choice`, another template, or a value that the type fixes."""
 
 
 class Keys(Draft):
-    """A section of `config.json` that remembers which keys were asked for, present or not."""
+    """This is a section of `config.json` that remembers which keys were asked for, present or not."""
 
     def __init__(self, ledger: Ledger, tree: Tree | None = None) -> None:
         super().__init__(ledger, tree)
@@ -42,12 +42,12 @@ class Keys(Draft):
         return Keys(self.ledger, self.child(key).tree)
 
     def unasked(self) -> dict[str, Any]:
-        """The top-level keys that nothing has looked at."""
+        """Return the top-level keys that nothing has looked at."""
         asked = {path.partition(".")[0] for path in self.asked}
         return {key: value for key, value in self.plain().items() if key not in asked}
 
     def require_known(self, section: str = "", harmless: Collection[str] = ()) -> None:
-        """For a section that the model's code takes whole, so that any key may change what it computes."""
+        """Refuse unknown keys in a section that the model's code takes whole, where any key may change the result."""
         known = {*self.asked, *(f"{section}.{name}".lstrip(".") for name in harmless)} - {section}
         for path, leaf in leaves(self.tree.get(section, {}), (section,)) if section else leaves(self.tree):
             if leaf.value is not None and not any(dotted(path[: end + 1]) in known for end in range(len(path))):
@@ -58,7 +58,7 @@ class Keys(Draft):
                 )
 
     def require(self, path: str, expected: Any, why: str, remedy: str = UNSUPPORTED) -> None:
-        """A key that must be absent or have this value."""
+        """Refuse a key unless it is absent or has this value."""
         with self.checking():
             if (found := self.get(path, expected)) != expected and (found or expected):
                 raise self.refuse(path, f"expected {expected!r}, found {found!r:.80}; {why}", remedy)
@@ -66,18 +66,18 @@ class Keys(Draft):
 
     def one_of(self, path: str, meanings: Mapping[str, Any], default: str) -> Any:
         if (name := self.typed(path, str, default)) not in meanings:
-            raise self.refuse(path, f"expected one of {', '.join(meanings)}, found {name!r:.80}")
+            raise self.refuse(path, f"expected one of {', '.join(meanings)}, found {name!r:.80}", "Choose one of these")
         return meanings[name]
 
     def positive(self, path: str, default: float) -> float:
         if not 0 < (value := self.typed(path, float, default)) < 2**63:
-            raise self.refuse(path, f"expected a number above 0, found {value}")
+            raise self.refuse(path, f"expected a number above 0, found {value}", "Write a positive number")
         return value
 
 
 @dataclass(frozen=True)
 class Place:
-    """A native value, with what a writer may need to know around it."""
+    """This is a native value, with what a writer may need to know around it."""
 
     value: Any
     section: dict[str, Any]
@@ -87,27 +87,27 @@ class Place:
 @dataclass(frozen=True)
 class Setting:
     read: Callable[[Keys], Any]
-    """None leaves the native default."""
+    """It returns None to leave the native default."""
     write: Callable[[Place], Mapping[str, Any]]
-    """The nearest keys, exact or not: the writer proves them by reading them back."""
+    """It returns the nearest keys, exact or not. The writer proves them by reading them back."""
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A section whose template depends on its native `type`."""
+    """This is a section whose template depends on its native `type`."""
 
     kind: Setting
     templates: Mapping[str, Template]
 
 
 def key(name: str, default: Any, *, nullable: bool = False) -> Setting:
-    """A plain rename. `default` is what the type assumes for an absent key, which may differ from a null."""
+    """Describe a renamed key. `default` is what the type assumes if it is absent, which may differ from a null."""
 
     def read(keys: Keys) -> Any:
         if name not in keys:
             return default
         if (value := keys.get(name)) is None and not (nullable or default is None or isinstance(default, bool)):
-            raise keys.refuse(name, "expected a value, found null")
+            raise keys.refuse(name, "expected a value, found null", "Give it a value, or remove it to get the default")
         if value is None and default:
             reason = f"A null leaves it unset, where this type would assume {default} without the key."
             keys.ledger.keep(keys.sources(name), IMPLIED, reason)
@@ -117,7 +117,7 @@ def key(name: str, default: Any, *, nullable: bool = False) -> Setting:
 
 
 def named(name: str, default: str, meanings: Mapping[str, Any]) -> Setting:
-    """A key whose values have other names here. Of names that mean the same, the default or the first is written."""
+    """Describe a key whose values have other names here. Of synonyms, the default or the first is written."""
     words = {meaning: word for word, meaning in reversed(list(meanings.items()))} | {meanings[default]: default}
     return Setting(
         lambda keys: keys.one_of(name, meanings, default), lambda place: {name: words.get(place.value, default)}

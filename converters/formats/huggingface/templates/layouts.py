@@ -1,4 +1,4 @@
-"""The ways in which configs say which of a family's blocks each layer is."""
+"""These are the ways in which configs say which of a family's blocks each layer is."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -26,12 +26,16 @@ def uniform(block: str, default: int, name: str = DEPTH) -> Layout:
 
 def spelled(keys: Keys, name: str, words: list[Any], meanings: Mapping[str, str]) -> list[str]:
     if unknown := [word for word in words if not isinstance(word, str) or word not in meanings]:
-        raise keys.refuse(name, f"expected each layer to be one of {', '.join(meanings)}, found {unknown[0]!r:.80}")
+        raise keys.refuse(
+            name,
+            f"expected each layer to be one of {', '.join(meanings)}, found {unknown[0]!r:.80}",
+            "Use only these words",
+        )
     return [meanings[word] for word in words]
 
 
 def listed(name: str, meanings: Mapping[str, str], otherwise: Callable[[Keys, int], list[str]], default: int) -> Layout:
-    """A word for each layer. The first word with a meaning is the one that is written."""
+    """Describe a key that lists a word for each layer. Of words that mean the same, the first is written."""
     words = {block: word for word, block in reversed(list(meanings.items()))}
 
     def read(keys: Keys) -> list[str]:
@@ -40,19 +44,25 @@ def listed(name: str, meanings: Mapping[str, str], otherwise: Callable[[Keys, in
         if keys.get(name) is None:
             return implied
         if len(layers := spelled(keys, name, keys.typed(name, list, []), meanings)) != count:
-            raise keys.refuse(name, f"expected an entry for each of the {count} layers, found {len(layers)}")
+            raise keys.refuse(
+                name,
+                f"expected an entry for each of the {count} layers, found {len(layers)}",
+                "Make the list and the number of layers agree",
+            )
         return layers
 
     return Layout(read, lambda layers: {DEPTH: len(layers), name: [words[block] for block in layers]})
 
 
 def indexed(name: str, chosen: str, others: str, default: int, depth_key: str = DEPTH) -> Layout:
-    """The places of one kind of layer among another."""
+    """Describe a key that lists the numbers of the `chosen` layers, among `others`."""
 
     def read(keys: Keys) -> list[str]:
         places = keys.typed(name, list, [])
         if any(type(place) is not int for place in places):
-            raise keys.refuse(name, f"expected a list of layer numbers, found {places!r:.80}")
+            raise keys.refuse(
+                name, f"expected a list of layer numbers, found {places!r:.80}", "Write whole numbers, counted from 0"
+            )
         return [chosen if index in places else others for index in range(depth(keys, default, depth_key))]
 
     def write(layers: list[str]) -> dict[str, Any]:
@@ -68,7 +78,7 @@ def periodic(keys: Keys, prefix: str, period: int, offset: int, count: int) -> l
 
 
 def period_of(prefix: str, marked: list[bool]) -> dict[str, int]:
-    """The period and offset that give these layers, if any do."""
+    """Find the period and offset that give these layers, if any do."""
     places = [index for index, mark in enumerate(marked) if mark] or [len(marked)]
     period = max(places[1] - places[0] if len(places) > 1 else len(marked), places[0] + 1)
     return {f"{prefix}_period": period, f"{prefix}_offset": places[0]}

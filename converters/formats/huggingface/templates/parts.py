@@ -1,4 +1,4 @@
-"""The templates of layers that several families have."""
+"""These are the templates of layers that several families have."""
 
 import math
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ ACTIVATIONS = {
 }
 QKV = ("query", "key", "value")
 _NO_LIMIT = 3e38
-"""Stands in for infinity beside a lower limit. It is about the largest float32."""
+"""This stands in for infinity beside a lower limit. It is about the largest float32."""
 
 
 def activation(name: str = "hidden_act", default: str = "silu") -> Setting:
@@ -81,7 +81,7 @@ def experts(size: int, count: Setting, routing: str) -> Template:
 
 
 def expanded(name: str, hidden_size: int, hidden_key: str = "hidden_size", default: int = 2) -> Setting:
-    """An inner width given as a multiple of the model's. transformers takes only whole multiples."""
+    """Describe an inner width that is a multiple of the model's. transformers takes only whole multiples."""
     return Setting(
         lambda keys: int(keys.positive(name, default) * keys.count(hidden_key, hidden_size)),
         lambda place: {name: max(place.value // place.hidden_size, 1)},
@@ -98,7 +98,9 @@ def step_limits(name: str) -> Template:
     def read(keys: Keys, index: int) -> Any:
         limits = keys.typed(name, list, [0.0, math.inf])
         if len(limits) != 2:
-            raise keys.refuse(name, f"expected a lower and an upper limit, found {limits!r:.80}")
+            raise keys.refuse(
+                name, f"expected a lower and an upper limit, found {limits!r:.80}", "Write a list of two numbers"
+            )
         return None if index and limits[index] in (math.inf, {"__float__": "Infinity"}) else limits[index]
 
     def write(place: Place) -> dict[str, Any]:
@@ -139,7 +141,11 @@ def ssd_head_size(name: str, default: int | None, heads: str, usual_heads: int, 
         count = keys.count(heads, usual_heads)
         size = width // count if keys.get(name, default or "auto") == "auto" else keys.count(name, default or 1)
         if size * count != width:
-            raise keys.refuse(heads, f"expected {count} heads of size {size} to fill the inner width, which is {width}")
+            raise keys.refuse(
+                heads,
+                f"expected {count} heads of size {size} to fill the inner width, which is {width}",
+                "Make the number of heads, their size and the width agree",
+            )
         return size
 
     def write(place: Place) -> dict[str, Any]:
@@ -149,7 +155,7 @@ def ssd_head_size(name: str, default: int | None, heads: str, usual_heads: int, 
 
 
 def padded_vocabulary(size: int, multiple: int) -> Setting:
-    """The extra rows are live logits, so they are kept."""
+    """Describe a vocabulary that is padded to a multiple. The extra rows give logits too, so they are kept."""
 
     def read(keys: Keys) -> int:
         step = keys.count("pad_vocab_size_multiple", multiple)

@@ -1,4 +1,4 @@
-"""Rotary settings. Both spellings are read as that of transformers 4, which is the one that both versions obey."""
+"""Rotary settings have two spellings. Both are read as that of transformers 4, which both versions obey."""
 
 import math
 
@@ -55,7 +55,11 @@ def _original_length(context: int) -> Setting:
 
 def _factor(keys: Keys) -> float:
     if keys.get("rope_scaling.factor") is None:
-        raise keys.refuse("rope_scaling", "expected a `factor` for this kind of scaling, found none")
+        raise keys.refuse(
+            "rope_scaling",
+            "expected a `factor` for this kind of scaling, found none",
+            "Add the factor that the model was trained with",
+        )
     return keys.positive("rope_scaling.factor", 1)
 
 

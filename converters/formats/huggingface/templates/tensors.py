@@ -1,4 +1,4 @@
-"""The tensors of a Hugging Face folder as arrangements of the native ones."""
+"""This module describes the tensors of a Hugging Face folder as arrangements of the native ones."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,14 +10,14 @@ from blockport.model.config import BlockConfig, ModelConfig, MoEConfig
 
 @dataclass(frozen=True)
 class Half:
-    """Of the rows of a gated layer: 0 for the gate, 1 for the up projection."""
+    """This picks half of the rows of a gated layer: 0 for the gate, and 1 for the up projection."""
 
     name: str
     index: int
 
 
 Module = Mapping[str, str | Half | tuple[str | Half, ...]]
-"""Stored names, in which `{e}` counts experts, and their native parts. A layer stands for its weight and its bias."""
+"""This maps stored names, where `{e}` counts experts, to native parts. A layer stands for its weight and bias."""
 
 GATE, UP = Half("layer_1", 0), Half("layer_1", 1)
 ATTENTION: Module = {
@@ -42,7 +42,7 @@ def under(prefix: str, module: Module) -> Module:
 
 
 def ssm(*inputs: str) -> Module:
-    """Any state-space mixer, given the order of the rows of its input projection."""
+    """Describe any state-space mixer, given the order of the rows of its input projection."""
     return {
         "in_proj": tuple(f"in_proj.{part}" for part in inputs),
         "conv1d": "convolution",
@@ -56,10 +56,10 @@ SSD = ssm("z", "x", "b", "c", "dt")
 
 @dataclass(frozen=True)
 class Names:
-    """One spelling of a family's tensors. The defaults are Llama's."""
+    """This is one spelling of a family's tensors. The defaults are Llama's."""
 
     modules: Mapping[str, Module]
-    """By the native type of a mixer or an MLP, or by `ungated` or `shared` for such an MLP if it has other names."""
+    """The key is the native type of a mixer or an MLP, or `ungated` or `shared` if such an MLP has other names."""
     root: str = "model."
     embeddings: str = "embed_tokens"
     layers: str = "layers"
@@ -67,9 +67,9 @@ class Names:
     head: str = "lm_head"
     norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
     others: Mapping[str, str] = field(default_factory=dict)
-    """Further tensors below the root."""
+    """These are further tensors below the root."""
     transposed: bool = False
-    """The matrices of blocks are [in, out]."""
+    """If set, the matrices of blocks are [in, out]."""
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
