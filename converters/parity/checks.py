@@ -7,13 +7,13 @@ from blockport.converters.core.options import ConvertOptions, Progress
 from blockport.converters.core.report import Check, CheckName
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.source import Source
+from blockport.converters.parity.against_recording import check_recording, read_recording
+from blockport.converters.parity.against_transformers import check_stock
 from blockport.converters.parity.comparison.configs import check_configs, check_sizes
 from blockport.converters.parity.execution import parts
 from blockport.converters.parity.execution.session import Session
 from blockport.converters.parity.kernels import check_kernels
 from blockport.converters.parity.logits import check_logits
-from blockport.converters.parity.recorded import check_recording, read_recording
-from blockport.converters.parity.stock import check_stock
 from blockport.converters.runtime.weights import find_device
 from blockport.errors import CheckpointError, ConfigError
 

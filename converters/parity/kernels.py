@@ -8,11 +8,17 @@ from torch import Tensor
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import BackendResult, Check
+from blockport.converters.parity.comparison.error_metrics import (
+    HALF_PRECISION_MARGIN,
+    OTHER_CODE_MARGIN,
+    Gap,
+    jitter,
+    within,
+)
 from blockport.converters.parity.comparison.findings import Findings, Place
-from blockport.converters.parity.comparison.measure import HALF_PRECISION_MARGIN, OTHER_CODE_MARGIN, Gap, jitter, within
 from blockport.converters.parity.execution import inputs, parts
+from blockport.converters.parity.execution.forward import ResidualStream, Runner, SublayerResult, context_for, embed
 from blockport.converters.parity.execution.parts import Sublayer
-from blockport.converters.parity.execution.running import ResidualStream, Runner, SublayerResult, context_for, embed
 from blockport.converters.parity.execution.session import Session, fallbacks
 from blockport.model.cache import State
 from blockport.model.context import Context

@@ -8,8 +8,8 @@ from torch import Tensor
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check, Drift
 from blockport.converters.parity.comparison import casts
-from blockport.converters.parity.comparison.findings import Causes, Findings, Place
-from blockport.converters.parity.comparison.measure import (
+from blockport.converters.parity.comparison.end_to_end import final_states
+from blockport.converters.parity.comparison.error_metrics import (
     BLOCK_MARGIN,
     END_TO_END_MARGIN,
     EPSILON,
@@ -18,11 +18,10 @@ from blockport.converters.parity.comparison.measure import (
     jitter,
     summarize,
 )
-from blockport.converters.parity.comparison.passes import final_states
+from blockport.converters.parity.comparison.findings import Causes, Findings, Place
 from blockport.converters.parity.comparison.thresholds import differing_thresholds
 from blockport.converters.parity.execution import inputs, parts
-from blockport.converters.parity.execution.parts import C, Part, Sublayer
-from blockport.converters.parity.execution.running import (
+from blockport.converters.parity.execution.forward import (
     CHUNK_VALUES,
     ResidualStream,
     Runner,
@@ -31,6 +30,7 @@ from blockport.converters.parity.execution.running import (
     embed,
     logit_chunks,
 )
+from blockport.converters.parity.execution.parts import C, Part, Sublayer
 from blockport.converters.parity.execution.session import Session
 from blockport.converters.runtime.weights import read_rows, row_ranges
 from blockport.converters.tensors.dtypes import DType

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.settings import architecture
-from blockport.converters.parity.comparison.measure import EPSILON
+from blockport.converters.parity.comparison.error_metrics import EPSILON
 from blockport.converters.parity.execution.parts import C, Part
 from blockport.converters.runtime.weights import is_zero, read_rows, row_ranges
 from blockport.converters.tensors.dtypes import FLOAT32, DType

@@ -7,7 +7,7 @@ from typing import Any
 
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.report import BlockResult, Check
-from blockport.converters.parity.comparison.measure import Gap, within
+from blockport.converters.parity.comparison.error_metrics import Gap, within
 from blockport.converters.parity.comparison.not_finite import explain_not_finite
 from blockport.converters.parity.execution.parts import Part
 

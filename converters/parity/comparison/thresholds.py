@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from blockport.converters.parity.comparison.measure import EPSILON
+from blockport.converters.parity.comparison.error_metrics import EPSILON
 from blockport.converters.parity.execution.parts import Sublayer, is_filler
 
 _NAMES = ("epsilon", "min_step_size", "max_step_size")

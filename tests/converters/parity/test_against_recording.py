@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import blockport
-from blockport.converters.parity.execution import running
+from blockport.converters.parity.execution import forward
 from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS, fixtures
 
 IDS = torch.arange(48).view(2, 24)
@@ -30,7 +30,7 @@ def test_every_fixture_matches_its_recording(fixture):
 
 @pytest.mark.parametrize("error", [2e-3, torch.nan, torch.inf])
 def test_one_wrong_logit_fails(against, monkeypatch, error):
-    monkeypatch.setattr(running, "CHUNK_VALUES", 5000)
+    monkeypatch.setattr(forward, "CHUNK_VALUES", 5000)
     recording = load_file(EXAMPLE_LOGITS)
     assert against(EXAMPLE, **recording).status == "passed"
     recording["logits"][1, 20, -1] += error

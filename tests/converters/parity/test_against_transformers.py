@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import blockport
 from blockport.converters.formats.reading import read_checkpoint
-from blockport.converters.parity import stock
-from blockport.converters.parity.execution import running
+from blockport.converters.parity import against_transformers
+from blockport.converters.parity.execution import forward
 
 RMS = {"type": "rms_norm"}
 MLP = {"intermediate_size": 20, "gated": True}
@@ -43,8 +43,8 @@ def written_by_transformers(factory):
 @pytest.fixture(params=["whole", "offloaded"])
 def loading(request, monkeypatch):
     if request.param == "offloaded":
-        monkeypatch.setattr(stock, "WHOLE_MODEL_BYTES", 0)
-        monkeypatch.setattr(running, "CHUNK_VALUES", 6000)
+        monkeypatch.setattr(against_transformers, "WHOLE_MODEL_BYTES", 0)
+        monkeypatch.setattr(forward, "CHUNK_VALUES", 6000)
     return request.param
 
 
@@ -115,7 +115,7 @@ def test_only_a_source_may_be_one_that_transformers_cannot_load(factory, written
 
 
 def test_without_transformers_it_is_skipped(written_by_transformers, monkeypatch):
-    monkeypatch.setattr(stock, "find_spec", lambda _: None)
+    monkeypatch.setattr(against_transformers, "find_spec", lambda _: None)
     report = blockport.verify(written_by_transformers("llama"))
     assert (report.checks["independent"].status, report.verified) == ("skipped", False)
 

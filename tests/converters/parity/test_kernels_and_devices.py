@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import blockport
 from blockport.cli.main import app
 from blockport.converters.formats.reading import read_checkpoint
-from blockport.converters.parity.execution import running
+from blockport.converters.parity.execution import forward
 from blockport.model.kernels import Declined, get_backend, registry
 from support.checkpoints import EXAMPLE
 
@@ -87,8 +87,8 @@ def test_tf32_is_off_during_a_check_and_restored(monkeypatch):
     def switches():
         return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
 
-    seen, assign = set(), running.assign
-    monkeypatch.setattr(running, "assign", lambda *arguments: (seen.add(switches()), assign(*arguments)))
+    seen, assign = set(), forward.assign
+    monkeypatch.setattr(forward, "assign", lambda *arguments: (seen.add(switches()), assign(*arguments)))
     torch.backends.cuda.matmul.allow_tf32 = True
     try:
         blockport.verify(EXAMPLE, EXAMPLE)

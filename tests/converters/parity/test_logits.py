@@ -8,7 +8,7 @@ import torch
 
 import blockport
 from blockport.converters.formats.reading import read_checkpoint
-from blockport.converters.parity.execution import running, session
+from blockport.converters.parity.execution import forward, session
 from blockport.converters.parity.execution.inputs import choose_tokens
 from support.checkpoints import EXAMPLE, fixtures
 
@@ -177,7 +177,7 @@ def test_thresholds_that_no_input_reaches_are_compared(factory, mixer, setting, 
 
 
 def test_the_figures_of_a_cast_are_those_of_whole_logits(factory, monkeypatch):
-    monkeypatch.setattr(running, "CHUNK_VALUES", 20000)
+    monkeypatch.setattr(forward, "CHUNK_VALUES", 20000)
     source = factory.make({"a": BLOCK}, num_blocks=3)
     report = factory.convert(source, "blockport", dtype="bfloat16")
     ids = choose_tokens([read_checkpoint(source)], windows=False).ids
@@ -195,7 +195,7 @@ def test_tolerances_follow_the_model(factory):
 
 
 def test_one_sublayer_is_loaded_at_a_time(factory, monkeypatch):
-    loaded, assign, peaks = weakref.WeakSet(), running.assign, []
+    loaded, assign, peaks = weakref.WeakSet(), forward.assign, []
 
     def watch(module, *arguments):
         if type(module).__name__ == "Block":
@@ -205,7 +205,7 @@ def test_one_sublayer_is_loaded_at_a_time(factory, monkeypatch):
 
     source = factory.make({"a": {**BLOCK, "mlp": MOE}}, num_blocks=3)
     cast = factory.alter(source, dtype=torch.bfloat16)
-    monkeypatch.setattr(running, "assign", watch)
+    monkeypatch.setattr(forward, "assign", watch)
     assert blockport.verify(source, cast, kernels=True).verified
     assert set(peaks) == {0}
 
@@ -218,5 +218,5 @@ def test_a_block_too_large_is_skipped_and_the_output_unverified(factory, monkeyp
 
 
 def test_running_out_of_memory_skips(factory, monkeypatch):
-    monkeypatch.setattr(running, "assign", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(forward, "assign", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     assert logits_check(EXAMPLE, EXAMPLE).status == "skipped"

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
-from blockport.converters.parity.comparison.findings import Findings
-from blockport.converters.parity.comparison.measure import (
+from blockport.converters.parity.comparison.error_metrics import (
     HALF_PRECISION_MARGIN,
     OTHER_CODE_MARGIN,
     Agreement,
@@ -16,15 +15,16 @@ from blockport.converters.parity.comparison.measure import (
     jitter,
     summarize,
 )
+from blockport.converters.parity.comparison.findings import Findings
 from blockport.converters.parity.execution import inputs, parts
-from blockport.converters.parity.execution.parts import Sublayer
-from blockport.converters.parity.execution.running import (
+from blockport.converters.parity.execution.forward import (
     ResidualStream,
     Runner,
     context_for,
     embed,
     with_position_noise,
 )
+from blockport.converters.parity.execution.parts import Sublayer
 from blockport.converters.parity.execution.session import Session
 
 

@@ -17,13 +17,13 @@ from blockport.converters.containers.folder import is_weight_file
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
 from blockport.converters.io.documents import read_document
+from blockport.converters.parity.comparison.end_to_end import NoisyPass, judge, unexercised
+from blockport.converters.parity.comparison.error_metrics import EPSILON, OTHER_CODE_MARGIN, Gap, jitter
 from blockport.converters.parity.comparison.findings import Findings, Place, some
-from blockport.converters.parity.comparison.measure import EPSILON, OTHER_CODE_MARGIN, Gap, jitter
-from blockport.converters.parity.comparison.passes import NoisyPass, judge, unexercised
 from blockport.converters.parity.execution import inputs, parts
-from blockport.converters.parity.execution.deferred import Deferred, bring_in, rows_of
+from blockport.converters.parity.execution.deferred_weights import Deferred, bring_in, rows_of
+from blockport.converters.parity.execution.forward import Runner, embed, logit_chunks
 from blockport.converters.parity.execution.parts import Sublayer
-from blockport.converters.parity.execution.running import Runner, embed, logit_chunks
 from blockport.converters.parity.execution.session import Session, is_out_of_memory
 from blockport.errors import UnavailableError
 from blockport.model.config.section import known

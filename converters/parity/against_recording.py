@@ -11,10 +11,10 @@ from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
 from blockport.converters.io.source import Source
+from blockport.converters.parity.comparison.end_to_end import NoisyPass, judge, unexercised
 from blockport.converters.parity.comparison.findings import Findings, Place
-from blockport.converters.parity.comparison.passes import NoisyPass, judge, unexercised
 from blockport.converters.parity.execution import inputs, parts
-from blockport.converters.parity.execution.running import CHUNK_VALUES, embed, logit_chunks
+from blockport.converters.parity.execution.forward import CHUNK_VALUES, embed, logit_chunks
 from blockport.converters.parity.execution.session import Session
 from blockport.converters.rewrites.common import WORDS
 from blockport.converters.runtime.weights import read_rows, row_ranges, to_torch
