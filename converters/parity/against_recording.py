@@ -1,4 +1,4 @@
-"""The `independent` check against logits that other code recorded."""
+"""This form of the `independent` check compares our model's logits with those that other code recorded."""
 
 import re
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
 from blockport.converters.io.source import Source
-from blockport.converters.parity.comparison.end_to_end import NoisyPass, judge, unexercised
-from blockport.converters.parity.comparison.findings import Findings, Place
+from blockport.converters.parity.comparison.end_to_end import NoisyPass, conclude_end_to_end, unexercised
+from blockport.converters.parity.comparison.findings import Findings, Location
 from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.forward import CHUNK_VALUES, embed, logit_chunks
 from blockport.converters.parity.execution.session import Session
@@ -28,7 +28,7 @@ from blockport.errors import CheckpointError
 class Recording:
     ids: Tensor
     logits: list[tuple[int, LazyTensor]]
-    """The number of a head, and its logits: [token, vocabulary]."""
+    """Each entry holds the number of a head and its logits, of shape [token, vocabulary]."""
 
 
 def read_recording(path: Source, checkpoint: Checkpoint) -> Recording:
@@ -77,7 +77,7 @@ def read_recording(path: Source, checkpoint: Checkpoint) -> Recording:
 
 
 def _precision(logits: LazyTensor) -> torch.dtype:
-    """Told by the values, since half-precision logits are often widened before they are saved."""
+    """Infer from the values which dtype computed the logits, since many are cast to float32 before saving."""
     for dtype in (torch.bfloat16, torch.float16):
         strips = (read_rows(logits, start, count) for start, count in row_ranges(logits, CHUNK_VALUES))
         if all(torch.equal(strip.to(dtype).to(strip.dtype), strip) for strip in strips):
@@ -92,9 +92,9 @@ def check_recording(checkpoint: Checkpoint, recording: Recording, session: Sessi
     for head, logits in recording.logits:
         if logits.shape[1] != config.embeddings.vocab_size:
             sizes = f"{config.embeddings.vocab_size} and {logits.shape[1]}"
-            findings.fail(Place("head"), f"their vocabularies have {sizes} tokens")
+            findings.fail(Location("head"), f"their vocabularies have {sizes} tokens")
         if head >= config.prediction_heads:
-            findings.fail(Place(f"head {head}"), "the model has no such prediction head")
+            findings.fail(Location(f"head {head}"), "the model has no such prediction head")
     if findings.failed:
         return findings.conclude("")
 
@@ -108,11 +108,11 @@ def check_recording(checkpoint: Checkpoint, recording: Recording, session: Sessi
 
     def chunks(head: int, logits: LazyTensor) -> Iterator[list[Tensor]]:
         start = 0
-        states = [noisy.main.finals[head], noisy.twin.finals[head]]
-        for ours, twin in logit_chunks(parts.heads(checkpoint)[head], states, ids.numel()):
+        states = [noisy.main.finals[head], noisy.perturbed.finals[head]]
+        for ours, perturbed in logit_chunks(parts.heads(checkpoint)[head], states, ids.numel()):
             width = ours.size(-1)
             columns = LazyTensor((ids.numel(), width), algebra.cut(logits.node, 1, start, width))
-            yield [ours, twin, to_torch(columns).to(ours.device).float()]
+            yield [ours, perturbed, to_torch(columns).to(ours.device).float()]
             start += width
 
     missing = set(range(config.prediction_heads)) - {head for head, _ in recording.logits}
@@ -124,7 +124,7 @@ def check_recording(checkpoint: Checkpoint, recording: Recording, session: Sessi
     if dtype != torch.float32:
         detail += f", as closely as their {str(dtype).removeprefix('torch.')} allows"
     described = f"The recording's {len(ids)} x {ids.size(1)} tokens"
-    check = judge(findings, noisy, (chunks(*each) for each in recording.logits), f"{detail}.", described)
+    check = conclude_end_to_end(findings, noisy, (chunks(*each) for each in recording.logits), f"{detail}.", described)
     stored = checkpoint.tensors[WORDS].dtype
     if check.status == "failed" and check.max_error is not None and stored.size < dtype.itemsize:
         hint = f"If the weights were cast to {stored} after the recording, compare with the uncast checkpoint instead."

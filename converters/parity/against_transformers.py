@@ -1,4 +1,4 @@
-"""The `independent` check against transformers, for a checkpoint of a type that it has built in."""
+"""This form of the `independent` check compares our model with transformers, for a model type that is built into it."""
 
 import logging
 import os
@@ -17,19 +17,19 @@ from blockport.converters.containers.folder import is_weight_file
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
 from blockport.converters.io.documents import read_document
-from blockport.converters.parity.comparison.end_to_end import NoisyPass, judge, unexercised
-from blockport.converters.parity.comparison.error_metrics import EPSILON, OTHER_CODE_MARGIN, Gap, jitter
-from blockport.converters.parity.comparison.findings import Findings, Place, some
+from blockport.converters.parity.comparison.end_to_end import NoisyPass, conclude_end_to_end, unexercised
+from blockport.converters.parity.comparison.error_metrics import EPSILON, OTHER_CODE_MARGIN, Difference, jitter
+from blockport.converters.parity.comparison.findings import Findings, Location, some
 from blockport.converters.parity.execution import inputs, parts
-from blockport.converters.parity.execution.deferred_weights import Deferred, bring_in, rows_of
-from blockport.converters.parity.execution.forward import Runner, embed, logit_chunks
+from blockport.converters.parity.execution.deferred_weights import Deferred, materialize, rows_of
+from blockport.converters.parity.execution.forward import LoadedSublayer, embed, logit_chunks
 from blockport.converters.parity.execution.parts import Sublayer
 from blockport.converters.parity.execution.session import Session, is_out_of_memory
 from blockport.errors import UnavailableError
 from blockport.model.config.section import known
 
 WHOLE_MODEL_BYTES = 256 << 20
-"""Up to this size in float32, transformers loads the folder as it would for a user. Past it, a layer at a time."""
+"""Up to this size in float32, transformers loads a model as it would for a user. A larger one loads layer by layer."""
 _HUB_KERNELS = "USE_HUB_KERNELS"
 _INSTALL = "Run `pip install '.[torch]'` in a clone."
 
@@ -38,10 +38,11 @@ class _RefusedError(Exception):
     """transformers could not load or run the checkpoint."""
 
 
-def check_stock(checkpoint: Checkpoint, role: str, session: Session, *, must_load: bool = True) -> Check:
-    """`role` says which checkpoint this is, as in "the output".
+def check_transformers(checkpoint: Checkpoint, role: str, session: Session, *, must_load: bool = True) -> Check:
+    """Compare one checkpoint with transformers. Messages call it by its `role`, such as "the output".
 
-    A source need not load: each version of transformers refuses some configs that older ones wrote.
+    Without `must_load`, a checkpoint that transformers refuses is skipped. That suits a source, since each version of
+    transformers refuses some configs that older ones wrote.
     """
     if find_spec("transformers") is None:
         return Check(status="skipped", detail=f"transformers, which could run {role}, is not installed. {_INSTALL}")
@@ -79,7 +80,7 @@ def check_stock(checkpoint: Checkpoint, role: str, session: Session, *, must_loa
 
 @contextmanager
 def _own_code_only() -> Iterator[None]:
-    """transformers 5 may otherwise download kernels and run them, in place of the code that is the reference."""
+    """Stop transformers 5 from downloading kernels and running them in place of its own code."""
     was_unset = _HUB_KERNELS not in os.environ
     os.environ.setdefault(_HUB_KERNELS, "0")
     try:
@@ -105,7 +106,11 @@ def _quiet() -> Iterator[None]:
 
 @contextmanager
 def _their_code(ours: Callable[[], bool] = lambda: False, quote: Callable[[Exception], str] = str) -> Iterator[None]:
-    """`ours` tells whether an error came from a hook of ours: a cancelled job, say, is no fault of the checkpoint."""
+    """Turn an error inside transformers into a `_RefusedError`.
+
+    `ours` tells whether the error came from our own hook. That one passes through: a cancelled job is no fault of the
+    checkpoint.
+    """
     try:
         yield
     except Exception as error:  # transformers raises any type for a checkpoint that it dislikes.
@@ -141,7 +146,7 @@ def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]
 
 
 class _Comparison:
-    """transformers runs freely. After each of its layers, ours runs on the same input and on our own stream."""
+    """transformers runs its own forward pass. After each of its layers, ours runs on that input and on our stream."""
 
     def __init__(self, checkpoint: Checkpoint, model: Any, session: Session, findings: Findings) -> None:
         self.checkpoint, self.model, self.session = checkpoint, model, session
@@ -171,7 +176,7 @@ class _Comparison:
         large = {model.get_input_embeddings(), model.get_output_embeddings()}
         inner = {module for layer in layers for module in layer.modules()}
         whole = not isinstance(model.get_input_embeddings().weight, Deferred)
-        bring_in(
+        materialize(
             [each for each in model.modules() if each not in inner and (whole or each not in large)], self.ids.device
         )
         for index, layer in enumerate(layers):
@@ -185,14 +190,14 @@ class _Comparison:
         self.findings.not_exercised += self.tokens.not_exercised + unexercised(self.checkpoint, self.stream)
         if self.checkpoint.config.prediction_blocks:
             self.findings.not_exercised.append("The extra prediction heads, which transformers does not run.")
-        return judge(self.findings, self.stream, [self._logits()], success, self.tokens.description)
+        return conclude_end_to_end(self.findings, self.stream, [self._logits()], success, self.tokens.description)
 
     def _layer(
         self, layer: nn.Module, forward: Any, group: list[Sublayer], index: int, *arguments: Any, **keywords: Any
     ) -> Any:
         before = (arguments[0] if arguments else keywords["hidden_states"]).clone()
         self.in_hook = True
-        drop = bring_in(list(layer.modules()), self.ids.device)
+        drop = materialize(list(layer.modules()), self.ids.device)
         self.in_hook = False
         result = forward(*arguments, **keywords)
         self.in_hook = True
@@ -200,8 +205,8 @@ class _Comparison:
         if group:
             self.last_output = (result if isinstance(result, Tensor) else result[0]).clone()
             if not index:
-                gap = Gap.between(self.stream.main.hidden, before)
-                self.findings.compare(Place("embeddings"), gap, OTHER_CODE_MARGIN * EPSILON)
+                difference = Difference.between(self.stream.main.hidden, before)
+                self.findings.compare(Location("embeddings"), difference, OTHER_CODE_MARGIN * EPSILON)
             self._compare(group, before, self.last_output)
         self.in_hook = False
         return result
@@ -209,25 +214,25 @@ class _Comparison:
     def _compare(self, group: list[Sublayer], before: Tensor, after: Tensor) -> None:
         local = self._start(before)
         for sublayer in group:
-            runner = Runner(sublayer, self.session.device)
-            local.step(sublayer, runner)
-            self.stream.step(sublayer, runner)
-            del runner
+            loaded = LoadedSublayer(sublayer, self.session.device)
+            local.step(sublayer, loaded)
+            self.stream.step(sublayer, loaded)
+            del loaded
             self.session.advance()
         update = local.main.hidden - before
-        tolerance = OTHER_CODE_MARGIN * Gap.between(update, local.twin.hidden - before).relative_noise
-        gap = Gap.between(update, after - before)
-        flipped = local.near_ties.flatten() & (gap.shares > tolerance)
-        place = Place(group[0].kind if len(group) == 1 else "block", group[0].block, group[0].block_name)
-        self.findings.compare(place, gap if flipped.all() else gap.only(~flipped), tolerance)
+        tolerance = OTHER_CODE_MARGIN * Difference.between(update, local.perturbed.hidden - before).relative_noise
+        difference = Difference.between(update, after - before)
+        flipped = local.near_ties.flatten() & (difference.relative_errors > tolerance)
+        location = Location(group[0].kind if len(group) == 1 else "block", group[0].block, group[0].block_name)
+        self.findings.compare(location, difference if flipped.all() else difference.only(~flipped), tolerance)
 
     def _logits(self) -> Iterator[list[Tensor]]:
         layer = self.model.get_output_embeddings()
         matrix, start = layer.weight, 0
-        states = [self.stream.main.finals[0], self.stream.twin.finals[0]]
+        states = [self.stream.main.finals[0], self.stream.perturbed.finals[0]]
         states += [] if self.last_output is None else [self.last_output, jitter(self.last_output)]
-        gap = noise = None
-        for ours, twin, *local in logit_chunks(parts.heads(self.checkpoint)[0], states, self.ids.numel()):
+        difference = noise = None
+        for ours, perturbed, *local in logit_chunks(parts.heads(self.checkpoint)[0], states, self.ids.numel()):
             layer.weight = nn.Parameter(rows_of(matrix, start, ours.size(-1)).to(ours.device), requires_grad=False)
             start += ours.size(-1)
             with _their_code():
@@ -235,7 +240,10 @@ class _Comparison:
             if theirs.shape != ours.shape:
                 raise _RefusedError(f"expected logits of shape {list(ours.shape)}, found {list(theirs.shape)}.")
             if local:
-                gap, noise = Gap.between(local[0], theirs).join(gap), Gap.between(*local).join(noise)
-            yield [ours, twin, theirs]
-        if gap and noise:
-            self.findings.compare(Place("head"), gap, OTHER_CODE_MARGIN * noise.relative_noise)
+                difference, noise = (
+                    Difference.between(local[0], theirs).join(difference),
+                    Difference.between(*local).join(noise),
+                )
+            yield [ours, perturbed, theirs]
+        if difference and noise:
+            self.findings.compare(Location("head"), difference, OTHER_CODE_MARGIN * noise.relative_noise)

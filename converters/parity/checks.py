@@ -1,4 +1,4 @@
-"""Which checks run, for `convert` and for `verify`."""
+"""This module chooses and runs the checks of `convert --verify` and `verify`."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from blockport.converters.core.report import Check, CheckName
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.source import Source
 from blockport.converters.parity.against_recording import check_recording, read_recording
-from blockport.converters.parity.against_transformers import check_stock
+from blockport.converters.parity.against_transformers import check_transformers
 from blockport.converters.parity.comparison.configs import check_configs, check_sizes
 from blockport.converters.parity.execution import parts
 from blockport.converters.parity.execution.session import Session
@@ -28,6 +28,7 @@ def run_checks(
     roles: tuple[str, str] = ("the source", "the other checkpoint"),
     progress: Progress | None = None,
 ) -> dict[CheckName, Check]:
+    """Run every check that applies to these inputs. Messages call the two checkpoints by their `roles`."""
     sides = [first] if second is None else [first, second]
     session = Session(find_device(device), progress or (lambda *_: None))
     recording = None if reference is None else read_recording(reference, first)
@@ -47,7 +48,9 @@ def run_checks(
         independent.append(recorded.model_copy(update={"side": "source"}))
     # transformers holds a whole layer, and a second copy of the experts while it fuses them.
     for side, role in reversed(stock):
-        check = session.run(partial(check_stock, side, role, session, must_load=side is sides[-1]), side, copies=2)
+        check = session.run(
+            partial(check_transformers, side, role, session, must_load=side is sides[-1]), side, copies=2
+        )
         independent.append(check.model_copy(update={"side": "source" if side is first else "other"}))
     checks["independent"] = _combine(independent)
     if kernels:
@@ -71,6 +74,7 @@ def _combine(checks: list[Check]) -> Check:
 def check_conversion(
     source: Checkpoint, output: Source, options: ConvertOptions, progress: Progress
 ) -> dict[CheckName, Check]:
+    """Read the output back from its files, and compare it with the source."""
     try:
         written = read_checkpoint(output)
     except (CheckpointError, ConfigError) as error:

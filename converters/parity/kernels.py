@@ -11,13 +11,19 @@ from blockport.converters.core.report import BackendResult, Check
 from blockport.converters.parity.comparison.error_metrics import (
     HALF_PRECISION_MARGIN,
     OTHER_CODE_MARGIN,
-    Gap,
+    Difference,
     jitter,
     within,
 )
-from blockport.converters.parity.comparison.findings import Findings, Place
+from blockport.converters.parity.comparison.findings import Findings, Location
 from blockport.converters.parity.execution import inputs, parts
-from blockport.converters.parity.execution.forward import ResidualStream, Runner, SublayerResult, context_for, embed
+from blockport.converters.parity.execution.forward import (
+    LoadedSublayer,
+    ResidualStream,
+    SublayerResult,
+    context_for,
+    embed,
+)
 from blockport.converters.parity.execution.parts import Sublayer
 from blockport.converters.parity.execution.session import Session, fallbacks
 from blockport.model.cache import State
@@ -68,9 +74,9 @@ class _Comparison:
         stream = ResidualStream(self.checkpoint.config, hidden)
         for branch in parts.branches(self.checkpoint):
             for sublayer in branch:
-                output = self._sublayer(Place.of(sublayer), sublayer, stream.hidden)
+                output = self._sublayer(Location.of(sublayer), sublayer, stream.hidden)
                 for name, inactive in sublayer.inactive_mixers.items():
-                    self._sublayer(replace(Place.of(inactive), sublayer=f"mixer {name}"), inactive, stream.hidden)
+                    self._sublayer(replace(Location.of(inactive), sublayer=f"mixer {name}"), inactive, stream.hidden)
                 stream.advance(sublayer, output)
                 self.session.advance()
             stream.end_branch()
@@ -98,35 +104,35 @@ class _Comparison:
             fallbacks=[line for backend in self.backends for line in fallbacks(backend)],
         )
 
-    def _sublayer(self, place: Place, sublayer: Sublayer, hidden: Tensor) -> Tensor:
-        runner = Runner(sublayer, self.session.device)
+    def _sublayer(self, location: Location, sublayer: Sublayer, hidden: Tensor) -> Tensor:
+        loaded = LoadedSublayer(sublayer, self.session.device)
         context = context_for(hidden, self.reference)
-        expected = runner(hidden, context)
+        expected = loaded(hidden, context)
         for name, dtype in self.dtypes.items():
             if dtype == torch.float32:
-                noisy, margin = runner(jitter(hidden), context, expected), OTHER_CODE_MARGIN
+                noisy, margin = loaded(jitter(hidden), context, expected), OTHER_CODE_MARGIN
             else:
-                del runner
-                runner = Runner(sublayer, self.session.device, dtype)
-                noisy, margin = runner(hidden.to(dtype), context, expected, tie_margin=torch.inf), HALF_PRECISION_MARGIN
-            tolerance = margin * Gap.between(expected.update, noisy.update).relative_noise
+                del loaded
+                loaded = LoadedSublayer(sublayer, self.session.device, dtype)
+                noisy, margin = loaded(hidden.to(dtype), context, expected, tie_margin=torch.inf), HALF_PRECISION_MARGIN
+            tolerance = margin * Difference.between(expected.update, noisy.update).relative_noise
             for backend in self.backends:
                 score, narrow = self.scores[backend.name, name], hidden.to(dtype)
                 # The first call of a kernel may compile it, which is no part of its speed.
-                if (key := (backend.name, name, place.block_name, place.sublayer)) not in self.warm:
+                if (key := (backend.name, name, location.block_name, location.sublayer)) not in self.warm:
                     self.warm.add(key)
-                    runner(narrow, context_for(narrow, backend))
+                    loaded(narrow, context_for(narrow, backend))
                 started = self._now()
-                whole = runner(narrow, context_for(narrow, backend), expected, tie_margin=torch.inf)
+                whole = loaded(narrow, context_for(narrow, backend), expected, tie_margin=torch.inf)
                 score.seconds += self._now() - started
                 updates = {"": whole.update}
                 if sublayer.kind == "mixer" and hidden.size(1) > _DECODED_TOKENS and backend is not self.reference:
-                    updates[" when decoding"] = _decode(runner, narrow, backend).update
+                    updates[" when decoding"] = _decode(loaded, narrow, backend).update
                 for mode, update in updates.items():
-                    gap = Gap.between(expected.update, update)
-                    score.add(gap.relative, tolerance)
+                    difference = Difference.between(expected.update, update)
+                    score.add(difference.relative, tolerance)
                     if backend is not self.reference:
-                        self.findings.compare(place, gap, tolerance, f"for {backend.name} in {name}{mode}")
+                        self.findings.compare(location, difference, tolerance, f"for {backend.name} in {name}{mode}")
         return expected.output
 
     def _now(self) -> float:
@@ -135,13 +141,13 @@ class _Comparison:
         return time.perf_counter()
 
 
-def _decode(runner: Runner, hidden: Tensor, backend: Backend) -> SublayerResult:
+def _decode(loaded: LoadedSublayer, hidden: Tensor, backend: Backend) -> SublayerResult:
     """Run the input as generation does: most of it at once, then the last tokens one at a time from a cache."""
     state: State = {}
     sizes = [hidden.size(1) - _DECODED_TOKENS, *[1] * _DECODED_TOKENS]
     positions = context_for(hidden, backend).positions
     steps = [
-        runner(piece, Context(where, backend, state=state))
+        loaded(piece, Context(where, backend, state=state))
         for piece, where in zip(torch.split(hidden, sizes, 1), torch.split(positions, sizes, 1), strict=True)
     ]
     return SublayerResult(torch.cat([step.output for step in steps], 1), torch.cat([step.update for step in steps], 1))

@@ -14,17 +14,17 @@ from blockport.converters.parity.comparison.error_metrics import (
     END_TO_END_MARGIN,
     EPSILON,
     Agreement,
-    Gap,
+    Difference,
     jitter,
     summarize,
 )
-from blockport.converters.parity.comparison.findings import Causes, Findings, Place
+from blockport.converters.parity.comparison.findings import Causes, Findings, Location
 from blockport.converters.parity.comparison.thresholds import differing_thresholds
 from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.forward import (
     CHUNK_VALUES,
+    LoadedSublayer,
     ResidualStream,
-    Runner,
     SublayerResult,
     context_for,
     embed,
@@ -43,9 +43,10 @@ def check_logits(first: Checkpoint, second: Checkpoint, roles: tuple[str, str], 
 
 
 class _Comparison:
-    """Each sublayer gets the first model's stream on both sides, so a fault shows where it is and only there.
+    """Both sides of each sublayer get the first model's residual stream, so a fault shows only where it is.
 
-    Two more streams go from end to end: the second model's own, and a twin of the first that measures rounding noise.
+    That stream is `main`. Two more run from end to end: `other` is the second model's own, and `perturbed` is the first
+    model's with jittered inputs, which measures rounding noise.
     """
 
     def __init__(self, first: Checkpoint, second: Checkpoint, roles: tuple[str, str], session: Session) -> None:
@@ -67,11 +68,11 @@ class _Comparison:
             for pair in parts.align(mine, theirs):
                 self._step(*pair)
                 self.session.advance()
-            for stream in (self.main, self.other, self.twin):
+            for stream in (self.main, self.other, self.perturbed):
                 stream.end_branch()
         if (counts := [len(each) for each in branches])[0] != counts[1]:
             surplus = max(branches, key=len)[min(counts)][0]
-            self.findings.fail(Place.of(surplus), f"one has {counts[0]} prediction heads and the other {counts[1]}")
+            self.findings.fail(Location.of(surplus), f"one has {counts[0]} prediction heads and the other {counts[1]}")
 
         heads = list(zip(parts.heads(first), parts.heads(second), strict=False))
         agreements, noises = zip(*(self._head(index, *pair) for index, pair in enumerate(heads)), strict=True)
@@ -82,7 +83,7 @@ class _Comparison:
         detail = f"The two agree in all {len(first.config.uses())} blocks and in their logits"
         if drift:
             if drift.max_error is None:
-                self.findings.fail_not_finite(Place("logits"), "after the cast")
+                self.findings.fail_not_finite(Location("logits"), "after the cast")
             detail += f", but for a cast to {' and '.join(drift.dtypes)}"
         described = "; ".join([self.tokens.description, "every row of the embeddings and the head", *self.trials])
         return self.findings.conclude(f"{detail}.", tolerance=tolerance, drift=drift, inputs=described, **figures)
@@ -99,101 +100,115 @@ class _Comparison:
 
     def _embeddings(self) -> None:
         *sides, causes = self._undo_cast(*map(parts.embeddings, self.sides))
-        place = Place("embeddings")
+        location = Location("embeddings")
         for name in sides[0].tensors | sides[1].tensors:
             tables = [side.tensors.get(name) for side in sides]
             if tables[0] is None or tables[1] is None or tables[0].shape != tables[1].shape:
-                self.findings.fail(place, "their tables of positions do not match", causes)
+                self.findings.fail(location, "their tables of positions do not match", causes)
                 continue
             scales = [side.config.embedding_scale for side in sides]
             for start, count in row_ranges(tables[0], CHUNK_VALUES):
                 mine = read_rows(tables[0], start, count).float() * scales[0]
                 theirs = read_rows(tables[1], start, count).float() * scales[1]
                 # A single product, so its rounding error is known.
-                self.findings.compare(place, Gap.between(mine, theirs), BLOCK_MARGIN * EPSILON, "", causes)
+                self.findings.compare(location, Difference.between(mine, theirs), BLOCK_MARGIN * EPSILON, "", causes)
         mine, theirs = (embed(side, self.tokens.ids, self.session.device) for side in sides)
         self.main, self.other = ResidualStream(self.sides[0].config, mine), ResidualStream(self.sides[1].config, theirs)
-        self.twin = ResidualStream(self.sides[0].config, mine if torch.equal(mine, theirs) else jitter(mine))
+        self.perturbed = ResidualStream(self.sides[0].config, mine if torch.equal(mine, theirs) else jitter(mine))
         self.context = context_for(mine, self.session.backend)
 
     def _step(self, first: Sublayer | None, second: Sublayer | None) -> None:
         present = first or second
         assert present
-        place = Place.of(present)
-        outputs = self._sublayer(place, first, second, onward=True)
+        location = Location.of(present)
+        outputs = self._sublayer(location, first, second, onward=True)
         inactive_mixers = [side.inactive_mixers if side else {} for side in (first, second)]
         for name in inactive_mixers[0] | inactive_mixers[1]:
-            inactive = replace(place, sublayer=f"mixer {name}")
+            inactive = replace(location, sublayer=f"mixer {name}")
             if name in inactive_mixers[0] and name in inactive_mixers[1]:
                 self._sublayer(inactive, inactive_mixers[0][name], inactive_mixers[1][name], onward=False)
                 self.trials["the inactive mixers"] = None
             else:
                 self.findings.fail(inactive, "only one of them has this inactive mixer")
         for stream, side, output in zip(
-            (self.main, self.other, self.twin), (first, second, first), outputs, strict=True
+            (self.main, self.other, self.perturbed), (first, second, first), outputs, strict=True
         ):
             stream.advance(side, output)
 
-    def _sublayer(self, place: Place, first: Sublayer | None, second: Sublayer | None, onward: bool) -> list[Tensor]:
-        """Compare them, and return the next value of each stream."""
+    def _sublayer(
+        self, location: Location, first: Sublayer | None, second: Sublayer | None, onward: bool
+    ) -> list[Tensor]:
+        """Compare two sublayers, and return the next values of `main`, `other` and `perturbed`."""
         present = [side for side in (first, second) if side]
         hidden, device = self.main.hidden, self.session.device
         causes: Causes | None = None
         if first and second:
             first, second, causes = self._undo_cast(first, second)
-        trials = [inputs.Trial("", hidden), inputs.tiny_input(hidden), *self._long_range_trials(place, present, causes)]
-        diverged = onward and not (torch.equal(self.twin.hidden, hidden) and torch.equal(self.other.hidden, hidden))
+        trials = [
+            inputs.Trial("", hidden),
+            inputs.tiny_input(hidden),
+            *self._long_range_trials(location, present, causes),
+        ]
+        diverged = onward and not (
+            torch.equal(self.perturbed.hidden, hidden) and torch.equal(self.other.hidden, hidden)
+        )
 
-        runner = Runner(first, device)
-        expected = [self._try(runner, trial) for trial in trials]
+        loaded = LoadedSublayer(first, device)
+        expected = [self._try(loaded, trial) for trial in trials]
         logits = expected[0].router_logits
-        if first and runner.router and logits is not None and not runner.router.reaches_all(logits):
+        if first and loaded.router and logits is not None and not loaded.router.reaches_all(logits):
             trials.append(inputs.every_expert(hidden, first))
-            expected.append(self._try(runner, trials[-1]))
+            expected.append(self._try(loaded, trials[-1]))
         noisy = [
-            self._try(runner, replace(trial, hidden=jitter(trial.hidden)), tie_breaker)
+            self._try(loaded, replace(trial, hidden=jitter(trial.hidden)), tie_breaker)
             for trial, tie_breaker in zip(trials, expected, strict=True)
         ]
-        twin = (
-            runner(jitter(self.twin.hidden), self.context, expected[0], tie_margin=torch.inf) if diverged else noisy[0]
+        perturbed = (
+            loaded(jitter(self.perturbed.hidden), self.context, expected[0], tie_margin=torch.inf)
+            if diverged
+            else noisy[0]
         )
-        del runner
+        del loaded
 
-        runner = Runner(second, device)
-        found = [self._try(runner, trial, tie_breaker) for trial, tie_breaker in zip(trials, expected, strict=True)]
-        other = runner(self.other.hidden, self.context, expected[0], tie_margin=torch.inf) if diverged else found[0]
+        loaded = LoadedSublayer(second, device)
+        found = [self._try(loaded, trial, tie_breaker) for trial, tie_breaker in zip(trials, expected, strict=True)]
+        other = loaded(self.other.hidden, self.context, expected[0], tie_margin=torch.inf) if diverged else found[0]
 
-        noises = [Gap.between(a.update, b.update).relative_noise for a, b in zip(expected, noisy, strict=True)]
+        noises = [Difference.between(a.update, b.update).relative_noise for a, b in zip(expected, noisy, strict=True)]
         for trial, mine, theirs, noise in zip(trials, expected, found, noises, strict=True):
             when = trial.label if causes else f"only the {'first' if first else 'second'} has it"
             # Where biases outweigh the input, jittering it changes few roundings, so the usual noise is a floor.
             tolerance = BLOCK_MARGIN * max(noise, noises[0])
-            gap = Gap.between(mine.update, theirs.update)
+            difference = Difference.between(mine.update, theirs.update)
             # The report's blocks are those of the first model, among which a filler of the second has no place.
-            if first or gap.absolute:
-                self.findings.compare(place, gap, tolerance, when, causes)
+            if first or difference.absolute:
+                self.findings.compare(location, difference, tolerance, when, causes)
             self.trials |= {f"a run {trial.label}": None} if trial.label else {}
         if first and second and (thresholds := differing_thresholds(first, second)):
-            self.findings.fail(place, f"{thresholds[0]} is not the same, which other inputs could bring out", causes)
+            self.findings.fail(location, f"{thresholds[0]} is not the same, which other inputs could bring out", causes)
         output = expected[0].output
         # Until the two models first differ in some bit, there is no noise to carry forward.
-        return [output, other.output, twin.output if diverged or not torch.equal(output, other.output) else output]
+        return [output, other.output, perturbed.output if diverged or not torch.equal(output, other.output) else output]
 
-    def _try(self, runner: Runner, trial: inputs.Trial, tie_breaker: SublayerResult | None = None) -> SublayerResult:
+    def _try(
+        self, loaded: LoadedSublayer, trial: inputs.Trial, tie_breaker: SublayerResult | None = None
+    ) -> SublayerResult:
         context = context_for(trial.hidden, self.session.backend, trial.stride)
-        outcome = runner(trial.hidden, context, tie_breaker, round_robin=trial.round_robin)
+        outcome = loaded(trial.hidden, context, tie_breaker, round_robin=trial.round_robin)
         if not trial.tail:
             return outcome
         return SublayerResult(outcome.output[:, -trial.tail :].clone(), outcome.update[:, -trial.tail :].clone())
 
-    def _long_range_trials(self, place: Place, sublayers: list[Sublayer], causes: Causes | None) -> list[inputs.Trial]:
+    def _long_range_trials(
+        self, location: Location, sublayers: list[Sublayer], causes: Causes | None
+    ) -> list[inputs.Trial]:
         """Choose the long-range trials. All uses of a block share its settings, so its window is tried only once."""
         windows = inputs.windows(sublayers)
         if (window := min(filter(None, windows), default=0)) > inputs.LONGEST_WINDOW:
             self.findings.not_exercised.append(f"The end of a window of {window:,} tokens; only its size was compared.")
             if len(set(windows)) > 1:
-                self.findings.fail(place, "their attention windows differ", causes)
-        key = (place.sublayer, *(each.block_name for each in sublayers))
+                self.findings.fail(location, "their attention windows differ", causes)
+        key = (location.sublayer, *(each.block_name for each in sublayers))
         trials = [
             each
             for each in inputs.long_range_trials(self.main.hidden, sublayers)
@@ -207,23 +222,28 @@ class _Comparison:
         first, second, causes = self._undo_cast(first, second)
         hidden = self.main.finals[index]
         tiny_input, tokens = inputs.tiny_input(hidden), hidden.size(1)
-        mine = logit_chunks(first, [hidden, tiny_input.hidden, jitter(hidden), jitter(self.twin.finals[index])], tokens)
+        mine = logit_chunks(
+            first, [hidden, tiny_input.hidden, jitter(hidden), jitter(self.perturbed.finals[index])], tokens
+        )
         theirs = logit_chunks(second, [hidden, tiny_input.hidden, self.other.finals[index]], tokens)
         agreement = Agreement()
-        gaps: dict[str, Gap] = {}
-        for (usual, small, noisy, twin), (same, same_small, own) in zip(mine, theirs, strict=True):
+        differences: dict[str, Difference] = {}
+        for (usual, small, noisy, perturbed), (same, same_small, own) in zip(mine, theirs, strict=True):
             agreement.add(usual, own)
             pairs = {
                 "usual": (usual, same),
                 "small": (small, same_small),
                 "noise": (usual, noisy),
-                "twin": (usual, twin),
+                "perturbed": (usual, perturbed),
             }
-            gaps = {name: Gap.between(*pair).join(gaps.get(name)) for name, pair in pairs.items()}
-        place, tolerance = Place(f"head {index}" if index else "head"), BLOCK_MARGIN * gaps["noise"].relative_noise
-        self.findings.compare(place, gaps["usual"], tolerance, "", causes)
-        self.findings.compare(place, gaps["small"], tolerance, tiny_input.label, causes)
-        return agreement, gaps["twin"].absolute_noise
+            differences = {name: Difference.between(*pair).join(differences.get(name)) for name, pair in pairs.items()}
+        location, tolerance = (
+            Location(f"head {index}" if index else "head"),
+            BLOCK_MARGIN * differences["noise"].relative_noise,
+        )
+        self.findings.compare(location, differences["usual"], tolerance, "", causes)
+        self.findings.compare(location, differences["small"], tolerance, tiny_input.label, causes)
+        return agreement, differences["perturbed"].absolute_noise
 
     def _drift(self, heads: list[tuple[Part[HeadConfig], Part[HeadConfig]]]) -> Drift:
         """Measure what the cast changes, by running both models exactly as they are stored."""

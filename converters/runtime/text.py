@@ -1,4 +1,4 @@
-"""A model together with its tokenizer."""
+"""This module loads a model together with its tokenizer, and generates text with them."""
 
 import logging
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def _names_tokenizer_class(folder: Source) -> bool:
 
 
 def load_tokenizer(folder: Source) -> Any:
-    """Code that a checkpoint brings is never run."""
+    """Load the folder's tokenizer, without running any code that the folder holds."""
     if not holds_tokenizer(folder):
         raise UsageError(
             f"{folder} has no tokenizer ({', '.join(VOCABULARIES)}). Name a folder with {option('tokenizer')}."
@@ -76,7 +76,7 @@ class TextModel:
         return cls(model, loaded, frozenset(token for token in stops if type(token) is int))
 
     def stream(self, prompt: str, *, chat: bool = False, **sampling: Any) -> Iterator[str]:
-        """The new text, in pieces. Bad arguments are refused here, before the first one is asked for."""
+        """Stream the new text in pieces. Bad arguments are refused at once, before the first piece is asked for."""
         if chat:
             if not self.tokenizer.chat_template:
                 raise UsageError(
@@ -88,7 +88,8 @@ class TextModel:
         return self._pieces(tokens, self.model.stream([tokens], stop_tokens=self.stop_tokens, **sampling))
 
     def _pieces(self, tokens: list[int], steps: Iterator[list[int | None]]) -> Iterator[str]:
-        """A token's text depends on its neighbours, and a character may span tokens, so the whole text is decoded."""
+        """Decode the whole text at each step, since a token's text depends on its neighbours and may end mid-character.
+        """
 
         def decode() -> str:
             return str(self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))

@@ -5,7 +5,7 @@ from itertools import chain
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
 from blockport.converters.parity.comparison.casts import differing_settings
-from blockport.converters.parity.comparison.findings import Findings, Place, some
+from blockport.converters.parity.comparison.findings import Findings, Location, some
 from blockport.converters.parity.comparison.thresholds import differing_thresholds
 from blockport.converters.parity.execution import parts
 from blockport.converters.parity.execution.parts import Sublayer
@@ -37,9 +37,9 @@ def check_configs(first: Checkpoint, second: Checkpoint, skipped: Check) -> Chec
         if mine and theirs:
             settings += _compare(mine, theirs, findings)
         elif (alone := mine or theirs) and alone.kind != "output_scale" and not parts.is_filler(alone):
-            findings.fail(Place.of(alone), f"only the {'first' if mine else 'second'} has it")
+            findings.fail(Location.of(alone), f"only the {'first' if mine else 'second'} has it")
     if (counts := [len(each) for each in branches])[0] != counts[1]:
-        findings.fail(Place("head"), f"one has {counts[0]} prediction heads and the other {counts[1]}")
+        findings.fail(Location("head"), f"one has {counts[0]} prediction heads and the other {counts[1]}")
     if findings.failed:
         return findings.conclude("")
 
@@ -61,5 +61,5 @@ def _compare(first: Sublayer, second: Sublayer, findings: Findings) -> list[str]
     if isinstance(first.config.mixer, AttentionConfig) != isinstance(second.config.mixer, AttentionConfig):
         decisive.append("mixer.type")
     if decisive := decisive + differing_thresholds(first, second):
-        findings.fail(Place.of(first), f"{decisive[0]} is not the same", lambda: ([], settings))
+        findings.fail(Location.of(first), f"{decisive[0]} is not the same", lambda: ([], settings))
     return settings

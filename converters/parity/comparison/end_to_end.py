@@ -11,15 +11,15 @@ from blockport.converters.parity.comparison.error_metrics import (
     HALF_PRECISION_MARGIN,
     OTHER_CODE_MARGIN,
     Agreement,
-    Gap,
+    Difference,
     jitter,
     summarize,
 )
 from blockport.converters.parity.comparison.findings import Findings
 from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.forward import (
+    LoadedSublayer,
     ResidualStream,
-    Runner,
     context_for,
     embed,
     with_position_noise,
@@ -34,19 +34,23 @@ def final_states(checkpoint: Checkpoint, ids: Tensor, session: Session) -> list[
     context = context_for(stream.hidden, session.backend)
     for branch in parts.branches(checkpoint):
         for sublayer in branch:
-            stream.advance(sublayer, Runner(sublayer, session.device)(stream.hidden, context).output)
+            stream.advance(sublayer, LoadedSublayer(sublayer, session.device)(stream.hidden, context).output)
             session.advance()
         stream.end_branch()
     return stream.finals
 
 
 class NoisyPass:
-    """A pass in float32, with a twin that shows how far correct code that works in `dtype` may stray from it."""
+    """This forward pass also measures rounding noise, by carrying two residual streams.
+
+    `main` is computed in float32. `perturbed` is computed in `dtype`, or with jittered inputs if that is float32 too,
+    so it shows how far other correct code may stray from `main`.
+    """
 
     def __init__(self, checkpoint: Checkpoint, hidden: Tensor, session: Session, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.margin = OTHER_CODE_MARGIN if dtype == torch.float32 else HALF_PRECISION_MARGIN
-        self.main, self.twin = (
+        self.main, self.perturbed = (
             ResidualStream(checkpoint.config, hidden),
             ResidualStream(checkpoint.config, hidden.to(dtype)),
         )
@@ -54,33 +58,33 @@ class NoisyPass:
         """This mask marks the tokens that other correct code may have routed to other experts."""
         self.idle_experts = False
         self._context = context_for(hidden, session.backend)
-        self._twin_context = with_position_noise(self._context)
+        self._perturbed_context = with_position_noise(self._context)
 
-    def step(self, sublayer: Sublayer, runner: Runner | None = None) -> None:
-        """`runner` is the sublayer in float32, if it is loaded already."""
+    def step(self, sublayer: Sublayer, loaded: LoadedSublayer | None = None) -> None:
+        """Advance both streams by one sublayer. Pass `loaded` if the sublayer is already loaded in float32."""
         device = self.main.hidden.device
-        runner = runner or Runner(sublayer, device)
-        outcome, router = runner(self.main.hidden, self._context), runner.router
-        hidden = self.twin.hidden
+        loaded = loaded or LoadedSublayer(sublayer, device)
+        outcome, router = loaded(self.main.hidden, self._context), loaded.router
+        hidden = self.perturbed.hidden
         if self.dtype == torch.float32:
             hidden = jitter(hidden)
         else:
-            del runner
-            runner = Runner(sublayer, device, self.dtype)
-        twin = runner(hidden, self._twin_context, outcome, tie_margin=torch.inf)
-        if router and outcome.router_logits is not None and twin.router_logits is not None:
-            gap = Gap.between(outcome.router_logits, twin.router_logits)
-            error = self.margin * torch.maximum(gap.errors, gap.errors.median())
+            del loaded
+            loaded = LoadedSublayer(sublayer, device, self.dtype)
+        perturbed = loaded(hidden, self._perturbed_context, outcome, tie_margin=torch.inf)
+        if router and outcome.router_logits is not None and perturbed.router_logits is not None:
+            difference = Difference.between(outcome.router_logits, perturbed.router_logits)
+            error = self.margin * torch.maximum(difference.errors, difference.errors.median())
             self.near_ties |= router.near_ties(outcome.router_logits, error).view_as(self.near_ties)
             self.idle_experts |= not router.reaches_all(outcome.router_logits)
         self.main.advance(sublayer, outcome.output)
-        self.twin.advance(sublayer, twin.output)
+        self.perturbed.advance(sublayer, perturbed.output)
 
     def end_branch(self) -> None:
         if self.dtype == torch.float32:
-            self.twin.hidden = jitter(self.twin.hidden)
+            self.perturbed.hidden = jitter(self.perturbed.hidden)
         self.main.end_branch()
-        self.twin.end_branch()
+        self.perturbed.end_branch()
 
     def comparable(self, wrong: Tensor) -> Tensor:
         """Return the mask of the tokens that count in the verdict.
@@ -102,7 +106,7 @@ def unexercised(checkpoint: Checkpoint, noisy: NoisyPass) -> list[str]:
     return gaps + ["The inactive mixers."] * inactive_mixers
 
 
-def judge(
+def conclude_end_to_end(
     findings: Findings, noisy: NoisyPass, heads: Iterable[Iterable[list[Tensor]]], success: str, described: str
 ) -> Check:
     """Compare our logits with other code's, and build the report's entry.
@@ -112,13 +116,13 @@ def judge(
     agreements, noise = [], 0.0
     for chunks in heads:
         agreements.append(Agreement())
-        gap = None
-        for ours, twin, theirs in chunks:
+        difference = None
+        for ours, perturbed, theirs in chunks:
             agreements[-1].add(theirs, ours)
-            gap = Gap.between(ours, twin).join(gap)
-        noise = max(noise, gap.absolute_noise if gap else 0)
+            difference = Difference.between(ours, perturbed).join(difference)
+        noise = max(noise, difference.absolute_noise if difference else 0)
     tolerance = noisy.margin * noise
-    errors = torch.stack([each.gap.errors for each in agreements]).amax(0)
+    errors = torch.stack([each.difference.errors for each in agreements]).amax(0)
     kept = noisy.comparable(errors > tolerance) | ~errors.isfinite()
     if left_out := int((~kept).sum()):
         findings.not_exercised.append(f"{left_out} tokens that follow a near tie between experts.")

@@ -39,32 +39,32 @@ def within(error: float, tolerance: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Gap:
-    """For each token, the largest difference and the largest value."""
+class Difference:
+    """A difference holds two numbers for each token: the largest absolute error, and the largest absolute value."""
 
     errors: Tensor
     sizes: Tensor
 
     @classmethod
-    def between(cls, first: Tensor, second: Tensor) -> "Gap":
+    def between(cls, first: Tensor, second: Tensor) -> "Difference":
         first, second = first.flatten(0, -2).float(), second.flatten(0, -2).float()
         return cls((first - second).abs_().amax(1), torch.maximum(first.abs().amax(1), second.abs().amax(1)))
 
-    def join(self, other: "Gap | None") -> "Gap":
-        """With more columns of the same tokens."""
+    def join(self, other: "Difference | None") -> "Difference":
+        """Merge with the difference over another range of columns of the same tokens."""
         if other is None:
             return self
-        return Gap(torch.maximum(self.errors, other.errors), torch.maximum(self.sizes, other.sizes))
+        return Difference(torch.maximum(self.errors, other.errors), torch.maximum(self.sizes, other.sizes))
 
-    def only(self, tokens: Tensor) -> "Gap":
-        return Gap(self.errors[tokens], self.sizes[tokens])
+    def only(self, tokens: Tensor) -> "Difference":
+        return Difference(self.errors[tokens], self.sizes[tokens])
 
     @property
     def absolute(self) -> float:
         return largest(self.errors)
 
     @property
-    def shares(self) -> Tensor:
+    def relative_errors(self) -> Tensor:
         """Return each token's error relative to its own size, or to the median size if that is larger.
 
         Trained models have a few huge tokens, which must not mask the rest. Nor may a tiny token dominate.
@@ -73,7 +73,7 @@ class Gap:
 
     @property
     def relative(self) -> float:
-        return largest(self.shares)
+        return largest(self.relative_errors)
 
     @property
     def relative_noise(self) -> float:
@@ -93,19 +93,19 @@ class Figures(TypedDict):
 class Agreement:
     """This class compares two sets of logits, which arrive one range of the vocabulary at a time."""
 
-    gap: Gap
+    difference: Difference
 
     def __init__(self) -> None:
         self._columns = 0
 
     def add(self, first: Tensor, second: Tensor) -> None:
         both = torch.stack([first.flatten(0, -2), second.flatten(0, -2)]).double()
-        gap, (best, choice), mass = Gap.between(first, second), both.max(2), both.logsumexp(2)
+        difference, (best, choice), mass = Difference.between(first, second), both.max(2), both.logsumexp(2)
         shift = (both[0].softmax(1) * (both[0] - both[1])).sum(1)
         if not self._columns:
-            self.gap, self._best, self._choice, self._mass, self._shift = gap, best, choice, mass, shift
+            self.difference, self._best, self._choice, self._mass, self._shift = difference, best, choice, mass, shift
         else:
-            self.gap = gap.join(self.gap)
+            self.difference = difference.join(self.difference)
             self._choice = torch.where(best > self._best, choice + self._columns, self._choice)
             self._best = torch.maximum(best, self._best)
             self._mass = torch.logaddexp(mass, self._mass)
@@ -118,12 +118,12 @@ class Agreement:
 
     def matches(self) -> Tensor:
         """Tell for each token whether both sides predict the same likeliest token."""
-        return (self._choice[0] == self._choice[1]) & self.gap.errors.isfinite()
+        return (self._choice[0] == self._choice[1]) & self.difference.errors.isfinite()
 
 
 def summarize(heads: list[Agreement], tokens: Tensor | slice = slice(None)) -> Figures:
     return Figures(
-        max_error=max(largest(head.gap.errors[tokens]) for head in heads),
+        max_error=max(largest(head.difference.errors[tokens]) for head in heads),
         kl_divergence=float(torch.cat([head.divergences()[tokens] for head in heads]).mean()),
         top1_agreement=float(torch.cat([head.matches()[tokens] for head in heads]).double().mean()),
     )

@@ -7,19 +7,21 @@ from typing import Any
 
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.report import BlockResult, Check
-from blockport.converters.parity.comparison.error_metrics import Gap, within
+from blockport.converters.parity.comparison.error_metrics import Difference, within
 from blockport.converters.parity.comparison.not_finite import explain_not_finite
 from blockport.converters.parity.execution.parts import Part
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
+    """A location is the part of a model where a comparison was made. The embeddings and heads have no block."""
+
     sublayer: str
     block: int | None = None
     block_name: str = ""
 
     @classmethod
-    def of(cls, part: Part[Any]) -> "Place":
+    def of(cls, part: Part[Any]) -> "Location":
         return cls(part.kind, part.block, part.block_name)
 
     def __str__(self) -> str:
@@ -49,53 +51,59 @@ class Findings:
     def failed(self) -> bool:
         return self._failure is not None
 
-    def compare(self, place: Place, gap: Gap, tolerance: float, when: str = "", causes: Causes | None = None) -> None:
+    def compare(
+        self, location: Location, difference: Difference, tolerance: float, when: str = "", causes: Causes | None = None
+    ) -> None:
         """Record a difference, and fail if it exceeds the relative tolerance. `when` describes the input."""
-        error = gap.relative
+        error = difference.relative
         passed, finite = within(error, tolerance), math.isfinite(error + tolerance)
         severity = error / tolerance if finite else math.inf
-        if place.block is not None and severity > self._blocks.get(place.block, (-1, None))[0]:
+        if location.block is not None and severity > self._blocks.get(location.block, (-1, None))[0]:
             result = BlockResult(
-                block=place.block,
-                name=place.block_name,
-                sublayer=place.sublayer,
+                block=location.block,
+                name=location.block_name,
+                sublayer=location.sublayer,
                 passed=passed,
-                max_error=gap.absolute,
+                max_error=difference.absolute,
                 relative_error=error,
                 tolerance=tolerance,
             )
-            self._blocks[place.block] = severity, result
+            self._blocks[location.block] = severity, result
         if not finite:
-            self.fail_not_finite(place, when, causes)
+            self.fail_not_finite(location, when, causes)
         elif not passed:
             problem = f"the relative error is {error:.2g}, and rounding explains up to {tolerance:.2g}"
-            self.fail(place, f"{when}{', ' * bool(when)}{problem}", causes)
+            self.fail(location, f"{when}{', ' * bool(when)}{problem}", causes)
 
-    def fail(self, place: Place, problem: str, causes: Causes | None = None) -> None:
-        self._record(place, lambda: f"{self._sides} first differ in {place}: {problem}.", causes)
+    def fail(self, location: Location, problem: str, causes: Causes | None = None) -> None:
+        self._record(location, lambda: f"{self._sides} first differ in {location}: {problem}.", causes)
 
-    def fail_not_finite(self, place: Place, when: str = "", causes: Causes | None = None) -> None:
+    def fail_not_finite(self, location: Location, when: str = "", causes: Causes | None = None) -> None:
         """Fail without saying that the sides differ, since both may have given the same NaN or infinity."""
-        problem = f"{self._sides} cannot be compared in {place}: {when}{', ' * bool(when)}a result is NaN or infinite."
-        self._record(place, lambda: explain_not_finite(self._inputs, problem), causes)
+        problem = (
+            f"{self._sides} cannot be compared in {location}: {when}{', ' * bool(when)}a result is NaN or infinite."
+        )
+        self._record(location, lambda: explain_not_finite(self._inputs, problem), causes)
 
-    def _record(self, place: Place, describe: Callable[[], str], causes: Causes | None) -> None:
-        if place.block in self._blocks:
-            severity, result = self._blocks[place.block]
-            self._blocks[place.block] = severity, result.model_copy(update={"passed": False})
+    def _record(self, location: Location, describe: Callable[[], str], causes: Causes | None) -> None:
+        if location.block in self._blocks:
+            severity, result = self._blocks[location.block]
+            self._blocks[location.block] = severity, result.model_copy(update={"passed": False})
         if self._failure is None:
             tensors, settings = causes() if causes else ([], [])
             detail = describe()
             detail += f" Tensors that differ there: {some(tensors)}." if tensors else ""
             detail += f" Settings that differ there: {some(settings, '; ')}." if settings else ""
-            where = {"first_block": place.block, "sublayer": place.sublayer}
+            where = {"first_block": location.block, "sublayer": location.sublayer}
             self._failure = {"detail": detail, "tensors": tensors, "settings": settings, **where}
 
     def compare_logits(self, error: float, tolerance: float) -> None:
         if not math.isfinite(error + tolerance):
-            self.fail_not_finite(Place("logits"))
+            self.fail_not_finite(Location("logits"))
         elif not within(error, tolerance):
-            self.fail(Place("logits"), f"the largest error is {error:.3g}, and rounding explains up to {tolerance:.2g}")
+            self.fail(
+                Location("logits"), f"the largest error is {error:.3g}, and rounding explains up to {tolerance:.2g}"
+            )
 
     def conclude(self, success: str, **fields: Any) -> Check:
         """Build the report's entry. `success` is its detail if nothing has failed."""

@@ -88,7 +88,7 @@ def rows_of(weight: Tensor, start: int, count: int) -> Tensor:
     return weight[start : start + count]
 
 
-def bring_in(modules: list[nn.Module], device: torch.device) -> Callable[[], None]:
+def materialize(modules: list[nn.Module], device: torch.device) -> Callable[[], None]:
     """Put these modules' own tensors on the device. The function that is returned drops them again."""
     tables: list[dict[str, Any]] = [table for module in modules for table in (module._parameters, module._buffers)]
     originals = [(table, name, value) for table in tables for name, value in table.items() if value is not None]

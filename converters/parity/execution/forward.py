@@ -24,7 +24,7 @@ class SublayerResult:
     router_logits: Tensor | None = None
 
 
-class Runner:
+class LoadedSublayer:
     """This class holds a sublayer's weights on a device and runs it. Built from None, it passes its input through."""
 
     def __init__(self, sublayer: Sublayer | None, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
@@ -51,6 +51,10 @@ class Runner:
         tie_margin: float = TIE_MARGIN,
         round_robin: bool = False,
     ) -> SublayerResult:
+        """Run the sublayer. `tie_breaker` is an earlier result for the same tokens.
+
+        That result chooses the experts wherever the two runs' router logits differ by less than `tie_margin`.
+        """
         if self._block is None:
             return SublayerResult(hidden, torch.zeros_like(hidden))
         if router := self.router:

@@ -1,4 +1,4 @@
-"""What all checks of one run share: the device, its precision and memory, and the progress."""
+"""This module holds what all checks of one run share: the device, its precision and memory, and the progress."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,7 +31,7 @@ class Session:
         return get_backend(None, self.device)
 
     def advance(self) -> None:
-        """One block's sublayer is done. The total is an estimate, so the last step is kept for the end."""
+        """Report that one sublayer is done. The total is an estimate, so the last step is kept for the end."""
         self.done = min(self.done + 1, self.total - 1)
         self.progress("verifying", self.done, self.total)
 

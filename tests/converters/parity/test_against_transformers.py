@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import blockport
 from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.io.source import as_source
 from blockport.converters.parity import against_transformers
 from blockport.converters.parity.execution import forward
 
@@ -97,7 +98,7 @@ def test_a_tensor_that_transformers_misses_fails(written_by_transformers, loadin
     stored = {"misspelt" if key == name else key: tensor for key, tensor in checkpoint.stored.items()}
     monkeypatch.setattr(
         "blockport.converters.operations.verification.read_checkpoint",
-        lambda *_: checkpoint.replace(folder=tmp_path, stored=stored),
+        lambda *_: checkpoint.replace(folder=as_source(tmp_path), stored=stored),
     )
     check = blockport.verify(folder).checks["independent"]
     assert (check.status, set(check.tensors)) == ("failed", {name, "misspelt"})

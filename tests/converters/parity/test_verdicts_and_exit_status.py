@@ -73,10 +73,10 @@ def test_transformers_does_not_pass_in_place_of_a_recording(stock, monkeypatch, 
 
 
 def test_transformers_on_the_source_does_not_pass_in_place_of_the_output(factory, stock, monkeypatch):
-    def check_stock(_checkpoint, role, *_, **__):
+    def check_transformers(_checkpoint, role, *_, **__):
         return Check(status="skipped" if role == "the output" else "passed", detail=role)
 
-    monkeypatch.setattr(checks, "check_stock", check_stock)
+    monkeypatch.setattr(checks, "check_transformers", check_transformers)
     assert factory.convert(stock, "hf").checks["independent"].status == "skipped"
 
 
