@@ -90,6 +90,22 @@ class BackendResult(Record):
     tokens_per_second: float
 
 
+class Witness(Record):
+    """This names one piece of outside code that the `independent` check compared with, and says how that ended."""
+
+    kind: Literal["reference", "judge", "transformers"] = Field(
+        description="A `reference` file, the code in a `judge`'s interpreter, or the transformers beside blockport."
+    )
+    code: str | None = Field(description="Such as `Fast-LLM`. It is null if a recording or a judge did not say.")
+    version: str | None = None
+    side: Literal["source", "output"] = Field(
+        description="The checkpoint that it ran. The source proves blockport's reading, and the output its writing."
+    )
+    status: Literal["passed", "failed", "skipped"]
+    device: str | None = None
+    dtype: str | None = None
+
+
 class Check(Record):
     status: Literal["passed", "failed", "skipped"]
     detail: str = Field(description="What was compared, what went wrong, or why nothing ran.")
@@ -110,6 +126,7 @@ class Check(Record):
     inputs: str | None = Field(default=None, description="What the models were run on.")
     not_exercised: list[str] = Field(default=[], description="Where a fault could not have shown.")
     fallbacks: list[str] = Field(default=[], description="Kernels that passed a call to a slower back end, and why.")
+    witnesses: list[Witness] = Field(default=[], description="The outside code behind an `independent` check.")
 
 
 class Environment(Record):
