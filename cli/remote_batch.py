@@ -53,7 +53,7 @@ def _round_trip(
     tag = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:8]
     model, output = (ModelName(owner, name_from_path(task.path, f"-{tag}{end}")) for end in ("", "-out"))
     files = [path for path in own_files(source) if path.is_file()]
-    pushed = push(client, source, model, code_date=task.options.code_date, only=files, progress=progress).revision
+    pushed = push(client, source, model, options=task.options, only=files, progress=progress).revision
     if pushed.architecture is not None:
         origin.update(format=pushed.architecture.format, era=pushed.architecture.era)
 

@@ -7,10 +7,9 @@ from fastapi import APIRouter, Query, Request
 from pydantic import ConfigDict, Field, JsonValue, ValidationError
 
 from blockport.converters.core.option_names import options_as_fields
-from blockport.converters.core.options import MigrateOptions
 from blockport.converters.core.report import MigrationReport
 from blockport.converters.io.documents import decode_text, dump_json, parse_document
-from blockport.converters.operations.migration.migrate import migrate_text
+from blockport.converters.operations.migration.migrate import MigrateOptions, migrate_text
 from blockport.errors import ConfigError, UsageError
 from blockport.service.http.problems import declared
 from blockport.service.infra.limits import Limits

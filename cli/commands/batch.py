@@ -48,8 +48,8 @@ def batch(
     as_json: options.Json = False,
 ) -> None:
     """Convert every checkpoint under a folder. A rerun skips what is finished and unchanged."""
-    from blockport.converters.core.options import ConvertOptions
     from blockport.converters.operations.batch.run import Selection, run_batch
+    from blockport.converters.operations.options import ConvertOptions
 
     dates = {pattern or "*": day for pattern, _, day in (entry.rpartition("=") for entry in code_date or ())}
     settings = ConvertOptions.parse(

@@ -30,9 +30,11 @@ def generate(
 
     if not is_text(prompt):
         raise UsageError("The prompt has bytes that are not Unicode. Retype it, or set the terminal to UTF-8.")
+    from blockport.converters.core.options import ReadOptions
     from blockport.converters.runtime.text import TextModel
 
-    model = TextModel.open(source, tokenizer=tokenizer, device=device, dtype=dtype, code_date=code_date)
+    reading = ReadOptions.parse(code_date=code_date)
+    model = TextModel.open(source, tokenizer=tokenizer, device=device, dtype=dtype, reading=reading)
     pieces = model.stream(
         prompt, chat=chat, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )

@@ -31,9 +31,9 @@ def push(
     from blockport.service.client.connection import Client
     from blockport.service.zoo.names import ModelName
 
-    name, date = ModelName.parse(model), ReadOptions.parse(code_date=code_date).code_date
+    name, reading = ModelName.parse(model), ReadOptions.parse(code_date=code_date)
     with Client(server, os.environ.get(options.TOKEN_VARIABLE)) as client, progress_bars() as progress:
-        done = transfer.push(client, source, name, code_date=date, message=message, parent=parent, progress=progress)
+        done = transfer.push(client, source, name, options=reading, message=message, parent=parent, progress=progress)
     if done.kept_card:
         print(f"note: {name} keeps the card that it had, as README.md.", file=sys.stderr)
     if as_json:

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePosixPath
 
 from blockport.converters.containers.registry import read_container
-from blockport.converters.core.checkpoint import Dropped, Files, Shard, Weights, deal
+from blockport.converters.core.checkpoint import Dropped, Weights
+from blockport.converters.core.output import Files, Shard, split_into_shards
 from blockport.converters.core.report import REPORT_FILE
 from blockport.converters.io.documents import dump_json, read_document
-from blockport.converters.io.files import COPY_AGAIN
+from blockport.converters.io.files import COPY_AGAIN, ONE_SAVE
 from blockport.converters.io.litter import is_litter
 from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError
@@ -18,17 +19,11 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TORCH_FILE = "pytorch_model.bin"
 TORCH_INDEX = "pytorch_model.bin.index.json"
-ONE_SAVE = "Copy the whole checkpoint again, so that its config and weights come from the same save."
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"}
 _UNFIT = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 _MARKS = ("ok", REPORT_FILE)
 """These files vouch for the save that they lie in, so they must not travel to another."""
-
-
-def some(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def index_files(index: object, where: object) -> list[str]:
@@ -88,7 +83,7 @@ def main_dtype(tensors: Weights) -> str:
 
 
 def arrange_hub_layout(tensors: Weights, max_bytes: int, documents: Mapping[str, bytes]) -> Files:
-    runs = deal(tensors, max_bytes)
+    runs = split_into_shards(tensors, max_bytes)
     names = [f"model-{number:05}-of-{len(runs):05}.safetensors" for number in range(1, len(runs) + 1)]
     shards = {name: Shard(run, {"format": "pt"}) for name, run in zip(names, runs, strict=True)}
     index = {

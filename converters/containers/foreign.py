@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
-from blockport.converters.containers.folder import is_weight_file, some
+from blockport.converters.containers.folder import is_weight_file
+from blockport.converters.core.display import some
 from blockport.converters.io.litter import is_litter
 
 _SAVE_AGAIN = "Load it with the program that wrote it, and save it with `save_pretrained`."
@@ -58,7 +59,7 @@ def why_unreadable(names: Collection[str]) -> str | None:
     """Explain the files of a folder that is no checkpoint. The answer is None if none of them may hold weights."""
     if weights := possible_weights(names):
         return known_form(names) or (
-            f"It holds {some(weights)}, but no config.json or metadata.yaml that describes a model. "
+            f"It holds {some(weights)}, but no config that describes a model. "
             "If these are a model's weights, put its config beside them."
         )
     if archives := [name for name in names if _ARCHIVE.fullmatch(name) and not is_litter(name)]:

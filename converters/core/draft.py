@@ -5,9 +5,10 @@ became of each setting of the source, and an error can name a key as the user wr
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from blockport.converters.core.log import ConversionLog
 from blockport.converters.core.report import ConfigChange
 from blockport.converters.io.documents import AmbiguousText
 from blockport.errors import ConfigError
@@ -18,9 +19,6 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 CORRECT_IT = "Correct this in the config, and try again"
 UNSUPPORTED = "If the model was really trained this way, keep it in its present format"
 DEFAULT = "It is the default."
-
-# A report shows one of these in place of the target's key, for a setting that reaches the output without a key.
-TENSORS, CARRIED, IMPLIED = "(tensors)", "(carried)", "(implied)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,53 +32,6 @@ class Leaf:
 
 
 Tree = dict[str, "Tree | Leaf"]
-
-
-@dataclass
-class Ledger:
-    """This collects what one conversion will report: notes, warnings, and the fate of each source setting."""
-
-    name: str
-    """Messages call the source's config by this name."""
-    source: dict[str, Any] = field(default_factory=dict)
-    """This holds every setting of the source, by its dotted key."""
-    dropped: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    keyless: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """For settings that reach the output even if no key descends from them, this says where they go and why."""
-
-    def drop(self, sources: Iterable[str], reason: str) -> None:
-        """Record why these settings are dropped. The report omits the reason for any that still reaches the target."""
-        self.dropped.update(dict.fromkeys(sources, reason))
-
-    def keep(self, sources: Iterable[str], place: str, reason: str) -> None:
-        """Record that these settings reach the output without a key: as `TENSORS`, `CARRIED` or `IMPLIED`."""
-        self.keyless.update(dict.fromkeys(sources, (place, reason)))
-
-    def carry(self, sources: Iterable[str], owner: str) -> None:
-        """Record that only the format `owner` uses these settings, and that the others store them for it."""
-        self.keep(sources, CARRIED, _carried_for(owner))
-
-    def unpack(self, owner: str) -> None:
-        """Undo `carry`, since the owner's writer turns each such setting into a key or drops it."""
-        self.keyless = {source: fate for source, fate in self.keyless.items() if fate[1] != _carried_for(owner)}
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-
-    def warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)
-
-    def fork(self) -> "Ledger":
-        notes, warnings = list(self.notes), list(self.warnings)
-        return Ledger(self.name, self.source, dict(self.dropped), notes, warnings, dict(self.keyless))
-
-
-def _carried_for(owner: str) -> str:
-    return f"The output does not use it, but it is carried along for a later {owner} target."
 
 
 def cause_of(refusal: ConfigError) -> str:
@@ -125,12 +76,12 @@ def jsonable(value: Any) -> Any:
 class Draft:
     """A draft views one section. Its methods take dotted paths, but `child` takes one key, which may hold dots."""
 
-    def __init__(self, ledger: Ledger, tree: Tree | None = None) -> None:
-        self.ledger = ledger
+    def __init__(self, log: ConversionLog, tree: Tree | None = None) -> None:
+        self.log = log
         self.tree: Tree = {} if tree is None else tree
 
     @classmethod
-    def read(cls, data: Mapping[str, Any], ledger: Ledger, prefix: str = "") -> "Draft":
+    def read(cls, data: Mapping[str, Any], log: ConversionLog, prefix: str = "") -> "Draft":
         """Start from a source config, in which each value is its own origin."""
 
         def wrap(value: Any, path: str) -> Tree | Leaf:
@@ -138,22 +89,22 @@ class Draft:
                 return {str(key): wrap(child, f"{path}.{key}") for key, child in value.items()}
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, AmbiguousText):
-                    raise ConfigError(f"{ledger.name}: {path}: {item.problem}.")
-            ledger.source[path] = value
+                    raise ConfigError(f"{log.name}: {path}: {item.problem}.")
+            log.source[path] = value
             return Leaf(value, (path,))
 
-        return cls(ledger, {str(key): wrap(value, f"{prefix}{key}") for key, value in data.items()})
+        return cls(log, {str(key): wrap(value, f"{prefix}{key}") for key, value in data.items()})
 
     @classmethod
-    def of(cls, data: Mapping[str, Any], ledger: Ledger) -> "Draft":
+    def of(cls, data: Mapping[str, Any], log: ConversionLog) -> "Draft":
         """Start from values that have no origin."""
-        return cls(ledger, {key: _wrap(value, (), None) for key, value in data.items()})
+        return cls(log, {key: _wrap(value, (), None) for key, value in data.items()})
 
     def new(self) -> "Draft":
-        return Draft(self.ledger)
+        return Draft(self.log)
 
     def copy(self) -> "Draft":
-        return Draft(self.ledger, {key: _copy(child) for key, child in self.tree.items()})
+        return Draft(self.log, {key: _copy(child) for key, child in self.tree.items()})
 
     def plain(self) -> dict[str, Any]:
         return {key: plain(child) for key, child in self.tree.items()}
@@ -205,9 +156,9 @@ class Draft:
                     f"expected a section of keys, found {node.value!r:.80}",
                     "Write a section there, or remove the key",
                 )
-            self.ledger.drop(node.sources, "An empty section.")
+            self.log.drop(node.sources, "An empty section.")
             node = self.tree[key] = {}
-        return Draft(self.ledger, node)
+        return Draft(self.log, node)
 
     def section(self, path: str) -> "Draft":
         draft = self
@@ -217,7 +168,7 @@ class Draft:
 
     def sections(self) -> Iterator[tuple[str, "Draft"]]:
         """Yield the children that are sections, with their keys."""
-        return ((key, Draft(self.ledger, node)) for key, node in list(self.tree.items()) if isinstance(node, dict))
+        return ((key, Draft(self.log, node)) for key, node in list(self.tree.items()) if isinstance(node, dict))
 
     def pop(self, path: str) -> Tree | Leaf | None:
         parent, _, key = path.rpartition(".")
@@ -270,7 +221,7 @@ class Draft:
 
     def drop(self, paths: str | Iterable[str], reason: str) -> None:
         for path in [paths] if isinstance(paths, str) else list(paths):
-            self.ledger.drop(self.sources(path), reason)
+            self.log.drop(self.sources(path), reason)
             self.pop(path)
 
     def credit(self, path: str, sources: Iterable[str]) -> None:
@@ -279,7 +230,7 @@ class Draft:
             self.put(path, replace(leaf, sources=(*leaf.sources, *sources)))
 
     def refuse(self, path: str, problem: str, remedy: str = CORRECT_IT) -> ConfigError:
-        return ConfigError(f"{self.ledger.name}: {self.source_name(tuple(path.split('.')))}: {problem}. {remedy}.")
+        return ConfigError(f"{self.log.name}: {self.source_name(tuple(path.split('.')))}: {problem}. {remedy}.")
 
     def source_name(self, path: KeyPath) -> str:
         """Return the key at this path as the source spells it."""
@@ -294,7 +245,7 @@ class Draft:
     def restate(self, error: InvalidConfigError) -> ConfigError:
         """Reword an error about the native config that this draft became, so that it names the source's keys."""
         problems = dict.fromkeys(f"{self.source_name(path)}: {text}" for path, text in error.problems)
-        return ConfigError(f"{self.ledger.name}: {'; '.join(problems)}. {CORRECT_IT}.")
+        return ConfigError(f"{self.log.name}: {'; '.join(problems)}. {CORRECT_IT}.")
 
     def changes(self) -> list[ConfigChange]:
         """List what became of each setting of the source, given that this draft is the finished target."""
@@ -307,15 +258,15 @@ class Draft:
             if leaf.reason and not leaf.sources:
                 added.append(ConfigChange(target=dotted(path), new=jsonable(leaf.value), reason=leaf.reason))
         changes = []
-        for source, value in self.ledger.source.items():
+        for source, value in self.log.source.items():
             old = jsonable(value)
             if source not in derived and (source, value) in written.items():
                 continue
-            if source not in derived and source in self.ledger.keyless:
-                place, reason = self.ledger.keyless[source]
+            if source not in derived and source in self.log.keyless:
+                place, reason = self.log.keyless[source]
                 changes.append(ConfigChange(source=source, old=old, target=place, new=old, reason=reason))
             elif source not in derived:
-                reason = self.ledger.dropped.get(source, "The target needs no setting for this.")
+                reason = self.log.dropped.get(source, "The target needs no setting for this.")
                 changes.append(ConfigChange(source=source, old=old, reason=reason))
             for target, leaf in derived.get(source, []):
                 if (target, leaf.value) != (source, value):

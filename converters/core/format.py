@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from blockport.converters.core.checkpoint import Checkpoint, Output
+from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.output import Output
 from blockport.converters.io.source import Source
 
 FitCheck = Callable[[str], str | None]
@@ -54,6 +55,14 @@ class Format(Protocol):
 
     def is_unfinished(self, folder: Source) -> bool:
         """Tell whether a trainer began to save in this folder and never marked it as finished."""
+        return False
+
+    def is_shard(self, name: str) -> bool:
+        """Tell whether only this format names a weight file so. An upload to the Hub removes such old files."""
+        return False
+
+    def needs_values(self, name: str) -> bool:
+        """Tell whether `read` looks past the header of this weight file, so that `inspect` must download it."""
         return False
 
     def fit_check(self, checkpoint: Checkpoint) -> FitCheck:

@@ -1,11 +1,11 @@
-"""The options of a conversion, shared by Python, the command line and REST."""
+"""This module holds the readers' options, and the types of option that several operations share."""
 
 import datetime
 import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError
@@ -14,39 +14,13 @@ from blockport.errors import UsageError
 
 StrPath = str | os.PathLike[str]
 Progress = Callable[[str, int, int], None]
-"""Takes a stage, such as `writing`, how much of it is done, and its total. Any thread may call it."""
-
-Target = Literal[
-    "blockport",
-    "fast-llm",
-    "fast-llm-0.3",
-    "fast-llm-0.2-split",
-    "fast-llm-resume",
-    "hf",
-    "hf:llama",
-    "hf:mistral",
-    "hf:qwen2",
-    "hf:qwen3",
-    "hf:mixtral",
-    "hf:starcoder2",
-    "hf:gpt2",
-    "hf:mamba",
-    "hf:falcon_mamba",
-    "hf:mamba2",
-    "hf:jamba",
-    "hf:bamba",
-    "hf:granitemoehybrid",
-    "hf:nemotron_h",
-    "hf:apriel_hybrid_ssm",
-    "hf:apriel2_text",
-]
-TARGETS: tuple[Target, ...] = get_args(Target)
+"""This callback takes a stage, such as `writing`, how much of it is done, and its total. Any thread may call it."""
 
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16", "float": "float32"}
 
 
 def dtype_name(value: object) -> str:
-    """The plain name of a type given as `bf16`, `bfloat16` or `torch.bfloat16`."""
+    """Return the plain name of a type given as `bf16`, `bfloat16` or `torch.bfloat16`."""
     name = str(value).lower().removeprefix("torch.")
     return _DTYPE_ALIASES.get(name, name)
 
@@ -57,7 +31,7 @@ _SIZE = re.compile(r"\s*(\d+(_\d+)*|\d+\.0|\d*\.?\d+\s*[a-z]+)\s*", re.IGNORECAS
 
 
 def _read_size(value: object, parse: Callable[[object], ByteSize]) -> ByteSize:
-    """pydantic stops at the first character that it does not expect, and so takes `1,5GB` for one byte."""
+    """Parse a size strictly. pydantic alone stops at the first unexpected character, and reads `1,5GB` as one byte."""
     if _SIZE.fullmatch(value) if isinstance(value, str) else not isinstance(value, bool):
         with suppress(ValidationError):
             return parse(value)
@@ -77,11 +51,17 @@ _ADVICE = {
 
 
 class ReadOptions(BaseModel):
+    """Every reader gets these options as one value. Each must default to None."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     code_date: datetime.date | None = Field(
         default=None, description="The date of the Fast-LLM commit that wrote the source, for files that cannot tell."
     )
+
+    def stated(self) -> dict[str, Any]:
+        """Return the options that have a value, as keyword arguments."""
+        return self.model_dump(exclude_none=True)
 
     @classmethod
     def parse(cls, **values: Any) -> Self:
@@ -94,21 +74,7 @@ class ReadOptions(BaseModel):
             raise UsageError(" ".join(problems)) from None
 
 
-class MigrateOptions(ReadOptions):
-    to: Literal["blockport", "fast-llm", "fast-llm-0.3", "fast-llm-0.2-split"] = Field(
-        description="The spelling to write."
-    )
-
-
-class ConvertOptions(ReadOptions):
-    to: Target = Field(description="The format to write.")
-    verify: bool = Field(default=False, description="Compare the logits of source and output before publishing.")
-    dtype: StorageType | None = Field(default=None, description="Cast the weights. By default no bit changes.")
-    max_shard_size: PositiveSize = Field(
-        default=ByteSize(5 * 10**9), description="The largest weight file, in bytes or with a unit: `2GB`."
-    )
-    device: str = Field(default="cpu", description="Where to verify: `cpu`, `cuda` or `cuda:N`.")
-    context_length: int | None = Field(
-        default=None, gt=0, lt=2**31, description="The longest sequence that the model is for, which Fast-LLM omits."
-    )
-    keep_optimizer: bool = Field(default=False, description="Carry Adam moments and the step count.")
+def read_options(*holders: object) -> ReadOptions:
+    """Collect the reader options that these objects have as attributes. The first that has a value supplies it."""
+    stated = ((name, getattr(each, name, None)) for each in reversed(holders) for name in ReadOptions.model_fields)
+    return ReadOptions(**{name: value for name, value in stated if value is not None})

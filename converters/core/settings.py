@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
-from blockport.converters.core.draft import DEFAULT, Draft, Leaf, Ledger, leaves
+from blockport.converters.core.draft import DEFAULT, Draft, Leaf, leaves
+from blockport.converters.core.log import ConversionLog
 from blockport.model.config import ModelConfig
 from blockport.model.config.base import Config
 
@@ -118,22 +119,22 @@ def keyless_architecture(native: Draft, written: Draft, target: str, training: s
     """Yield the source settings that shape the model but became no key. The others are recorded as dropped."""
     kept = {source for _, leaf in leaves(written.tree) for source in leaf.sources}
     for path, leaf in leaves(native.tree):
-        lost = [source for source in leaf.sources if source not in kept and source not in native.ledger.keyless]
-        native.ledger.drop(
+        lost = [source for source in leaf.sources if source not in kept and source not in native.log.keyless]
+        native.log.drop(
             training.intersection(lost), f"It matters only to training, and {target} has no key for it here."
         )
         lost = [source for source in lost if source not in training]
         if path[-1] == "num_position_embeddings":
-            native.ledger.drop(lost, "The model has no learned positions.")
+            native.log.drop(lost, "The model has no learned positions.")
         elif leaf.value is None:
-            native.ledger.drop(lost, DEFAULT)
+            native.log.drop(lost, DEFAULT)
         else:
             yield from lost
 
 
 def omit_defaults(settings: Draft, config: ModelConfig) -> Draft:
     """Shorten a config, for people to read and edit, to what the source stated and what differs from the defaults."""
-    unusual = dict(leaves(trace_native(config, settings.ledger.name).tree))
+    unusual = dict(leaves(trace_native(config, settings.log.name).tree))
     brief = settings.new()
 
     def keep(wanted: set[tuple[str, ...]]) -> None:
@@ -150,7 +151,7 @@ def omit_defaults(settings: Draft, config: ModelConfig) -> Draft:
     keep({path for path in unusual if path[-1] != "add_linear_biases"})
     # Stating one value changes what others default to, so this goes on until the brief config means the whole one.
     while (implied := ModelConfig.parse(brief.plain(), partial=True).resolve(partial=True)) != config:
-        values = {path: leaf.value for path, leaf in leaves(Draft.of(implied.model_dump(), settings.ledger).tree)}
+        values = {path: leaf.value for path, leaf in leaves(Draft.of(implied.model_dump(), settings.log).tree)}
         missing = {path for path, leaf in leaves(settings.tree) if values.get(path) != leaf.value}
         if missing <= dict(leaves(brief.tree)).keys():
             return settings
@@ -160,8 +161,8 @@ def omit_defaults(settings: Draft, config: ModelConfig) -> Draft:
 
 def trace_native(config: ModelConfig, name: str) -> Draft:
     """Trace a stored native config, leaving out the defaults that it spells out, which would swamp a report."""
-    defaults = dict(leaves(Draft.of(with_default_training(config).model_dump(), Ledger(name)).tree))
-    trace = Draft.read(config.model_dump(), Ledger(name))
+    defaults = dict(leaves(Draft.of(with_default_training(config).model_dump(), ConversionLog(name)).tree))
+    trace = Draft.read(config.model_dump(), ConversionLog(name))
 
     def prune(section: Draft, owner: Any, path: SettingPath, in_training: bool) -> None:
         for key, node in list(section.tree.items()):
@@ -170,7 +171,7 @@ def trace_native(config: ModelConfig, name: str) -> Draft:
                 prune(section.child(key), setting_at(owner, [key]), (*path, key), training)
             elif defaults.get((*path, key)) == Leaf(node.value) if training else _is_default(owner, key, node.value):
                 del section.tree[key]
-                trace.ledger.source.pop(node.sources[0], None)
+                trace.log.source.pop(node.sources[0], None)
 
     prune(trace, config, (), in_training=False)
     return trace

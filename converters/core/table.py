@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from blockport.converters.containers.folder import ONE_SAVE, some
 from blockport.converters.core.checkpoint import Weights
+from blockport.converters.core.display import some
+from blockport.converters.io.files import ONE_SAVE
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor, concatenate, matrix_shape
 from blockport.errors import CheckpointError

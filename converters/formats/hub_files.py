@@ -14,14 +14,13 @@ from blockport.converters.containers.folder import (
 )
 from blockport.converters.core.options import StrPath
 from blockport.converters.core.report import REPORT_FILE
+from blockport.converters.formats import registry
 from blockport.converters.io.documents import read_document
 from blockport.converters.io.hub import HubCommit, HubModel, is_hub_source, is_offline
 from blockport.converters.io.source import LocalSource, MappedSource, Source, as_source
 from blockport.errors import CheckpointError
 
 _LAYOUTS = (SINGLE_FILE, INDEX_FILE, TORCH_FILE, TORCH_INDEX)
-_FAST_LLM = ("metadata.yaml", "state_dict.safetensors.index.json")
-_FAST_LLM_SHARD = re.compile(r"(model|state_dict|rank)_\d+\.safetensors")
 _SAFETENSORS_SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors")
 _TORCH_SHARD = re.compile(r"pytorch_model-\d+-of-\d+\.bin")
 _SIDE_SUFFIXES = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".md", ".yaml", ""}
@@ -37,7 +36,7 @@ def locate(source: StrPath | Source, only: Callable[[str], bool] | None = None, 
         return as_source(source)
     model = HubModel.parse(source)
     if is_offline():
-        return LocalSource(model.cached(("config.json", *_FAST_LLM, "tokenizer_config.json")))
+        return LocalSource(model.cached((*registry.config_files(), "tokenizer_config.json")))
     commit = HubCommit(model)
     names = [name for name in commit.names if only(name)] if only else needed_files(commit, scratch)
     if not names:
@@ -45,8 +44,9 @@ def locate(source: StrPath | Source, only: Callable[[str], bool] | None = None, 
             f"{model}: expected a tokenizer or modelling files there, found none. Name a model that has them."
         )
     if scratch:
-        # Flat training shards are told apart by their values, which would take thousands of requests.
-        ranged = {name for name in names if is_weight_file(name) and not name.startswith("rank_")}
+        # Reading a file's values by range would take thousands of requests.
+        whole = {name for name in names for each in registry.formats() if each.needs_values(name)}
+        ranged = {name for name in names if is_weight_file(name) and name not in whole}
         files = {name: commit.remote(name) if name in ranged else commit.fetch(name, scratch) for name in names}
         return MappedSource.of(str(model), files, scratch, prefix=f"{model}/", headers_only=True)
     paths = [commit.fetch(name, None) for name in names]
@@ -54,12 +54,17 @@ def locate(source: StrPath | Source, only: Callable[[str], bool] | None = None, 
     return LocalSource(paths[0].parents[names[0].count("/")])
 
 
+def _other_configs() -> list[str]:
+    """Return the config files of the formats that are not laid out as transformers expects."""
+    return [name for name in registry.config_files() if name != "config.json"]
+
+
 def needed_files(commit: HubCommit, folder: Path | None) -> list[str]:
     """Choose one set of weights and the small files beside it. The config and index are fetched into `folder`."""
     model = commit.model
     top = [name for name in commit.names if "/" not in name or name.startswith("additional_chat_templates/")]
     small = [name for name in top if PurePosixPath(name).suffix in _SIDE_SUFFIXES and name not in _LAYOUTS]
-    if any(name in top for name in _FAST_LLM):
+    if any(name in top for name in _other_configs()):
         return [*small, *(name for name in top if name.endswith(".safetensors"))]
     layout = next((name for name in _LAYOUTS if name in top), None)
     if "config.json" not in top or layout is None:
@@ -88,11 +93,12 @@ def shadowing_files(old: Collection[str], new: Collection[str]) -> list[str]:
     Some loaders go by an index and others take every shard, but all prefer safetensors to torch files. An old report
     goes too, since it would vouch for weights that it never saw.
     """
-    if not any(name in new for name in (*_LAYOUTS, *_FAST_LLM)):
+    if not any(name in new for name in (*_LAYOUTS, *_other_configs())):
         return []
-    names, shards = {SINGLE_FILE, INDEX_FILE, REPORT_FILE}, [_SAFETENSORS_SHARD, _FAST_LLM_SHARD]
-    if any(map(_FAST_LLM_SHARD.fullmatch, old)):
-        names.update(_FAST_LLM)
+    names, shards = {SINGLE_FILE, INDEX_FILE, REPORT_FILE}, [_SAFETENSORS_SHARD]
+    for each in registry.formats():
+        if own := list(filter(each.is_shard, old)):
+            names.update(own, each.config_files)
     if SINGLE_FILE not in new and INDEX_FILE not in new:
         names.update(_LAYOUTS)
         shards.append(_TORCH_SHARD)

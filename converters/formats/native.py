@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from blockport.converters.containers.folder import arrange_hub_layout, main_dtype, read_hub_layout, side_files
-from blockport.converters.core.checkpoint import Checkpoint, Files, Output, Weights
-from blockport.converters.core.draft import Draft, Ledger
+from blockport.converters.core.checkpoint import Checkpoint, Weights
+from blockport.converters.core.draft import Draft
 from blockport.converters.core.format import Format, Target
+from blockport.converters.core.log import ConversionLog
 from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.output import Files, Output
 from blockport.converters.core.report import Origin
 from blockport.converters.core.settings import trace_native
 from blockport.converters.core.table import require_tensors
-from blockport.converters.formats.huggingface.carried import CARRIED_KEY, CONTEXT_KEY, TOKEN_KEYS
 from blockport.converters.io.documents import dump_json, read_document
 from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError, ConfigError
@@ -34,6 +35,10 @@ _CLASSES = {
         "AutoModelForCausalLM": "modeling_blockport.BlockportForCausalLM",
     },
 }
+HUGGINGFACE_SECTION = "huggingface"
+"""This section of `carried` holds the settings of a Hugging Face config that are not part of the model."""
+TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+CONTEXT_KEY = "max_position_embeddings"
 _AT_THE_TOP = {**{name: name for name in TOKEN_KEYS}, CONTEXT_KEY: "context_length"}
 """transformers and its users look for these carried settings at the top of a config."""
 _FOR_TRANSFORMERS = (*_CLASSES, *_AT_THE_TOP, "dtype")
@@ -48,7 +53,7 @@ def parse_config(document: Mapping[str, Any], name: object) -> ModelConfig:
             "If a newer blockport wrote this, upgrade to read it."
         )
     envelope = (*_ENVELOPE, *(_FOR_TRANSFORMERS if "model_type" in document else ()))
-    draft = Draft.read({key: value for key, value in document.items() if key not in envelope}, Ledger(str(name)))
+    draft = Draft.read({key: value for key, value in document.items() if key not in envelope}, ConversionLog(str(name)))
     try:
         return ModelConfig.parse(draft.plain()).resolve()
     except InvalidConfigError as error:
@@ -63,16 +68,20 @@ def parse_carried(document: Mapping[str, Any], name: object) -> dict[str, Any]:
             "Restore that key from a copy of the file, or remove it."
         )
     if stated := {name: document[key] for key, name in _AT_THE_TOP.items() if document.get(key) is not None}:
-        return {**carried, CARRIED_KEY: {**carried.get(CARRIED_KEY, {}), **stated}}
+        return {**carried, HUGGINGFACE_SECTION: {**carried.get(HUGGINGFACE_SECTION, {}), **stated}}
     return carried
 
 
 def stored_document(config: ModelConfig, carried: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     """Return the content of `config.json`, with the keys that transformers needs."""
-    hub = dict(carried.get(CARRIED_KEY, {}))
+    hub = dict(carried.get(HUGGINGFACE_SECTION, {}))
     lifted = {key: hub.pop(name) for key, name in _AT_THE_TOP.items() if name in hub}
     header = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, **_CLASSES, "dtype": dtype, **lifted}
-    rest = {name: section for name, section in {**carried, CARRIED_KEY: hub}.items() if section or name != CARRIED_KEY}
+    rest = {
+        name: section
+        for name, section in {**carried, HUGGINGFACE_SECTION: hub}.items()
+        if section or name != HUGGINGFACE_SECTION
+    }
     return {**header, **config.model_dump(), "carried": rest}
 
 

@@ -5,13 +5,10 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
+from blockport.errors import UsageError
 from blockport.plugins import load_plugins
 
 if TYPE_CHECKING:
-    from datetime import date
-    from pathlib import Path
-
-    from blockport.converters.core.checkpoint import Checkpoint
     from blockport.converters.core.format import Format, Target
 
 PLUGIN_GROUP = "blockport.formats"
@@ -57,11 +54,11 @@ def _alphabetical() -> "list[Format]":
 
 
 def format_of(target: str) -> "Format":
-    """Return the format that writes a target, or raise `KeyError`."""
+    """Return the format that writes a target, and refuse a name that no format has."""
     for each in formats():
         if target in each.targets:
             return each
-    raise KeyError(target)
+    raise UsageError(f"Invalid to {target!r:.80}: no format has this name. Choose one of {', '.join(targets())}.")
 
 
 def config_files() -> list[str]:
@@ -73,10 +70,3 @@ def targets_for_help() -> str:
     return ", ".join(
         sorted([*filter(None, _BUILT_IN.values()), *(name for each in _plugins() for name in each.targets)])
     )
-
-
-def read(source: "Path", code_date: "date | None") -> "Checkpoint":
-    from blockport.converters.core.options import ReadOptions
-    from blockport.converters.formats.reading import read_checkpoint
-
-    return read_checkpoint(source, ReadOptions(code_date=code_date))

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from blockport.converters.containers.folder import some
 from blockport.converters.containers.foreign import is_optimizer_state
-from blockport.converters.core.checkpoint import Checkpoint, Output, UnfitError
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.display import some
 from blockport.converters.core.format import FitCheck, Format, Target
 from blockport.converters.core.option_names import option
+from blockport.converters.core.output import Output, UnfitError
 from blockport.converters.core.report import TargetFit
 from blockport.converters.formats import native, registry
 from blockport.errors import UnsupportedTargetError

@@ -13,6 +13,7 @@ from typing import Self
 from blockport.converters.io.remote import Remote, RemoteStream
 from blockport.errors import CheckpointError
 
+ONE_SAVE = "Copy the whole checkpoint again, so that its config and weights come from the same save."
 COPY_AGAIN = "Copy or download it again from where the checkpoint was saved."
 
 _OPEN_FILES = 32

@@ -34,7 +34,7 @@ def read_attachments(carried: Mapping[str, object], side_files: Mapping[str, Sou
 def attached(checkpoint: Checkpoint, attachments: Attachments) -> Iterator[Checkpoint]:
     """Give a checkpoint the settings and side files. The files last until the block ends."""
     for name, reason in attachments.missing.items():
-        checkpoint.ledger.warn(f"The output lacks {name}. {reason}")
+        checkpoint.log.warn(f"The output lacks {name}. {reason}")
     dropped = tuple(Dropped(name, reason) for name, reason in attachments.missing.items())
     with tempfile.TemporaryDirectory(prefix="blockport-") as folder:
         paths = {name: Path(folder, str(number)) for number, name in enumerate(sorted(attachments.files))}

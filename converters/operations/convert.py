@@ -7,13 +7,14 @@ from pathlib import Path
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.option_names import option
-from blockport.converters.core.options import ConvertOptions, Progress, StrPath
+from blockport.converters.core.options import Progress, StrPath
 from blockport.converters.core.report import Check, CheckName, ConversionReport, DroppedItem
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.hub import is_hub_source
 from blockport.converters.io.source import Source
 from blockport.converters.operations.destination import Destination, Folder
 from blockport.converters.operations.environment import describe_environment
+from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import Plan, check_plan, check_written, make_plan
 from blockport.errors import VerificationError, require_torch
 
@@ -86,7 +87,7 @@ def run_conversion(
         destination.check(None, 0)  # This refuses a bad destination before a long download.
     checkpoint = read_checkpoint(source, options)
     if tokenizer or modeling_files or options.context_length:
-        from blockport.converters.formats.huggingface.supplements import supplement
+        from blockport.converters.operations.supplements import supplement
 
         checkpoint = supplement(checkpoint, tokenizer, options.context_length, modeling_files)
     return write_checkpoint(checkpoint, destination, options, dry_run=dry_run, progress=progress, started=started)
@@ -129,7 +130,7 @@ def write_checkpoint(
         if ran_model := options.verify and checks["tensors"].status == "passed":
             from blockport.converters.parity.checks import check_conversion
 
-            checks.update(check_conversion(checkpoint, folder, options, progress))
+            checks.update(check_conversion(checkpoint, folder, options.device, progress))
         for file in plan.source_files():
             file.require_unchanged()
         report = conclude(ran_model)
@@ -140,7 +141,7 @@ def write_checkpoint(
 def _warn_of_tiny_shards(plan: Plan, limit: int) -> None:
     """Warn of a size that probably lacks its unit. A bare `5` is five bytes, not five gigabytes."""
     if sum(tensor.nbytes > limit for tensor in plan.tensors.values()) > len(plan.tensors) / 2:
-        plan.output.checkpoint.ledger.warn(
+        plan.output.checkpoint.log.warn(
             f"Most tensors are larger than the largest shard size, {limit:,} bytes, so the output has "
             f"{len(plan.files.shards):,} weight files. For fewer, give a size with its unit, such as 5GB."
         )
@@ -177,8 +178,8 @@ def _report(
         dropped=[DroppedItem(name=item.name, reason=item.reason) for item in checkpoint.dropped],
         side_files=list(plan.side_files),
         files=plan.sizes,
-        notes=checkpoint.ledger.notes,
-        warnings=checkpoint.ledger.warnings,
+        notes=checkpoint.log.notes,
+        warnings=checkpoint.log.warnings,
         checks=checks,
         environment=describe_environment(options.device if ran_model else None),
         seconds=round(seconds, 3),

@@ -47,6 +47,6 @@ def describe(checkpoint: Checkpoint) -> Inspection:
         has_optimizer=bool(checkpoint.moments),
         side_files=list(checkpoint.side_files),
         targets=fit_targets(checkpoint),
-        notes=checkpoint.ledger.notes,
-        warnings=checkpoint.ledger.warnings,
+        notes=checkpoint.log.notes,
+        warnings=checkpoint.log.warnings,
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from blockport.converters.core.checkpoint import Checkpoint, Weights
-from blockport.converters.core.options import ConvertOptions, Progress, ReadOptions, StrPath
+from blockport.converters.core.options import Progress, ReadOptions, StrPath
 from blockport.converters.core.report import ConversionReport, Origin
 from blockport.converters.core.settings import trace_native
 from blockport.converters.core.table import require_tensors
@@ -18,6 +18,7 @@ from blockport.converters.io.source import as_source
 from blockport.converters.operations.attachments import attached, read_attachments
 from blockport.converters.operations.convert import write_checkpoint
 from blockport.converters.operations.destination import Folder
+from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.errors import UsageError, require_torch
 from blockport.model.config import ModelConfig

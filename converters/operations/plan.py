@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 from blockport.converters.containers.registry import read_container
 from blockport.converters.containers.safetensors import encode_header, in_file_order
-from blockport.converters.core.checkpoint import Checkpoint, Dropped, Files, Output, Weights
+from blockport.converters.core.checkpoint import Checkpoint, Dropped, Weights
 from blockport.converters.core.option_names import option
-from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.output import Files, Output
 from blockport.converters.core.report import Check, TensorMove
 from blockport.converters.formats import registry
 from blockport.converters.formats.writing import make_output, reserved_names, why_no_moments
 from blockport.converters.io.files import Extent, SourceFile
 from blockport.converters.io.source import Source
+from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.tensors.dtypes import BY_CODE, FLOAT32, WEIGHT_TYPES, DType
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.tasks import Content, content_size
@@ -70,7 +71,7 @@ def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
     side_files, reserved = {}, {*files.reserved, *reserved_names(options.to)}
     for name, source in output.checkpoint.side_files.items():
         if (free := _free_name(name, {*contents, *reserved})) != name:
-            output.checkpoint.ledger.note(f"The source's {name} is stored as {free}, since the target has its own.")
+            output.checkpoint.log.note(f"The source's {name} is stored as {free}, since the target has its own.")
         file = side_files[free] = source.file()
         contents[free] = [LazyTensor.stored((file.size,), BY_CODE["U8"], Extent(file, 0, file.size, name)).node]
     return Plan(output, tensors, files, side_files, contents)
@@ -90,7 +91,7 @@ def without_moments(checkpoint: Checkpoint) -> Checkpoint:
     dropped = tuple(Dropped(name, reason, checkpoint.stored[name]) for name in names)
     checkpoint = checkpoint.fork()
     size = sum(checkpoint.stored[name].nbytes for name in names)
-    checkpoint.ledger.note(f"Left behind the Adam moments ({size:,} bytes) and the optimizer's step count. {reason}")
+    checkpoint.log.note(f"Left behind the Adam moments ({size:,} bytes) and the optimizer's step count. {reason}")
     return checkpoint.replace(moments={}, dropped=checkpoint.dropped + dropped)
 
 
@@ -109,13 +110,13 @@ def _cast(tensors: Weights, dtype: DType, output: Output) -> Weights:
     """Cast the tensors. A vector into which a setting was folded stays in float32, which keeps the fold exact."""
     kept = [name for name, tensor in tensors.items() if tensor.absorbs_a_setting and len(tensor.shape) == 1]
     kept = [name for name in kept if dtype != FLOAT32 and tensors[name].dtype == FLOAT32 and output.mixed_types]
-    ledger = output.checkpoint.ledger
+    log = output.checkpoint.log
     if kept:
-        ledger.note(f"{', '.join(kept)} absorbed a setting and stays in float32.")
+        log.note(f"{', '.join(kept)} absorbed a setting and stays in float32.")
     if narrowed := {
         str(tensor.dtype) for tensor in tensors.values() if tensor.dtype != dtype and tensor.dtype.size >= dtype.size
     }:
-        ledger.note(f"Cast from {' and '.join(sorted(narrowed))} to {dtype}, which rounds the weights.")
+        log.note(f"Cast from {' and '.join(sorted(narrowed))} to {dtype}, which rounds the weights.")
     return {name: tensor if name in kept else tensor.cast(dtype) for name, tensor in tensors.items()}
 
 

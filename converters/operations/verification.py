@@ -4,11 +4,12 @@ from datetime import date
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.option_names import option
-from blockport.converters.core.options import ConvertOptions, Progress, ReadOptions, StrPath
+from blockport.converters.core.options import Progress, ReadOptions, StrPath
 from blockport.converters.core.report import Check, CheckName, ParityReport
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.source import Source, as_source
 from blockport.converters.operations.environment import describe_environment
+from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import check_plan, make_plan
 from blockport.errors import UsageError, require_torch
 from blockport.model.config.section import known
@@ -53,8 +54,8 @@ def verify(
         other=second and second.origin,
         reference=None if reference is None else str(reference),
         same_folder=same_folder,
-        notes=first.ledger.notes,
-        warnings=first.ledger.warnings + [itself] * same_folder,
+        notes=first.log.notes,
+        warnings=first.log.warnings + [itself] * same_folder,
         checks=checks,
         environment=describe_environment(place),
     )

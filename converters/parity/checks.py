@@ -3,7 +3,7 @@
 from functools import partial
 
 from blockport.converters.core.checkpoint import Checkpoint
-from blockport.converters.core.options import ConvertOptions, Progress
+from blockport.converters.core.options import Progress
 from blockport.converters.core.report import Check, CheckName
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.source import Source
@@ -71,9 +71,7 @@ def _combine(checks: list[Check]) -> Check:
     return checks[0].model_copy(update={"detail": detail, "not_exercised": gaps})
 
 
-def check_conversion(
-    source: Checkpoint, output: Source, options: ConvertOptions, progress: Progress
-) -> dict[CheckName, Check]:
+def check_conversion(source: Checkpoint, output: Source, device: str, progress: Progress) -> dict[CheckName, Check]:
     """Read the output back from its files, and compare it with the source."""
     try:
         written = read_checkpoint(output)
@@ -82,4 +80,4 @@ def check_conversion(
             "logits": Check(status="failed", detail=f"The output cannot be read back: {error}"),
             "independent": Check(status="skipped", detail="The output cannot be read back."),
         }
-    return run_checks(source, written, device=options.device, roles=("the source", "the output"), progress=progress)
+    return run_checks(source, written, device=device, roles=("the source", "the output"), progress=progress)

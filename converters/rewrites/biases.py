@@ -16,6 +16,6 @@ def add_zero_biases(checkpoint: Checkpoint, biases: Iterable[SettingPath], why: 
     if not lacking:
         return checkpoint
     layers = (dotted(path[2:] if path[0] == "blocks" else path).removesuffix(".bias") for path in lacking)
-    checkpoint.ledger.note(f"A bias of zeros was added to {', '.join(dict.fromkeys(layers))}: {why}.")
+    checkpoint.log.note(f"A bias of zeros was added to {', '.join(dict.fromkeys(layers))}: {why}.")
     config = with_settings(checkpoint.config, {(*path, "enabled"): True for path in lacking})
     return reconfigure(checkpoint, config, f"A bias of zeros was added: {why}.")

@@ -21,7 +21,7 @@ def drop_unused_blocks(checkpoint: Checkpoint) -> Checkpoint:
     if used == config.blocks.keys():
         return checkpoint
     unused = ", ".join(f"`{name}`" for name in config.blocks if name not in used)
-    checkpoint.ledger.note(f"Left out the config of blocks that no layer uses: {unused}.")
+    checkpoint.log.note(f"Left out the config of blocks that no layer uses: {unused}.")
     blocks = {name: block for name, block in config.blocks.items() if name in used}
     traced = checkpoint.trace.copy().child("blocks")
     for name in config.blocks.keys() - used:
@@ -44,7 +44,7 @@ def add_fillers(checkpoint: Checkpoint, target: str) -> Checkpoint:
         if block.mixer and block.mlp:
             return block
         part = "MLP" if block.mixer else "mixer"
-        checkpoint.ledger.note(
+        checkpoint.log.note(
             f"Block `{name}` has no {part}, which every {target} block needs, so it got a tiny frozen one of zeros."
         )
         post_norm = "post_mlp_normalization" if block.mixer else "post_mixer_normalization"
@@ -69,7 +69,7 @@ def drop_fillers(checkpoint: Checkpoint) -> Checkpoint:
         reason = f"It belongs to a frozen {part} whose output is always zero."
         dropped += [Dropped(key, reason, each) for key, each in checkpoint.tensors.items() if key.startswith(prefixes)]
         checkpoint.trace.copy().child("blocks").child(name).drop(part, reason)
-        checkpoint.ledger.note(f"The frozen {part} of block `{name}` adds zero, so it was left out.")
+        checkpoint.log.note(f"The frozen {part} of block `{name}` adds zero, so it was left out.")
     if len(dropped) == len(checkpoint.dropped):
         return checkpoint
     checkpoint = checkpoint.replace(dropped=tuple(dropped))
@@ -119,7 +119,7 @@ def split_blocks(checkpoint: Checkpoint) -> Checkpoint:
                 tensors[f"decoder.{len(pattern)}.{key}"] = checkpoint.tensors[f"{use.path}.{key}"]
             blocks[name] = block
             pattern.append(name)
-    checkpoint.ledger.note("Each layer of the target has one part, so blocks with a mixer and an MLP became two.")
+    checkpoint.log.note("Each layer of the target has one part, so blocks with a mixer and an MLP became two.")
     config = config.replace(blocks=blocks, block_pattern=pattern, num_blocks=len(pattern))
     reason = "Each block with a mixer and an MLP became two."
     return with_config(checkpoint.replace(tensors=tensors, trace=trace), config, reason)

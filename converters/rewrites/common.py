@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from blockport.converters.core.checkpoint import Checkpoint, UnfitError, Weights
-from blockport.converters.core.draft import TENSORS, Draft, Leaf, Tree, leaves
+from blockport.converters.core.checkpoint import Checkpoint, Weights
+from blockport.converters.core.draft import Draft, Leaf, Tree, leaves
+from blockport.converters.core.log import TENSORS
+from blockport.converters.core.output import UnfitError
 from blockport.converters.core.settings import is_section, is_training_only, setting_at
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.model.config import ModelConfig
@@ -25,7 +27,7 @@ def with_config(checkpoint: Checkpoint, config: ModelConfig, reason: str) -> Che
 
     tree = retrace(checkpoint.trace.tree, checkpoint.config, config)
     assert isinstance(tree, dict)
-    return checkpoint.replace(config=config, trace=Draft(checkpoint.ledger, tree))
+    return checkpoint.replace(config=config, trace=Draft(checkpoint.log, tree))
 
 
 def reconfigure(checkpoint: Checkpoint, config: ModelConfig, reason: str) -> Checkpoint:
@@ -49,7 +51,7 @@ def absorb(checkpoint: Checkpoint, setting: str, config: ModelConfig, changed: W
     """Replace the config with one that lacks a setting, whose work the `changed` tensors now do."""
     if checkpoint.moments:
         raise UnfitError([f"the weights must absorb {setting}, so their Adam moments cannot be kept"])
-    checkpoint.ledger.note(
+    checkpoint.log.note(
         f"The target lacks {setting}, so it was folded into {', '.join(list(changed)[:4])}"
         f"{' and others' if len(changed) > 4 else ''}, in float32 where the stored type would round."
     )
@@ -60,8 +62,8 @@ def absorb(checkpoint: Checkpoint, setting: str, config: ModelConfig, changed: W
 
 def move_into_tensors(checkpoint: Checkpoint, config: ModelConfig, changed: Weights, reason: str) -> Checkpoint:
     """Replace the config and some tensors, and record that the tensors took over each setting that changed."""
-    after = dict(leaves(Draft.of(config.model_dump(), checkpoint.ledger).tree))
+    after = dict(leaves(Draft.of(config.model_dump(), checkpoint.log).tree))
     for path, leaf in leaves(checkpoint.draft().tree):
         if path in after and after[path].value != leaf.value and not is_training_only(config, path):
-            checkpoint.ledger.keep(leaf.sources, TENSORS, reason)
+            checkpoint.log.keep(leaf.sources, TENSORS, reason)
     return reconfigure(checkpoint.replace(tensors={**checkpoint.tensors, **changed}), config, reason)

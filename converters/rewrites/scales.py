@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from blockport.converters.core.checkpoint import Checkpoint, UnfitError, Weights
+from blockport.converters.core.checkpoint import Checkpoint, Weights
+from blockport.converters.core.output import UnfitError
 from blockport.converters.core.settings import SettingPath, setting_at, transform, with_settings
 from blockport.converters.rewrites.common import OUTPUT, POSITIONS, WORDS, absorb
 from blockport.converters.tensors.lazy import LazyTensor
@@ -34,7 +35,7 @@ def fold_logit_scale(checkpoint: Checkpoint) -> Checkpoint:
     else:
         changed = {OUTPUT: tensors[WORDS if config.tied_embedding_weight else OUTPUT].affine(scale)}
         if config.tied_embedding_weight:
-            checkpoint.ledger.warn("The output matrix is no longer tied: it had to absorb the logit scale.")
+            checkpoint.log.warn("The output matrix is no longer tied: it had to absorb the logit scale.")
             config = config.replace(tied_embedding_weight=False)
     return absorb(checkpoint, f"a logit scale ({scale:g})", config.replace(head=head), changed)
 

@@ -11,7 +11,7 @@ def unshare(checkpoint: Checkpoint) -> Checkpoint:
     if not any(block.share_weights for block in config.blocks.values()):
         return checkpoint
     for name in dict.fromkeys(use.name for use in copies):
-        checkpoint.ledger.warn(
+        checkpoint.log.warn(
             f"The target cannot share weights, so block `{name}` was unrolled into "
             f"{1 + sum(use.name == name for use in copies)} equal copies. Training would let them drift apart."
         )
@@ -26,7 +26,7 @@ def untie(checkpoint: Checkpoint) -> Checkpoint:
     """Give the head its own copy of the embeddings."""
     if not checkpoint.config.tied_embedding_weight:
         return checkpoint
-    checkpoint.ledger.warn("The target cannot tie its head, so the output matrix is a copy of the embeddings.")
+    checkpoint.log.warn("The target cannot tie its head, so the output matrix is a copy of the embeddings.")
     tensors = {**checkpoint.tensors, OUTPUT: checkpoint.tensors[WORDS]}
     config = checkpoint.config.replace(tied_embedding_weight=False)
     return with_config(checkpoint, config, "The head has a copy of the embeddings.").replace(tensors=tensors)

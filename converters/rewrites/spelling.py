@@ -59,7 +59,7 @@ def to_implicit_spelling(checkpoint: Checkpoint, target: str) -> Checkpoint:
             case MoEConfig(routing="softmax", normalize_weights=True) | MoEConfig(routing="aux_loss"):
                 return section.replace(routing="aux_loss", normalize_weights=False)
             case MoEConfig(routing="softmax", shared_experts=0) if section.experts_per_token > 1:
-                checkpoint.ledger.warn(
+                checkpoint.log.warn(
                     "Routing by a softmax over all experts is written as `sinkhorn`, which computes the same in "
                     "evaluation but balances the experts differently in training."
                 )
@@ -72,7 +72,7 @@ def to_implicit_spelling(checkpoint: Checkpoint, target: str) -> Checkpoint:
     for path, section in sections(config):
         if not isinstance(section, AttentionConfig | MoEConfig) or not (tree := setting_at(trace.tree, path)):
             continue
-        traced = Draft(trace.ledger, tree)
+        traced = Draft(trace.log, tree)
         for old, new in _SUCCESSORS.items():
             if (sources := traced.sources(old)) and not getattr(section, old):
                 traced.pop(old)

@@ -9,7 +9,7 @@ import torch
 
 from blockport.converters.containers.folder import is_weight_file
 from blockport.converters.core.option_names import option
-from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.options import ReadOptions, StorageType
 from blockport.converters.formats.hub_files import locate
 from blockport.converters.formats.huggingface.carried import Carried
 from blockport.converters.formats.huggingface.tokenizer import VOCABULARIES, is_tokenizer_file
@@ -57,6 +57,10 @@ def load_tokenizer(folder: Source) -> Any:
             ) from None
 
 
+class _Options(ReadOptions):
+    dtype: StorageType | None = None
+
+
 @dataclass(frozen=True)
 class TextModel:
     model: LanguageModel
@@ -64,8 +68,8 @@ class TextModel:
     stop_tokens: frozenset[int]
 
     @classmethod
-    def open(cls, source: str, *, tokenizer: str | None, device: str, dtype: str, code_date: str | None) -> Self:
-        options = ConvertOptions.parse(to="blockport", dtype=dtype, code_date=code_date)
+    def open(cls, source: str, *, tokenizer: str | None, device: str, dtype: str, reading: ReadOptions) -> Self:
+        options = _Options.parse(dtype=dtype, **dict(reading))
         checkpoint = read_checkpoint(source, options)
         folder = locate(tokenizer, is_tokenizer_file) if tokenizer else known(checkpoint.folder)
         loaded = load_tokenizer(folder)
@@ -88,8 +92,7 @@ class TextModel:
         return self._pieces(tokens, self.model.stream([tokens], stop_tokens=self.stop_tokens, **sampling))
 
     def _pieces(self, tokens: list[int], steps: Iterator[list[int | None]]) -> Iterator[str]:
-        """Decode the whole text at each step, since a token's text depends on its neighbours and may end mid-character.
-        """
+        """Decode the whole text at each step, since a token depends on its neighbours and may end mid-character."""
 
         def decode() -> str:
             return str(self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))

@@ -1,6 +1,5 @@
 """This module pushes and pulls folders. Only what the other side lacks is sent, and every file's hash is checked."""
 
-import datetime
 import hashlib
 import os
 import shutil
@@ -13,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from blockport.converters.core.options import Progress
+from blockport.converters.core.options import Progress, ReadOptions, read_options
 from blockport.converters.io.disk import EagerWriter, sync
 from blockport.converters.io.litter import is_litter
 from blockport.errors import CheckpointError, OutputError, UsageError
@@ -68,7 +67,7 @@ def push(
     folder: Path,
     model: ModelName,
     *,
-    code_date: datetime.date | None = None,
+    options: ReadOptions | None = None,
     message: str | None = None,
     parent: str | None = None,
     only: Collection[Path] | None = None,
@@ -98,7 +97,7 @@ def push(
             f"Cannot read {error.filename or folder}: {error.strerror}. Check the path and its permissions."
         ) from None
     files = {name: content.sha256 for name, content in contents.items()}
-    request = CommitRequest(files=files, code_date=code_date, message=message)
+    request = CommitRequest(files=files, message=message, **read_options(options).stated())
     if parent is not None:  # An older server refuses a field that it does not know, even a null one.
         request.parent = parent
     revision = client.commit(model, request)

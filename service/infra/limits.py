@@ -4,8 +4,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ByteSize, Field
 
+from blockport.converters.containers.folder import INDEX_FILE
 from blockport.converters.containers.safetensors import MAX_HEADER_BYTES
 from blockport.converters.core.options import PositiveSize
+from blockport.converters.formats import registry
 from blockport.converters.io.documents import MAX_DEPTH, MAX_DOCUMENT_BYTES, read_document
 from blockport.converters.io.source import Source
 from blockport.errors import ConfigError
@@ -32,7 +34,6 @@ _UNITS_AND_ADVICE: dict[Limit, tuple[str, str]] = {
     "max_queued_jobs": ("queued jobs", "Wait for some to end"),
 }
 _CEILINGS = {"max_header_size": MAX_HEADER_BYTES, "max_config_size": MAX_DOCUMENT_BYTES, "max_nesting": MAX_DEPTH}
-_CONFIGS = ("config.json", "metadata.yaml", "model.safetensors.index.json")
 
 
 class Limits(BaseModel):
@@ -71,7 +72,7 @@ class Limits(BaseModel):
             # A length past the end of the file is damage, which the reader describes better.
             if length < file.size:
                 self.check("max_header_size", length, path.name)
-        for path in (folder / name for name in _CONFIGS if (folder / name).is_file()):
+        for path in (folder / name for name in (*registry.config_files(), INDEX_FILE) if (folder / name).is_file()):
             self.check("max_config_size", path.file().size, path.name)
             if self.max_nesting < MAX_DEPTH:
                 self.check("max_nesting", _depth(path), path.name)

@@ -1,6 +1,5 @@
 """A workspace is a request's or a job's temporary folder, and presents stored files to the converters."""
 
-import datetime
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -10,9 +9,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from blockport.converters.core.option_names import options_as_fields
+from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Inspection
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.source import MappedSource, Source
-from blockport.converters.operations.inspection import inspect
+from blockport.converters.operations.inspection import describe
 from blockport.errors import AmbiguousCheckpointError
 from blockport.service.storage.blobs import Blob, BlobStore, Blocks, StagedBlob
 
@@ -37,10 +38,10 @@ class Workspace:
         places = {name: each if isinstance(each, Path) else self.blobs.locate(each) for name, each in files.items()}
         return MappedSource.of(label, places, self.root)
 
-    def describe(self, folder: Source, code_date: datetime.date | None = None) -> Inspection | str:
+    def describe(self, folder: Source, options: ReadOptions | None = None) -> Inspection | str:
         """Return a sound checkpoint's architecture, or the reason that it cannot be told yet."""
         try:
-            return inspect(folder, code_date=code_date)
+            return describe(read_checkpoint(folder, options))
         except AmbiguousCheckpointError as error:
             return str(error)
 

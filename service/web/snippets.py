@@ -1,5 +1,6 @@
 """This module writes the code snippets that show how to load a revision from this server."""
 
+from blockport.converters.core.options import read_options
 from blockport.converters.formats.huggingface.families import STOCK
 from blockport.service.zoo.schemas import Revision
 
@@ -20,6 +21,6 @@ def loading_snippets(revision: Revision, shown: str, endpoint: str, *, needs_tok
         code += "from transformers import AutoModelForCausalLM\n\n"
         code += f"model = AutoModelForCausalLM.from_pretrained({arguments})"
     else:
-        date = f', code_date="{revision.code_date}"' if revision.code_date else ""
-        code = f'import blockport\n\nmodel = blockport.load("hf://{name}"{date})'
+        options = "".join(f', {key}="{value}"' for key, value in read_options(revision).stated().items())
+        code = f'import blockport\n\nmodel = blockport.load("hf://{name}"{options})'
     return {"Point your tools here": setup, "Load it in Python": code, "Or copy the files": pull}

@@ -6,9 +6,10 @@ from functools import cached_property
 from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import Session, selectinload
 
-from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.options import read_options
 from blockport.converters.core.report import Inspection
 from blockport.converters.io.source import Source
+from blockport.converters.operations.options import ConvertOptions
 from blockport.service.access.caller import Caller
 from blockport.service.http.paging import Page, PageRequest
 from blockport.service.infra.errors import NoFileError, NoModelError, NoRevisionError
@@ -174,7 +175,7 @@ def describe_revision(row: RevisionRow) -> Revision:
     return Revision(
         **dict(_summary(row)),
         files=[File(path=file.path, size=file.blob.size, sha256=file.sha256) for file in row.files],
-        code_date=row.code_date,
+        **dict(read_options(row)),
         architecture=None if found.architecture is None else Inspection.model_validate(found.architecture),
         architecture_error=found.error,
         lineage=lineage,

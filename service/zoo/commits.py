@@ -1,6 +1,5 @@
 """This module makes a revision out of files that are already on the server."""
 
-import datetime
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -8,6 +7,7 @@ from pathlib import PurePosixPath
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from blockport.converters.core.options import ReadOptions, read_options
 from blockport.converters.core.report import Inspection
 from blockport.errors import CheckpointError, ConfigError
 from blockport.service.infra.errors import ConflictError, UploadError
@@ -32,14 +32,14 @@ def commit(
     edit: Edit,
     *,
     message: str | None = None,
-    code_date: datetime.date | None = None,
+    options: ReadOptions | None = None,
     replacing: bool = False,
     started_from: str | None = None,
 ) -> Revision:
     """Add a revision on top of the newest, unless it would be the same.
 
     `replacing` is for a whole checkpoint, which must be sound and may be the first of its model. If it has no
-    card, the model's stays. Any other commit keeps the `code_date`, and may leave files that are no checkpoint yet.
+    card, the model's stays. Any other commit keeps the reader options, and may leave files that are no checkpoint yet.
 
     `started_from` is the id of the revision whose card the sender had. A card written since then is not replaced.
     """
@@ -49,7 +49,7 @@ def commit(
                 find_model(session, model)
             parent = find_newest(session, model)
             before, parent_id = blobs_of(parent), parent and parent.id
-            old_date = parent.code_date if parent else None
+            old_options = read_options(parent)
             seen = before if started_from is None else _files_of(session, model, started_from)
         files = dict(edit(parent_id or None, dict(before)))
         untouched = (replacing and CARD not in files) or CARD not in changed_paths(seen, files)
@@ -60,8 +60,8 @@ def commit(
                 f"Someone else has changed the card of {model} since you read it, so nothing was saved. Merge your "
                 f"changes with the card of revision {parent_id}, and send it again with that as `parent`."
             )
-        date = code_date if replacing else old_date
-        draft = Draft(model, files, _examine(zoo, workspace, model, files, date, strict=replacing), date, message)
+        reading = read_options(options) if replacing else old_options
+        draft = Draft(model, files, _examine(zoo, workspace, model, files, reading, strict=replacing), reading, message)
         changed = changed_paths(before, files)
 
         with zoo.data.database.write() as session:
@@ -69,7 +69,7 @@ def commit(
             parent = find_newest(session, model)
             if (parent and parent.id) != parent_id:
                 continue
-            if parent is None or changed - {CARD} or date != old_date:
+            if parent is None or changed - {CARD} or reading != old_options:
                 return describe_revision(add_revision(zoo, session, draft))
             if changed:
                 return describe_revision(add_revision(zoo, session, replace(draft, same_model_as=parent)))
@@ -94,7 +94,7 @@ def _examine(
     workspace: Workspace,
     model: ModelName,
     files: Mapping[str, Blob],
-    code_date: datetime.date | None,
+    options: ReadOptions,
     *,
     strict: bool,
 ) -> Inspection | str:
@@ -108,7 +108,7 @@ def _examine(
     folder = workspace.assemble(str(model), files)
     zoo.limits.check_documents(folder)
     try:
-        return workspace.describe(folder, code_date)
+        return workspace.describe(folder, options)
     except (CheckpointError, ConfigError) as error:
         if strict:
             raise

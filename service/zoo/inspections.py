@@ -13,6 +13,7 @@ from pathlib import Path
 from sqlalchemy import Text, cast, exists, select
 
 from blockport import converters, model
+from blockport.converters.core.options import read_options
 from blockport.converters.core.report import Inspection
 from blockport.converters.formats import registry
 from blockport.errors import BlockportError, CheckpointError, ConfigError
@@ -88,11 +89,11 @@ class Inspector:
         with self.data.database.read() as session:
             if (row := session.scalar(query)) is None:
                 return
-            label, code_date, was_readable = row.model.id, row.code_date, row.inspection.architecture is not None
+            label, options, was_readable = row.model.id, read_options(row), row.inspection.architecture is not None
             files = {file.path: file.blob.content for file in row.files}
         try:
             with self.data.workspace() as workspace:
-                found = workspace.describe(workspace.assemble(label, files), code_date)
+                found = workspace.describe(workspace.assemble(label, files), options)
         except (CheckpointError, ConfigError) as error:
             if was_readable:  # A stored file is damaged, and an upload may yet repair it.
                 self._unreadable.add(revision_id)

@@ -1,16 +1,16 @@
 """These functions add a revision to a model, within a transaction that the calling code has begun."""
 
-import datetime
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 import blockport
-from blockport.converters.core.options import ConvertOptions
+from blockport.converters.core.options import ReadOptions, read_options
 from blockport.converters.core.report import CheckedReport, ConversionReport, Inspection
+from blockport.converters.operations.options import ConvertOptions
 from blockport.service.infra.database import now, upsert
 from blockport.service.storage.blobs import Blob
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model, find_newest
@@ -39,7 +39,7 @@ class Draft:
     model: ModelName
     files: Mapping[str, Blob]
     architecture: Inspection | str
-    code_date: datetime.date | None = None
+    options: ReadOptions = field(default_factory=ReadOptions)
     message: str | None = None
     derivation: Derivation | None = None
     same_model_as: RevisionRow | None = None
@@ -60,7 +60,7 @@ def publish(zoo: Zoo, session: Session, draft: Draft) -> Revision:
     newest = find_newest(session, draft.model)
     if newest is not None and draft.derivation is None:
         unchanged = not changed_paths(blobs_of(newest), draft.files)
-        if unchanged and newest.code_date == draft.code_date:
+        if unchanged and read_options(newest) == draft.options:
             return describe_revision(newest)
     return describe_revision(add_revision(zoo, session, draft))
 
@@ -98,7 +98,7 @@ def publish_copy(zoo: Zoo, session: Session, original: RevisionRow, model: Model
         model,
         files,
         known.architecture or known.architecture_error or "",
-        known.code_date,
+        read_options(known),
         same_model_as=original,
         inspected=is_current(original) and len(files) == len(known.files),
     )
@@ -128,7 +128,7 @@ def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
         size=sum(blob.size for blob in draft.files.values()),
         mixers="",
         parity="unverified",
-        code_date=draft.code_date,
+        **draft.options.stated(),
         _files=[FileRow(path=path, sha256=blob.sha256) for path, blob in draft.files.items()],
     )
     record_architecture(row, draft.architecture, current=draft.inspected)

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
-from blockport.converters.core.options import ConvertOptions, Size
+from blockport.converters.core.options import Size
 from blockport.converters.core.report import ConversionReport, Inspection, ParityReport
+from blockport.converters.operations.options import ConvertOptions
 
 MAX_MESSAGE = 1000
 PARENT_DESCRIPTION = (

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from blockport.converters.containers.folder import side_files
 from blockport.converters.core.options import dtype_name
 from blockport.converters.formats import native
-from blockport.converters.formats.huggingface.carried import CONTEXT_KEY, TOKEN_KEYS
+from blockport.converters.formats.native import CONTEXT_KEY, TOKEN_KEYS
 from blockport.converters.io.documents import dump_json
 from blockport.converters.io.source import LocalSource
 from blockport.converters.operations.attachments import read_attachments

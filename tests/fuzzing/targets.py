@@ -16,7 +16,7 @@ import yaml
 
 import blockport
 from blockport.converters.containers.safetensors import read_header
-from blockport.converters.core.options import TARGETS as FORMATS
+from blockport.converters.formats import registry
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.source import LocalSource
 from blockport.service.http.bodies import as_file
@@ -85,7 +85,7 @@ def _checkpoint(name, skip, distributed, choices, scratch):
     source = _with_file(path, _dump(damage_values(document, choices, known, skip), name), scratch)
     code_date = choices.among([None, None, "2025-03-01", "2025-09-20", "2026-07-01"])
     if choices.below(4):
-        blockport.convert(source, scratch / "out", to=choices.among(FORMATS[:6]), code_date=code_date)
+        blockport.convert(source, scratch / "out", to=choices.among(list(registry.targets())[:6]), code_date=code_date)
         try:
             read_checkpoint(scratch / "out")
         except blockport.BlockportError as error:
@@ -120,7 +120,7 @@ def config_text(choices, scratch):
     else:
         content = _dump(damage_values(_load(path), choices, _documents("metadata.yaml")[1], _INDEXES), path.name)
     (scratch / "config.yaml").write_bytes(content)
-    blockport.migrate_config(scratch / "config.yaml", to=choices.among(FORMATS[:4])).model_dump_json()
+    blockport.migrate_config(scratch / "config.yaml", to=choices.among(list(registry.targets())[:4])).model_dump_json()
 
 
 @functools.cache

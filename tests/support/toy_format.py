@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from blockport.converters.containers.folder import read_tensors, side_files
-from blockport.converters.core.checkpoint import Checkpoint, Files, Output, Shard, UnfitError
+from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.format import Format, Target
+from blockport.converters.core.output import Files, Output, Shard, UnfitError
 from blockport.converters.core.report import Origin
 from blockport.converters.core.settings import trace_native
 from blockport.converters.core.table import Table

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from blockport.converters.core.checkpoint import Checkpoint, Output
+from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.format import FitCheck, Format, Target
 from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.output import Output
 from blockport.converters.formats.fast_llm.metadata import METADATA_FILE, STATE_DICT_INDEX, is_unfinished, weight_files
 from blockport.converters.io.source import Source
 
@@ -32,6 +33,12 @@ class FastLLMFormat(Format):
 
     def is_unfinished(self, folder: Source) -> bool:
         return is_unfinished(folder)
+
+    def is_shard(self, name: str) -> bool:
+        return weight_files([name]) is not None
+
+    def needs_values(self, name: str) -> bool:
+        return name.startswith("rank_")  # The layouts of flat training shards are told apart by their values.
 
     def read(self, folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         from blockport.converters.formats.fast_llm.reader import read

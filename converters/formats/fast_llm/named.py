@@ -1,10 +1,10 @@
-"""From Fast-LLM's named tensors to the native ones, with the few steps that only reading needs."""
+"""This module turns Fast-LLM's named tensors into the native ones, with the steps that only reading needs."""
 
-from blockport.converters.containers.folder import ONE_SAVE
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.table import file_of, require_tensors
 from blockport.converters.formats.fast_llm.config_reading.read_config import Reading
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable
+from blockport.converters.io.files import ONE_SAVE
 from blockport.converters.rewrites.rotary import deinterleave_rotary
 from blockport.converters.tensors.lazy import concatenate
 from blockport.errors import CheckpointError
@@ -18,7 +18,7 @@ def to_native(stored: Weights, table: FastLLMTable, reading: Reading, where: obj
 
 
 def _broadcast_skip_weights(stored: Weights, table: FastLLMTable) -> Weights:
-    """Until August 2025 the discrete mixer had one D for each B/C group, which worked if there was only one."""
+    """Repeat a single D for every head. Until August 2025 the discrete mixer had one D for each B/C group."""
     stored = dict(stored)
     for parameter in table.parameters:
         name = parameter.stored
@@ -57,7 +57,7 @@ def merge_adapters(stored: Weights, reading: Reading, where: object) -> Weights:
             adapter[layer + LORA_UP], adapter[layer + LORA_DOWN], scale
         )
         merged[f"{layer}.weight"] = concatenate([base.rows(0, rows), adapted]) if half else adapted
-    reading.trace.ledger.note(
+    reading.trace.log.note(
         f"Merged {len(layers)} LoRA adapters (rank {rank}, scale {scale:g}) into their base weights, which are stored "
         "in float32 so that the sums do not round. The output is a plain model, without LoRA."
     )

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from blockport.converters.containers.folder import ONE_SAVE, read_tensors, side_files
+from blockport.converters.containers.folder import read_tensors, side_files
 from blockport.converters.core.checkpoint import Checkpoint, Weights
-from blockport.converters.core.draft import Draft, Ledger, jsonable
+from blockport.converters.core.draft import Draft, jsonable
+from blockport.converters.core.log import ConversionLog
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Origin
 from blockport.converters.core.table import file_of
@@ -23,6 +24,7 @@ from blockport.converters.formats.fast_llm.metadata import (
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Spelling
 from blockport.converters.formats.fast_llm.truncation import cut_short
 from blockport.converters.formats.native import parse_carried
+from blockport.converters.io.files import ONE_SAVE
 from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError, ConfigError
 
@@ -49,16 +51,16 @@ def _read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
     else:
         shards, used = _named_shards(folder, manifest), manifest.files
         clues = metadata.clues(options.code_date, tensor_names=shards[WEIGHTS].keys())
-        reading = read_config(metadata.base_model, clues, Ledger(metadata.name))
+        reading = read_config(metadata.base_model, clues, ConversionLog(metadata.name))
         table = FastLLMTable(reading.config, Spelling.of(shards[WEIGHTS], clues.legacy, clues.heads_own_blocks))
 
-    ledger = reading.trace.ledger
+    log = reading.trace.log
     if manifest.recovered:
-        ledger.note(f"The metadata file is missing, so its copy in the header of {manifest.files[0]} was used.")
+        log.note(f"The metadata file is missing, so its copy in the header of {manifest.files[0]} was used.")
     if not metadata.lists_shards and (cause := cut_short(folder, names)):
-        ledger.warn(cause)
+        log.warn(cause)
     if is_unfinished(folder):
-        ledger.warn(
+        log.warn(
             "The trainer never marked this checkpoint as finished with an `ok` file, though its tensors are whole."
         )
     weights = named.merge_adapters(shards[WEIGHTS], reading, where)
@@ -105,11 +107,11 @@ def carry(metadata: Metadata, reading: Reading, *, keep_peft: bool) -> dict[str,
         extras.drop("peft", "The model has no adapters.")
     elif not keep_peft:
         extras.drop("peft", "The adapters are merged into the weights.")
-    runtime = Draft.read({"distributed": metadata.distributed, "multi_stage": metadata.multi_stage}, extras.ledger)
+    runtime = Draft.read({"distributed": metadata.distributed, "multi_stage": metadata.multi_stage}, extras.log)
     runtime.drop(runtime, "It describes the run that saved the checkpoint, and Fast-LLM discards it on loading.")
     earlier = parse_carried({"carried": free_form.pop("blockport", None)}, metadata.name)
     own = {"settings": extras.plain(), "compute_dtype": metadata.compute_dtype, "metadata": free_form}
     for key in ("distributed.training_dtype", "distributed.compute_dtype"):
-        if key in extras.ledger.source:
+        if key in extras.log.source:
             reading.trace.set("distributed.compute_dtype", metadata.compute_dtype, None, [key])
     return {**jsonable(earlier), CARRIED_KEY: jsonable(own)}

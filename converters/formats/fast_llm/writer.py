@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from blockport.converters.core.checkpoint import Checkpoint, Files, Output, Shard, Weights, deal
+from blockport.converters.core.checkpoint import Checkpoint, Weights
 from blockport.converters.core.draft import Draft
+from blockport.converters.core.output import Files, Output, Shard, split_into_shards
 from blockport.converters.formats.fast_llm.config_writing.write_config import Spelled, compute_dtype, write_config
 from blockport.converters.formats.fast_llm.metadata import CARRIED_KEY, METADATA_FILE, WEIGHTS, section
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Spelling
@@ -33,7 +34,7 @@ def describe(spelled: Spelled, dialect: Dialect) -> tuple[dict[str, Any], Draft]
     if dtype := compute_dtype(checkpoint):
         config["distributed"] = {dtype_key(dialect): dtype}
         settings.set(f"distributed.{dtype_key(dialect)}", dtype, None, checkpoint.trace.sources("distributed"))
-    free_form = dict(section(checkpoint.carried.get(CARRIED_KEY, {}), "metadata", checkpoint.ledger.name))
+    free_form = dict(section(checkpoint.carried.get(CARRIED_KEY, {}), "metadata", checkpoint.log.name))
     if not checkpoint.moments:
         free_form.pop("optimizer", None)
     if foreign := {key: value for key, value in checkpoint.carried.items() if key != CARRIED_KEY}:
@@ -66,7 +67,7 @@ def write(checkpoint: Checkpoint, dialect: Dialect) -> Output:
     spelled = write_config(checkpoint, dialect)
     metadata, settings = describe(spelled, dialect)
     if checkpoint.moments:
-        checkpoint.ledger.note(
+        checkpoint.log.note(
             "The Adam moments and the step count are in the output, but Fast-LLM's trainer resets its optimizer "
             "when it starts from a `pretrained` model. To resume a run in 0.4, convert to `fast-llm-resume`."
         )
@@ -74,7 +75,8 @@ def write(checkpoint: Checkpoint, dialect: Dialect) -> Output:
     def arrange(tensors: Weights, max_bytes: int) -> Files:
         header = header_copy(metadata)
         shards = {
-            f"model_{number}.safetensors": Shard(run, header) for number, run in enumerate(deal(tensors, max_bytes))
+            f"model_{number}.safetensors": Shard(run, header)
+            for number, run in enumerate(split_into_shards(tensors, max_bytes))
         }
         index = {key: name for name, shard in shards.items() for key in shard.tensors}
         text = dump_yaml({**metadata, "metadata": {**metadata["metadata"], "state_index": index}})

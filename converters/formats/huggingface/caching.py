@@ -15,14 +15,14 @@ def guard_cache(family: Family, config: ModelConfig, keys: Draft) -> None:
             "use_cache",
             False,
             f"transformers cannot cache this type {cause}.",
-            {"use_cache"} & keys.ledger.source.keys(),
+            {"use_cache"} & keys.log.source.keys(),
         )
-        keys.ledger.warn(
+        keys.log.warn(
             f"The cache of transformers 5 fails for a {family.name} {cause}, so the config turns it off, which makes "
             f"generation slow. If a generation config turns it on, pass use_cache=False. {_native()}"
         )
     elif setting := _ignored(config):
-        keys.ledger.warn(
+        keys.log.warn(
             f"transformers 5 ignores {setting} when it generates with its cache, so pass use_cache=False. {_native()}"
         )
 

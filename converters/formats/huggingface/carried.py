@@ -5,11 +5,10 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.formats.native import HUGGINGFACE_SECTION, TOKEN_KEYS
 from blockport.errors import CheckpointError
 
-CARRIED_KEY = "huggingface"
-TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-CONTEXT_KEY = "max_position_embeddings"
+CARRIED_KEY = HUGGINGFACE_SECTION
 
 
 class Carried(BaseModel):
@@ -38,7 +37,7 @@ class Carried(BaseModel):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
-        return cls.parse(checkpoint.carried.get(CARRIED_KEY, {}), checkpoint.ledger.name)
+        return cls.parse(checkpoint.carried.get(CARRIED_KEY, {}), checkpoint.log.name)
 
     def put_into(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint.replace(carried={**checkpoint.carried, CARRIED_KEY: self.model_dump(exclude_defaults=True)})

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from blockport.converters.core.checkpoint import Checkpoint, Output
+from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.format import FitCheck, Format, Target
 from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.output import Output
 from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE
 from blockport.converters.io.source import Source
 

@@ -8,23 +8,24 @@ from typing import TYPE_CHECKING, Any
 from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, side_files
 from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Checkpoint, Weights
-from blockport.converters.core.draft import IMPLIED, Draft, Ledger, cause_of, leaves
+from blockport.converters.core.draft import Draft, cause_of, leaves
+from blockport.converters.core.log import IMPLIED, ConversionLog
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Origin
-from blockport.converters.formats.huggingface.carried import CARRIED_KEY, TOKEN_KEYS, Carried
+from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried
 from blockport.converters.formats.huggingface.compare import differences
 from blockport.converters.formats.huggingface.families import READABLE, STOCK, mamba_ssm
 from blockport.converters.formats.huggingface.templates.family import Family
 from blockport.converters.formats.huggingface.templates.keys import Keys
 from blockport.converters.formats.huggingface.weights import Restored, read_weights, restore
-from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE, parse_carried
+from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE, TOKEN_KEYS, parse_carried
 from blockport.converters.io.documents import parse_document, read_document
 from blockport.converters.io.source import Source
 from blockport.errors import AmbiguousCheckpointError, BlockportError, CheckpointError, ConfigError
 from blockport.model.config import ModelConfig
 
 if TYPE_CHECKING:
-    from blockport.converters.formats.huggingface.embedded import Embedded
+    from blockport.converters.formats.fast_llm.embedded import Embedded
 
 _ABOUT_THE_FILES = (
     *("model_type", "architectures", "architecture", "auto_map", "dtype", "torch_dtype"),
@@ -46,8 +47,8 @@ def family_of(document: Mapping[str, Any], path: object) -> Family:
 
 
 def parse_keys(document: Mapping[str, Any], name: str) -> Keys:
-    draft = Draft.read(document, Ledger(name))
-    return Keys(draft.ledger, draft.tree)
+    draft = Draft.read(document, ConversionLog(name))
+    return Keys(draft.log, draft.tree)
 
 
 def check_config(config: Source) -> None:
@@ -74,14 +75,12 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
     header = read_container(folder / used[0]).metadata if SINGLE_FILE in names or INDEX_FILE in names else {}
     carried = parse_carried({"carried": parse_document(header.get(MODEL_TYPE, "{}"), folder / used[0])}, path)
 
-    embedded = _embedded(folder, header, document, options, keys.ledger)
-    restored, trace, faithful = _settle(family, stated, embedded, stored, keys.ledger, path)
+    embedded = _embedded(folder, header, document, options, keys.log)
+    restored, trace, faithful = _settle(family, stated, embedded, stored, keys.log, path)
     if family.name in STOCK and keys.get("auto_map"):
-        keys.ledger.warn(f"The config names code of its own, which was not run: it is read as the stock {family.name}.")
+        keys.log.warn(f"The config names code of its own, which was not run: it is read as the stock {family.name}.")
     if "architecture" in document and not embedded and "m2d" in restored.config.blocks:
-        keys.ledger.warn(
-            "Fast-LLM 0.3.0 exported ssm_cfg.activation as identity even where it had used silu. Check it."
-        )
+        keys.log.warn("Fast-LLM 0.3.0 exported ssm_cfg.activation as identity even where it had used silu. Check it.")
     files, left = side_files(folder, {CONFIG_FILE, *used})
     kind = "mamba_ssm" if family is mamba_ssm.MAMBA_SSM else CARRIED_KEY
     checkpoint = Checkpoint(
@@ -99,16 +98,16 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
 
 
 def _embedded(
-    folder: Source, header: Mapping[str, str], document: Mapping[str, Any], options: ReadOptions, ledger: Ledger
+    folder: Source, header: Mapping[str, str], document: Mapping[str, Any], options: ReadOptions, log: ConversionLog
 ) -> "Embedded | None":
-    from blockport.converters.formats.huggingface.embedded import read_embedded
+    from blockport.converters.formats.fast_llm.embedded import read_embedded
 
     try:
         return read_embedded(folder, header, document, options)
     except AmbiguousCheckpointError:
         raise
     except BlockportError as error:
-        ledger.warn(f"The embedded Fast-LLM metadata cannot be read, so what the export dropped stays lost: {error}")
+        log.warn(f"The embedded Fast-LLM metadata cannot be read, so what the export dropped stays lost: {error}")
         return None
 
 
@@ -117,7 +116,7 @@ def _settle(
     stated: tuple[ModelConfig, Draft] | ConfigError,
     embedded: "Embedded | None",
     stored: Weights,
-    ledger: Ledger,
+    log: ConversionLog,
     path: Source,
 ) -> tuple[Restored, Draft, bool]:
     """Choose between `config.json` and embedded metadata. The flag says that they describe the same model."""
@@ -129,33 +128,33 @@ def _settle(
         found = differences(embedded.config, stated[0]) if embedded else []
         lost = [difference.against(CONFIG_FILE) for difference in found]
         if embedded is None or not lost:
-            return restore(family, stated[0], stored, ledger, path), stated[1], True
+            return restore(family, stated[0], stored, log, path), stated[1], True
     summary = "; ".join(lost[:8]) + ("; and more" if len(lost) > 8 else "")
     try:
         if embedded.edited:
             raise CheckpointError(f"{', '.join(embedded.edited)} changed after the export.")
-        restored = restore(family, embedded.config, stored, ledger, path)
+        restored = restore(family, embedded.config, stored, log, path)
     except CheckpointError as error:
         if isinstance(stated, ConfigError):
             raise stated from None
-        ledger.warn(f"The embedded Fast-LLM metadata, in which {summary}, was not used: {error}")
-        return restore(family, stated[0], stored, ledger, path), stated[1], True
-    ledger.note(f"Settings that the export dropped were restored from its embedded Fast-LLM metadata: {summary}.")
-    replaced = [source for source in ledger.source if source.partition(".")[0] not in _ABOUT_THE_FILES]
-    ledger.keep(replaced, IMPLIED, "The embedded Fast-LLM metadata was read in its place.")
-    inner = embedded.trace.ledger
-    ledger.source.update(inner.source)
-    ledger.dropped.update(inner.dropped)
-    ledger.keyless = {source: fate for source, fate in ledger.keyless.items() if source not in inner.source}
-    ledger.keyless.update(inner.keyless)
-    ledger.notes += inner.notes
-    ledger.warnings += inner.warnings
-    return restored, Draft(ledger, embedded.trace.tree), False
+        log.warn(f"The embedded Fast-LLM metadata, in which {summary}, was not used: {error}")
+        return restore(family, stated[0], stored, log, path), stated[1], True
+    log.note(f"Settings that the export dropped were restored from its embedded Fast-LLM metadata: {summary}.")
+    replaced = [source for source in log.source if source.partition(".")[0] not in _ABOUT_THE_FILES]
+    log.keep(replaced, IMPLIED, "The embedded Fast-LLM metadata was read in its place.")
+    inner = embedded.trace.log
+    log.source.update(inner.source)
+    log.dropped.update(inner.dropped)
+    log.keyless = {source: fate for source, fate in log.keyless.items() if source not in inner.source}
+    log.keyless.update(inner.keyless)
+    log.notes += inner.notes
+    log.warnings += inner.warnings
+    return restored, Draft(log, embedded.trace.tree), False
 
 
 def _carry(family: Family, keys: Keys, *, complete: bool) -> Carried:
     """Collect the settings that the model does not use. Unknown keys count only if the config was read `complete`."""
-    keys.ledger.carry(keys.sources("model_type"), "Hugging Face")
+    keys.log.carry(keys.sources("model_type"), "Hugging Face")
     keys.drop(_ABOUT_THE_FILES, "It describes the source's files.")
     ids = {
         name: keys.get(name) if name in keys else usual
@@ -165,9 +164,9 @@ def _carry(family: Family, keys: Keys, *, complete: bool) -> Carried:
     context = keys.count(family.context_key, 1) if stated else family.context_length
     settings = keys.unasked() if complete else {}
     unused = [source for name in settings for _, leaf in leaves(keys.tree[name]) for source in leaf.sources]
-    keys.ledger.carry([*keys.sources(*TOKEN_KEYS, family.context_key), *unused], "Hugging Face")
+    keys.log.carry([*keys.sources(*TOKEN_KEYS, family.context_key), *unused], "Hugging Face")
     data = {"model_type": family.name, "context_length": context, **ids, "settings": _tagged(settings)}
-    return Carried.parse(data, keys.ledger.name)
+    return Carried.parse(data, keys.log.name)
 
 
 def _tagged(value: Any) -> Any:

@@ -4,7 +4,7 @@ import io
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from blockport.converters.formats.huggingface.carried import TOKEN_KEYS
+from blockport.converters.formats.native import TOKEN_KEYS
 from blockport.converters.io.documents import MAX_DOCUMENT_BYTES, read_document, read_optional, read_text
 from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError

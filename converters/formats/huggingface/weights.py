@@ -3,20 +3,14 @@
 import re
 from dataclasses import dataclass
 
-from blockport.converters.containers.folder import (
-    INDEX_FILE,
-    ONE_SAVE,
-    SINGLE_FILE,
-    TORCH_FILE,
-    TORCH_INDEX,
-    read_hub_layout,
-)
+from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, TORCH_FILE, TORCH_INDEX, read_hub_layout
 from blockport.converters.containers.foreign import known_form
 from blockport.converters.core.checkpoint import Dropped, Weights
-from blockport.converters.core.draft import Ledger
+from blockport.converters.core.log import ConversionLog
 from blockport.converters.core.table import require_tensors
 from blockport.converters.formats.huggingface.templates.family import Family
 from blockport.converters.formats.huggingface.templates.tensors import HubTable, Names
+from blockport.converters.io.files import ONE_SAVE
 from blockport.converters.io.source import Source
 from blockport.converters.tensors.dtypes import common_type
 from blockport.converters.tensors.lazy import LazyTensor
@@ -45,7 +39,7 @@ class Restored:
     as_transformers_reads: bool
 
 
-def restore(family: Family, config: ModelConfig, stored: Weights, ledger: Ledger, where: Source) -> Restored:
+def restore(family: Family, config: ModelConfig, stored: Weights, log: ConversionLog, where: Source) -> Restored:
     dropped = [
         Dropped(name, "A buffer that the model computes.", stored[name]) for name in stored if _BUFFERS.search(name)
     ]
@@ -53,7 +47,7 @@ def restore(family: Family, config: ModelConfig, stored: Weights, ledger: Ledger
         dropped += [
             Dropped(name, "An extra prediction head, which transformers skips.", stored[name]) for name in heads
         ]
-        ledger.warn(f"Left out {len(heads)} trained `mtp.` tensors of extra prediction heads, as transformers does.")
+        log.warn(f"Left out {len(heads)} trained `mtp.` tensors of extra prediction heads, as transformers does.")
     left_out = {item.name for item in dropped}
     kept = {name: tensor for name, tensor in stored.items() if name not in left_out}
 
@@ -61,10 +55,10 @@ def restore(family: Family, config: ModelConfig, stored: Weights, ledger: Ledger
     usual = True
     if names.words not in tensors and (singular := names.words.replace("embeddings.", "embedding.")) in tensors:
         tensors[names.words], usual = tensors.pop(singular), False
-        ledger.note(f"{singular} was read as {names.words}, which transformers would have left random.")
+        log.note(f"{singular} was read as {names.words}, which transformers would have left random.")
     if config.tied_embedding_weight and not family.ties and not {names.words, names.output} <= tensors.keys():
         usual = False
-        ledger.note("The head was read as tied, as the config says. transformers does not tie it in this type.")
+        log.note("The head was read as tied, as the config says. transformers does not tie it in this type.")
     if config.tied_embedding_weight and names.output in tensors:
         head = tensors[names.output]
         require_tensors({names.output: head}, {names.output: table.links[names.words].shape}, where)
@@ -73,7 +67,7 @@ def restore(family: Family, config: ModelConfig, stored: Weights, ledger: Ledger
         elif where.headers_only or _equal(head, tensors[names.words]):
             dropped.append(Dropped(names.output, "A copy of the tied embeddings.", tensors.pop(names.output)))
         else:
-            ledger.warn(
+            log.warn(
                 f"The config ties the head, but {names.output} differs from the embeddings. It is kept as an untied "
                 "head, as in transformers 5; version 4 would discard it."
             )

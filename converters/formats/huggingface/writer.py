@@ -10,9 +10,11 @@ from functools import cached_property
 from typing import Any
 
 from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, arrange_hub_layout, main_dtype
-from blockport.converters.core.checkpoint import Checkpoint, Files, Output, Shard, UnfitError, Weights
-from blockport.converters.core.draft import IMPLIED, Draft, Leaf, Ledger, Tree, cause_of
+from blockport.converters.core.checkpoint import Checkpoint, Weights
+from blockport.converters.core.draft import Draft, Leaf, Tree, cause_of
+from blockport.converters.core.log import IMPLIED, ConversionLog
 from blockport.converters.core.option_names import option
+from blockport.converters.core.output import Files, Output, Shard, UnfitError
 from blockport.converters.core.settings import keyless_architecture, training_sources
 from blockport.converters.formats import native
 from blockport.converters.formats.huggingface import adapt
@@ -81,7 +83,7 @@ class Writer:
 
 def _fall_back(checkpoint: Checkpoint, refusals: dict[str, UnfitError]) -> Output:
     nearest = sorted(refusals, key=lambda name: _distance(refusals[name]))[:3]
-    checkpoint.ledger.warn(
+    checkpoint.log.warn(
         "No stock type is exact, so this is the native format. transformers loads it after `import "
         "blockport.transformers`, or with trust_remote_code=True where blockport is installed. What blocks the "
         f"nearest types: {'; '.join(f'{name}: {refusals[name].obstacles[0]}' for name in nearest)}."
@@ -124,7 +126,7 @@ def _fit(family: Family, checkpoint: Checkpoint) -> _Fitted:
         # A model that already was of this type loses nothing by going back to it.
         if Carried.of(checkpoint).model_type != family.name or family.code:
             raise UnfitError(limits)
-        checkpoint.ledger.warn(f"As in the source, {'; '.join(limits)}.")
+        checkpoint.log.warn(f"As in the source, {'; '.join(limits)}.")
     return _Fitted(checkpoint, settings, keys, {path.partition(".")[0] for path in again.asked})
 
 
@@ -137,7 +139,7 @@ def _output(family: Family, fitted: _Fitted) -> Output:
     _complete(family, fitted)
     _trace_the_rest(family, fitted)
     for caveat in family.caveats(checkpoint.config):
-        checkpoint.ledger.warn(caveat)
+        checkpoint.log.warn(caveat)
     _warn_of_gaps(checkpoint)
     _warn_of_missing_code(family, checkpoint)
     foreign = {name: section for name, section in checkpoint.carried.items() if name != CARRIED_KEY}
@@ -171,42 +173,42 @@ def _complete(family: Family, fitted: _Fitted) -> None:
     }
     for name, value in others.items():
         if name not in keys.tree:
-            keys.tree[name] = _with_origins(value, name, keys.ledger)
+            keys.tree[name] = _with_origins(value, name, keys.log)
     stretched = keys.get("rope_scaling.original_max_position_embeddings", 0) * keys.get("rope_scaling.factor", 0)
     context = carried.context_length or int(stretched) or family.context_length
     if context and family.context_key not in keys:
         before = READABLE.get(carried.model_type or "", family)
-        stated = {before.context_key} & keys.ledger.source.keys() if context == carried.context_length else ()
+        stated = {before.context_key} & keys.log.source.keys() if context == carried.context_length else ()
         keys.set(family.context_key, context, None, stated)
 
 
-def _with_origins(value: Any, path: str, ledger: Ledger) -> Tree | Leaf:
+def _with_origins(value: Any, path: str, log: ConversionLog) -> Tree | Leaf:
     """Let each value descend from the source's key of the same name, if it has one."""
     if isinstance(value, dict):
-        return {key: _with_origins(child, f"{path}.{key}", ledger) for key, child in value.items()}
-    return Leaf(value, (path,) if path in ledger.source else ())
+        return {key: _with_origins(child, f"{path}.{key}", log) for key, child in value.items()}
+    return Leaf(value, (path,) if path in log.source else ())
 
 
 def _trace_the_rest(family: Family, fitted: _Fitted) -> None:
     """Account for the settings that became no key. Reading the keys back proved that the type implies them."""
-    keys, ledger = fitted.keys, fitted.keys.ledger
-    before = set(ledger.keyless)
-    ledger.unpack("Hugging Face")
-    ledger.drop(before - ledger.keyless.keys(), f"In {family.name} this key follows from the model.")
+    keys, log = fitted.keys, fitted.keys.log
+    before = set(log.keyless)
+    log.unpack("Hugging Face")
+    log.drop(before - log.keyless.keys(), f"In {family.name} this key follows from the model.")
     training = training_sources(fitted.checkpoint.config, fitted.native)
     implied = tuple(keyless_architecture(fitted.native, keys, family.name, training))
-    ledger.keep(implied, IMPLIED, f"{family.name} has no key for it: the type and its other keys decide it.")
+    log.keep(implied, IMPLIED, f"{family.name} has no key for it: the type and its other keys decide it.")
 
 
 def _warn_of_gaps(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
     if not has_tokenizer(checkpoint.side_files):
-        checkpoint.ledger.warn(f"The output has no tokenizer. Add one with {option('tokenizer')}.")
+        checkpoint.log.warn(f"The output has no tokenizer. Add one with {option('tokenizer')}.")
     mixers = [leaf for block in config.blocks.values() if block.mixer for leaf in block.mixer.leaves().values()]
     carried = Carried.of(checkpoint)
     needs_one = any(isinstance(mixer, AttentionConfig) for mixer in mixers) or carried.model_type is None
     if needs_one and carried.context_length is None and not config.embeddings.position_embeddings.enabled:
-        checkpoint.ledger.warn(
+        checkpoint.log.warn(
             "The source states no context length, so the output has only a default. "
             f"Give the length that the model was trained on with {option('context_length')}."
         )
@@ -215,7 +217,7 @@ def _warn_of_gaps(checkpoint: Checkpoint) -> None:
 def _warn_of_missing_code(family: Family, checkpoint: Checkpoint) -> None:
     needed = dict.fromkeys(f"{entry.partition('.')[0]}.py" for entry in family.code.values())
     if missing := [name for name in needed if name not in checkpoint.side_files]:
-        checkpoint.ledger.warn(
+        checkpoint.log.warn(
             f"transformers loads {family.name} only with its authors' code. Add {' and '.join(missing)}, and the files "
             f"that they import, from fast_llm_external_models/{family.name.removesuffix('_text')} in the Fast-LLM "
             "repository, or name that folder with --modeling-files."
@@ -226,7 +228,7 @@ def _warn_of_rounding(checkpoint: Checkpoint, tensors: Weights, dtype: str) -> N
     folded = [name for name, tensor in tensors.items() if _was_widened(tensor)]
     if folded and dtype in _PRECISION:
         kept = all(tensors[name].dtype.name != dtype for name in folded)
-        checkpoint.ledger.warn(
+        checkpoint.log.warn(
             f"{', '.join(folded[:3])}{' and others' if len(folded) > 3 else ''} absorbed a setting, which rounds in "
             f"{dtype} by up to {_PRECISION[dtype]:.2%} of each value."
             + (

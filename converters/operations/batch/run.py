@@ -11,7 +11,7 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 
-from blockport.converters.core.options import ConvertOptions, Progress, ReadOptions, StrPath
+from blockport.converters.core.options import Progress, ReadOptions, StrPath
 from blockport.converters.core.report import BatchItem, BatchReport
 from blockport.converters.operations.batch.discover import Found, discover, matches, select
 from blockport.converters.operations.batch.record import record
@@ -26,6 +26,7 @@ from blockport.converters.operations.batch.task import (
     triage,
 )
 from blockport.converters.operations.batch.worker import local_converter
+from blockport.converters.operations.options import ConvertOptions
 from blockport.errors import OutputError, UsageError, require_torch
 
 CodeDates = date | str | Mapping[str, date | str] | None

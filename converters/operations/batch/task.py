@@ -12,15 +12,17 @@ from typing import Any
 from pydantic import BaseModel
 
 import blockport
-from blockport.converters.containers.folder import is_weight_file, some
+from blockport.converters.containers.folder import is_weight_file
 from blockport.converters.containers.foreign import possible_weights
-from blockport.converters.core.options import ConvertOptions, Progress
+from blockport.converters.core.display import some
+from blockport.converters.core.options import Progress
 from blockport.converters.core.report import REPORT_FILE, BatchItem, ConversionReport
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.litter import is_litter
 from blockport.converters.operations.batch.discover import Found
 from blockport.converters.operations.convert import run_conversion
 from blockport.converters.operations.destination import Folder
+from blockport.converters.operations.options import ConvertOptions
 from blockport.errors import BlockportError
 
 _UNFINISHED = "The trainer never finished it: it has no `ok` file. To try it all the same, run `convert` on it."

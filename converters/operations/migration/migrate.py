@@ -4,11 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from blockport.converters.core.checkpoint import Checkpoint, UnfitError
-from blockport.converters.core.draft import Draft, Ledger, jsonable, leaves
-from blockport.converters.core.options import MigrateOptions, StrPath
+from pydantic import Field
+
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.draft import Draft, jsonable, leaves
+from blockport.converters.core.log import ConversionLog
+from blockport.converters.core.options import ReadOptions, StrPath
+from blockport.converters.core.output import UnfitError
 from blockport.converters.core.report import MigrationReport, Origin
 from blockport.converters.core.settings import omit_defaults, trace_native
 from blockport.converters.formats import native
@@ -31,6 +35,12 @@ from blockport.model.config.base import dotted
 
 _ERAS = {V0_4.name: ("0.4",), V0_3.name: ("0.3 (early)",), SPLIT.name: ("0.2-split", "0.2")}
 _WITHOUT_MEANING = {"type", "initialization"}
+
+
+class MigrateOptions(ReadOptions):
+    to: Literal["blockport", "fast-llm", "fast-llm-0.3", "fast-llm-0.2-split"] = Field(
+        description="The spelling to write."
+    )
 
 
 def migrate_config(
@@ -72,7 +82,7 @@ def migrate_text(text: str, name: str, options: MigrateOptions, *, as_json: bool
         return _leave_partial(source, text, options)
     was_json = text.lstrip().startswith("{")
     as_json = was_json if as_json is None else as_json
-    checkpoint, runtime = _read(source, options.code_date)
+    checkpoint, runtime = _read(source, options)
     dialect = DIALECTS.get(options.to)
     try:
         if dialect:
@@ -87,9 +97,9 @@ def migrate_text(text: str, name: str, options: MigrateOptions, *, as_json: bool
             f"Formats that fit: {', '.join(fitting)}. Choose one of those."
         ) from None
 
-    ledger, changes, document = result.settings.ledger, result.settings.changes(), result.document
+    log, changes, document = result.settings.log, result.settings.changes(), result.document
     if _is_current(source, checkpoint, dialect, result.settings):
-        changes, document, ledger = [], source.document, checkpoint.ledger
+        changes, document, log = [], source.document, checkpoint.log
         new = text if as_json == was_json else dump_json(jsonable(document)) if as_json else dump_yaml(document)
     elif as_json or was_json:
         new = dump_json(jsonable(document)) if as_json else dump_yaml(document)
@@ -106,8 +116,8 @@ def migrate_text(text: str, name: str, options: MigrateOptions, *, as_json: bool
         config=jsonable(document),
         changes=changes,
         obsolete_keys=training_keys.obsolete_keys(document, dialect) if source.kind == "training" and dialect else {},
-        notes=ledger.notes,
-        warnings=ledger.warnings + cautions,
+        notes=log.notes,
+        warnings=log.warnings + cautions,
     )
 
 
@@ -120,7 +130,7 @@ def _leave_partial(source: Source, text: str, options: MigrateOptions) -> Migrat
     return MigrationReport(source=origin, target=options.to, partial=True, text=text, config=jsonable(source.document))
 
 
-def _read(source: Source, code_date: date | None) -> tuple[Checkpoint, Draft]:
+def _read(source: Source, options: ReadOptions) -> tuple[Checkpoint, Draft]:
     """Return the model as a checkpoint of placeholder tensors, and the keys of its section beside `base_model`."""
     name, model = source.model.name, source.model
     if source.kind == "native":
@@ -132,11 +142,11 @@ def _read(source: Source, code_date: date | None) -> tuple[Checkpoint, Draft]:
             native.parse_carried(document, name),
         )
         dtype = carried.get(CARRIED_KEY, {}).get("compute_dtype")
-        runtime = Draft.of({"distributed": {"compute_dtype": dtype}} if dtype else {}, trace.ledger)
+        runtime = Draft.of({"distributed": {"compute_dtype": dtype}} if dtype else {}, trace.log)
     else:
-        ledger = Ledger(name)
+        log = ConversionLog(name)
         prefix = "" if source.kind == "base_model" else f"{source.prefix}base_model."
-        reading = read_config(model.base_model, source.clues(code_date), ledger, prefix)
+        reading = read_config(model.base_model, source.clues(options), log, prefix)
         if reading.extras.get("peft.type") != "lora":
             reading.extras.drop("peft", "It is the default.")
         sections = {
@@ -144,7 +154,7 @@ def _read(source: Source, code_date: date | None) -> tuple[Checkpoint, Draft]:
             "distributed": model.distributed,
             "multi_stage": model.multi_stage,
         }
-        runtime = Draft.read({key: value for key, value in sections.items() if value}, ledger, source.prefix)
+        runtime = Draft.read({key: value for key, value in sections.items() if value}, log, source.prefix)
         config, trace, era = reading.config, reading.trace, reading.clues.era
         carried = {CARRIED_KEY: {"settings": reading.extras.plain(), "compute_dtype": model.compute_dtype}}
     tensors = {key: LazyTensor.constant(spec.shape, FLOAT32) for key, spec in config.tensors().items()}
@@ -160,13 +170,13 @@ def _fits(checkpoint: Checkpoint, dialect: Dialect) -> bool:
 
 
 def _to_fast_llm(source: Source, spelled: Spelled, runtime: Draft, dialect: Dialect) -> _Result:
-    ledger, base_model = spelled.checkpoint.ledger, spelled.base_model
+    log, base_model = spelled.checkpoint.log, spelled.base_model
     if dialect is V0_4 and spelled.checkpoint.config.head.logits_scale_factor != 1:
         _settle_logit_scale(base_model, source.partial)
     kind = model_type(base_model)
     if source.partial:
         keep_stated(base_model)
-        ledger.note(
+        log.note(
             "This config takes its architecture from `pretrained`, so only the keys that it sets were migrated. "
             "Convert that model to the same target, and check that the blocks named here are those that `inspect` "
             "shows for it."
@@ -184,7 +194,7 @@ def _to_fast_llm(source: Source, spelled: Spelled, runtime: Draft, dialect: Dial
         )
     if base_model.tree or not source.partial:
         model.put("base_model", base_model)
-    model.merge(Draft(ledger, {key: node for key, node in runtime.copy().tree.items() if key != "type"}))
+    model.merge(Draft(log, {key: node for key, node in runtime.copy().tree.items() if key != "type"}))
     training_keys.migrate_runtime(model, dialect)
 
     settings = model.new()
@@ -192,11 +202,11 @@ def _to_fast_llm(source: Source, spelled: Spelled, runtime: Draft, dialect: Dial
         if model.tree or source.document.get("model"):
             settings.put("model", model)
         if source.document.get("reference_models"):
-            ledger.warn("reference_models is left as it is: migrate the `model` section of each entry on its own.")
+            log.warn("reference_models is left as it is: migrate the `model` section of each entry on its own.")
         return _Result({**source.document, **settings.plain()}, settings)
     if source.kind != "metadata":
         return _Result(model.plain(), model)
-    ledger.warn(
+    log.warn(
         "This metadata has no tensor index, because the tensors change too. `blockport convert` migrates both: never "
         "put migrated metadata beside old weights."
     )
@@ -214,11 +224,11 @@ def _settle_logit_scale(base_model: Draft, partial: bool) -> None:
     if partial:
         reason = "The converted pretrained model has the scale in its final norm."
         base_model.set("head.logits_scale_factor", 1.0, reason)
-        base_model.ledger.warn(f"logits_scale_factor is now 1. {reason} Keeping it would apply it twice.")
+        base_model.log.warn(f"logits_scale_factor is now 1. {reason} Keeping it would apply it twice.")
         return
     # The named loss also marks the config as one for 0.4, should it be migrated again.
     base_model.default("head.losses", {"cross_entropy": {"type": "label"}})
-    base_model.ledger.warn(
+    base_model.log.warn(
         "Fast-LLM 0.4 applies logits_scale_factor to the training loss as before, but no longer to the logits of "
         "inference. To train on from a converted checkpoint, whose final norm holds the scale, set it to 1."
     )
@@ -233,18 +243,16 @@ def _to_native(source: Source, checkpoint: Checkpoint, runtime: Draft) -> _Resul
     if dtype := own.get("compute_dtype"):
         sources = runtime.sources("distributed.training_dtype", "distributed.compute_dtype")
         settings.set(f"carried.{CARRIED_KEY}.compute_dtype", dtype, "Kept for a later Fast-LLM target.", sources)
-    Draft(settings.ledger, runtime.copy().tree).drop(runtime, "A native config describes the model alone.")
+    Draft(settings.log, runtime.copy().tree).drop(runtime, "A native config describes the model alone.")
     header: dict[str, Any] = {"model_type": native.MODEL_TYPE, "format_version": native.FORMAT_VERSION}
     if source.kind == "training":
         others = [key for key in source.document if key != "model" and not (source.partial and key == "pretrained")]
         if others:
-            settings.ledger.note(
-                f"A native config describes the model alone, so it has no {', '.join(map(str, others))}."
-            )
+            settings.log.note(f"A native config describes the model alone, so it has no {', '.join(map(str, others))}.")
     if source.partial:
         keep_stated(settings)
         header["pretrained"] = source.document["pretrained"]
-        settings.ledger.warn(
+        settings.log.warn(
             "This config takes its architecture from `pretrained`, so the result is incomplete. "
             "Run `blockport convert` on that model to get a complete config."
         )
@@ -255,7 +263,7 @@ def _is_current(source: Source, checkpoint: Checkpoint, dialect: Dialect | None,
     """Return whether the source is already written for the target, in which case its text is left as it is."""
     if dialect is None or source.kind == "native":
         return dialect is None and source.kind == "native"
-    hybrid = any(key.endswith("hybrid_block_layout") for key in checkpoint.ledger.source)
+    hybrid = any(key.endswith("hybrid_block_layout") for key in checkpoint.log.source)
     if checkpoint.origin.era not in _ERAS[dialect.name][: 1 if hybrid else None]:
         return False
     if source.kind == "metadata" and source.model.version != VERSIONS[dialect.name]:
@@ -263,5 +271,5 @@ def _is_current(source: Source, checkpoint: Checkpoint, dialect: Dialect | None,
     written = {dotted(path): leaf.value for path, leaf in leaves(settings.tree)}
     return all(
         written[path] == value if path in written else value is None or _WITHOUT_MEANING.intersection(path.split("."))
-        for path, value in checkpoint.ledger.source.items()
+        for path, value in checkpoint.log.source.items()
     )

@@ -1,9 +1,9 @@
 """This module tells which kind of document a config is, and finds the model section in it."""
 
 from dataclasses import dataclass
-from datetime import date
 from typing import Any, Literal
 
+from blockport.converters.core.options import ReadOptions
 from blockport.converters.formats import native
 from blockport.converters.formats.fast_llm.metadata import Metadata, is_metadata, parse_metadata, section
 from blockport.converters.formats.fast_llm.versions import eras
@@ -26,11 +26,11 @@ class Source:
     """This is the dotted path of the model section, such as `model.`."""
     partial: bool = False
 
-    def clues(self, code_date: date | None) -> Clues:
+    def clues(self, options: ReadOptions) -> Clues:
         index = self.model.index
         names = {str(key).rpartition("/")[0] for key in index} if isinstance(index, dict) and index else None
         clues = self.model.clues(
-            code_date, tensor_names=names, written_by_fast_llm=self.kind == "metadata", partial=self.partial
+            options.code_date, tensor_names=names, written_by_fast_llm=self.kind == "metadata", partial=self.partial
         )
         if (
             self.kind == "training"

@@ -26,7 +26,7 @@ _FARTHEST_POSITION = 1 << 17
 
 _TEXT = (
     "The harbour opened at dawn, and by seven the first crane had lifted 42 containers onto the quay. Nobody asked "
-    'what was inside them. "Count them twice," said the clerk, "and write down where each one came from." Her ledger '
+    'what was inside them. "Count them twice," said the clerk, "and write down where each one came from." Her log '
     "went back to 1987; its oldest pages listed coffee, copper wire and, once, a piano.\n\n"
     "def total(weights):\n    return sum(w for w in weights if w > 0)\n\n"
     "Le soir, la marée monte et les bateaux repartent vers le nord. If a ship leaves at 18:30 and sails for nine "

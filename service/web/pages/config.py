@@ -4,7 +4,7 @@ from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 
-from blockport.converters.core.options import MigrateOptions
+from blockport.converters.operations.migration.migrate import MigrateOptions
 from blockport.errors import BlockportError, UsageError
 from blockport.service.configs import migrate_body
 from blockport.service.web import examples

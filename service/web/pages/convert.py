@@ -17,13 +17,13 @@ from blockport.service.zoo.schemas import Revision
 
 router = APIRouter(prefix=PREFIX)
 
-_OPTIONAL = ("dtype", "max_shard_size", "tokenizer", "context_length", "code_date", "keep_optimizer")
+_OPTIONAL = ("dtype", "max_shard_size", "tokenizer", "context_length", "keep_optimizer", *ReadOptions.model_fields)
 
 
 @router.get("/convert")
-def show_convert_form(request: Request, zoo: TheZoo, view: TheView, code_date: str = "") -> Response:
-    fields = {"verify": "on", "code_date": code_date}
-    return render(request, "convert.html", view=view, fields=fields, found=_describe(zoo, view.revision, code_date))
+def show_convert_form(request: Request, zoo: TheZoo, view: TheView) -> Response:
+    fields = {"verify": "on", **{name: request.query_params.get(name, "") for name in ReadOptions.model_fields}}
+    return render(request, "convert.html", view=view, fields=fields, found=_describe(zoo, view.revision, fields))
 
 
 @router.post("/convert")
@@ -34,7 +34,7 @@ def submit_convert_form(
     try:
         job = engine.submit(caller, CONVERSION, _conversion(view.revision, fields))
     except BlockportError as error:
-        found = _describe(zoo, view.revision, fields.get("code_date", ""))
+        found = _describe(zoo, view.revision, fields)
         return refused(request, "convert.html", error, view=view, fields=fields, found=found)
     return redirect(f"/jobs/{job.id}")
 
@@ -56,13 +56,14 @@ def _conversion(source: Revision, fields: dict[str, str]) -> ConversionRequest:
     )
 
 
-def _describe(zoo: Zoo, revision: Revision, code_date: str) -> Inspection | str:
-    """Return the revision's architecture, or why it has none. Ambiguous files are read again with the given date."""
-    if revision.architecture or not code_date:
+def _describe(zoo: Zoo, revision: Revision, fields: dict[str, str]) -> Inspection | str:
+    """Return the revision's architecture, or why it has none. Ambiguous files are read again with typed options."""
+    stated = {name: fields[name] for name in ReadOptions.model_fields if fields.get(name)}
+    if revision.architecture or not stated:
         return revision.architecture or revision.architecture_error or ""
     try:
         with zoo.data.workspace() as workspace:
-            day = ReadOptions.parse(code_date=code_date).code_date
-            return workspace.describe(zoo.check_out(revision.reference, workspace), day)
+            options = ReadOptions.parse(**stated)
+            return workspace.describe(zoo.check_out(revision.reference, workspace), options)
     except BlockportError as error:
         return str(error)

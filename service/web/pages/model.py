@@ -6,7 +6,8 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from blockport.converters.core.checkpoint import Weights
-from blockport.converters.formats import registry
+from blockport.converters.core.options import read_options
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.service.access.guard import TheCaller
 from blockport.service.http.paging import Paging
 from blockport.service.hub.read_routes import Endpoint
@@ -97,4 +98,4 @@ def _stored(zoo: Zoo, revision: Revision) -> Weights:
     if revision.architecture is None:
         return {}
     with zoo.data.workspace() as workspace:
-        return registry.read(zoo.check_out(revision.reference, workspace), revision.code_date).stored
+        return read_checkpoint(zoo.check_out(revision.reference, workspace), read_options(revision)).stored

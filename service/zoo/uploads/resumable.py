@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
+from blockport.converters.core.options import read_options
 from blockport.service.access.caller import Caller
 from blockport.service.access.gate import Gate
 from blockport.service.infra.errors import ConflictError, UploadError
@@ -144,7 +145,7 @@ def commit_uploaded(zoo: Zoo, caller: Caller, model: ModelName, request: CommitR
             model,
             lambda *_: files,
             message=request.message,
-            code_date=request.code_date,
+            options=read_options(request),
             replacing=True,
             started_from=request.parent,
         )

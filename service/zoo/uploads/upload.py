@@ -1,6 +1,5 @@
 """This module turns an uploaded form into a published revision."""
 
-import datetime
 from collections.abc import Iterable, Iterator
 
 from blockport.converters.core.options import ReadOptions
@@ -24,13 +23,13 @@ def receive_upload(zoo: Zoo, model: ModelName, form: Iterable[Part], parent: str
             upload.take(part)
         files = upload.checkpoint_files()
         return commit(
-            zoo, workspace, model, lambda *_: files, code_date=upload.code_date, replacing=True, started_from=parent
+            zoo, workspace, model, lambda *_: files, options=upload.options, replacing=True, started_from=parent
         )
 
 
 class _Upload:
     def __init__(self, workspace: Workspace, limits: Limits) -> None:
-        self.code_date: datetime.date | None = None
+        self.options = ReadOptions()
         self._workspace = workspace
         self._limits = limits
         self._files: dict[str, StagedBlob] = {}
@@ -38,11 +37,12 @@ class _Upload:
         self._archive: str | None = None
 
     def take(self, part: Part) -> None:
-        if part.field == "code_date":
+        if part.field in ReadOptions.model_fields:
             text = as_file(part.content).read(64).decode(errors="replace")
-            self.code_date = ReadOptions.parse(code_date=text or None).code_date
+            self.options = ReadOptions.parse(**dict(self.options) | {part.field: text or None})
         elif part.field != "files":
-            raise UploadError(f"The form has an unknown field {part.field!r}. Send only `files` and `code_date`.")
+            known = " and ".join(f"`{name}`" for name in ("files", *ReadOptions.model_fields))
+            raise UploadError(f"The form has an unknown field {part.field!r}. Send only {known}.")
         elif not part.filename:
             raise UploadError("A `files` part has no file name. With curl, put `@` before the path: `-F files=@PATH`.")
         elif self._archive is not None:

@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 import blockport
-from blockport.converters.core.checkpoint import Checkpoint, UnfitError
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.output import UnfitError
 from blockport.converters.core.report import Origin
 from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface import reader

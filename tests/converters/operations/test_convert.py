@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import blockport
-from blockport.converters.core.options import ConvertOptions
 from blockport.converters.formats.fast_llm import writer
 from blockport.converters.io import publish
+from blockport.converters.operations.options import ConvertOptions
 from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS
 from support.editing import assert_recorded, assert_same_bits, copy, edit_tensors, metadata, stored
 

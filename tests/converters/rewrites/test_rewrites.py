@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import blockport
-from blockport.converters.core.checkpoint import Checkpoint, UnfitError
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.output import UnfitError
 from blockport.converters.core.report import Origin
 from blockport.converters.core.settings import is_training_only, trace_native
 from blockport.converters.rewrites import biases, blocks, rotary, scales, sharing, spelling

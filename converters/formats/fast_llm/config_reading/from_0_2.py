@@ -292,7 +292,7 @@ def _mlp(section: Draft, biases: tuple[bool, tuple[str, ...]], clues: Clues) -> 
     scale, sources = section.get("mlp_lr_scale"), section.sources("mlp_lr_scale")
     if isinstance(scale, list):
         if any(each != scale[0] for each in scale):
-            section.ledger.warn(f"Dropped mlp_lr_scale {scale}: later versions have one scale for all experts.")
+            section.log.warn(f"Dropped mlp_lr_scale {scale}: later versions have one scale for all experts.")
         scale = scale[0] if scale and all(each == scale[0] for each in scale) else None
     unset = section.get("mlp_lr_scale") in (None, [], [None])
     section.drop("mlp_lr_scale", DEFAULT if unset else "It does not give one scale for the whole MLP.")

@@ -54,7 +54,7 @@ def mixer_types(model: Draft, ssm: Draft, blocks: int, extra_blocks: int, clues:
     types = dict(MIXER_TYPES)
     if "m2" in letters and _m2_is_discrete(ssm, letters, blocks, clues):
         types["m2"] = "discrete_mamba_2"
-        model.ledger.note("Until June 2025 the layout entry `m2` meant the discrete Mamba 2, and it does so here.")
+        model.log.note("Until June 2025 the layout entry `m2` meant the discrete Mamba 2, and it does so here.")
     kinds = [types[letter] for letter in letters]
     _date(ssm, set(kinds[:blocks]), clues)
     if extra_blocks and kinds[-1] != "attention":
@@ -86,7 +86,7 @@ def _m2_is_discrete(ssm: Draft, letters: list[str], blocks: int, clues: Clues) -
             f"mixer from {eras.GROUPED_MAMBA}, and this config fits both. Pass {option('code_date')} with the date "
             "of the Fast-LLM commit that it was written for."
         )
-    ssm.ledger.warn(
+    ssm.log.warn(
         f"`m2` was read as the mixer of that name since {eras.GROUPED_MAMBA}. In a config from before "
         f"{eras.DISCRETE_RENAMED} it meant the discrete Mamba 2: for such a one, pass {option('code_date')}."
     )
@@ -131,12 +131,10 @@ def _date(ssm: Draft, kinds: set[str], clues: Clues) -> None:
 
 def drop_unused(ssm: Draft, clues: Clues) -> None:
     if "normalization" in ssm:
-        ssm.ledger.note(
-            "Dropped ssm.normalization, which no SSM ever used: their blocks use transformer.normalization."
-        )
+        ssm.log.note("Dropped ssm.normalization, which no SSM ever used: their blocks use transformer.normalization.")
     if any(scale not in (None, 1) for scale in ssm.typed("per_layer_lr_scale", list, [])):
         clues.ssm_layer_scales = ssm.get("per_layer_lr_scale")
-        ssm.ledger.note(
+        ssm.log.note(
             "Dropped ssm.per_layer_lr_scale, which the last 0.2 and all later versions do not use. Code from June to "
             "August 2025 did apply it to the SSM mixers: to keep that, set `lr_scale` on the mixers of named blocks."
         )

@@ -67,7 +67,7 @@ def flatten_head(model: Draft, clues: Clues) -> None:
         pattern = decoder.typed("pattern", list, list(named)) or list(named)
         block = outer.detach("block")
         outer.move("lr_scale", "lr_scale", block)
-        same = [name for name, tree in named.items() if Draft(model.ledger, tree).plain() == block.plain()]
+        same = [name for name, tree in named.items() if Draft(model.log, tree).plain() == block.plain()]
         name = same[0] if same else "prediction" + "_" * len(named) * ("prediction" in named)
         decoder.pop("block")
         for path, leaf in leaves(named[name]) if same else ():
@@ -112,7 +112,7 @@ def settle_changed_defaults(model: Draft, clues: Clues) -> None:
         for mixer in mixers(block):
             unnamed = mixer.get("type") == "stochastic" and mixer.get("main_mixer_name") is None
             if unnamed and (clues.code_date or clues.earliest) <= eras.MAPPINGS_SORTED:
-                model.ledger.warn(
+                model.log.warn(
                     "A stochastic mixer does not name its main one, so the first in alphabetical order is used, as "
                     f"Fast-LLM does on loading. In a run from before {eras.MAPPINGS_SORTED} it was the first in the "
                     "training config: if that is another, set main_mixer_name in the source."
@@ -126,7 +126,7 @@ def settle_changed_defaults(model: Draft, clues: Clues) -> None:
     question = f"logits_scale_factor ({scale:g}) at first scaled the logits, and later only the training loss."
     if scale != 1 and not clues.predates(eras.LOGITS_UNSCALED, question):
         model.move("head.logits_scale_factor", "head.loss_logits_scale")
-        model.ledger.note(
+        model.log.note(
             f"This version of Fast-LLM applies logits_scale_factor ({scale:g}) to the training loss alone, so the "
             "model's logits are not scaled."
         )

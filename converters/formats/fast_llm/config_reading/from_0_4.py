@@ -1,6 +1,7 @@
 """This module translates 0.4 to the native config. It writes out the defaults, and makes the quirks explicit."""
 
-from blockport.converters.core.draft import DEFAULT, IMPLIED, TENSORS, UNSUPPORTED, Draft, Leaf
+from blockport.converters.core.draft import DEFAULT, UNSUPPORTED, Draft, Leaf
+from blockport.converters.core.log import IMPLIED, TENSORS
 from blockport.converters.formats.fast_llm.versions.dialects import EXTRA_KEYS, V0_4
 from blockport.converters.formats.fast_llm.versions.eras import Clues
 from blockport.converters.formats.fast_llm.versions.sections import FIXED_BLOCK, blocks, is_attention, parts, walk
@@ -83,7 +84,7 @@ def _name_blocks(model: Draft, clues: Clues) -> None:
     decoder.pop("blocks" if decoder.get("type") == "pattern" or "block" not in decoder else "block")
     decoder.drop(["block", "blocks"], "A decoder of this type does not use it.")
     decoder.drop("lr_scale", DEFAULT)
-    model.ledger.keep(decoder.sources("type"), IMPLIED, "The blocks and their order say it.")
+    model.log.keep(decoder.sources("type"), IMPLIED, "The blocks and their order say it.")
     decoder.pop("type")
     for key in decoder:
         raise decoder.refuse(
@@ -154,12 +155,12 @@ def _rotary(rotary: Draft, place: tuple[str, str], clues: Clues) -> None:
     if _guess_type(rotary, RotaryConfig, "none", clues) == "none":
         known = {key for variant in RotaryConfig.variants.values() for key in variant.model_fields}
         rotary.drop(known - {"type"}, "There is no rotary.")
-        rotary.ledger.drop(layout, "There is no rotary.")
+        rotary.log.drop(layout, "There is no rotary.")
     elif interleaved:
         reason = "The query and key rows are reordered to the one rotary layout that remains."
-        rotary.ledger.keep(layout, TENSORS, reason)
+        rotary.log.keep(layout, TENSORS, reason)
         clues.interleaved.add(place)
-        rotary.ledger.note(
+        rotary.log.note(
             "The source pairs neighbouring channels for rotary (`triton: false`). Its query and key rows are "
             "reordered, head by head, to pair each channel with the one half a head away, as every target does."
         )

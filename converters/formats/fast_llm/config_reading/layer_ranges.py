@@ -1,6 +1,7 @@
 """A prototype of 0.2 had a default `transformer` section, and overrides for ranges of blocks."""
 
-from blockport.converters.core.draft import IMPLIED, Draft
+from blockport.converters.core.draft import Draft
+from blockport.converters.core.log import IMPLIED
 from blockport.model.config.model import MAX_BLOCKS
 
 _UNIFORM = {"num_layers": 12, "hidden_size": 1024, "full_precision_residual": False}
@@ -29,7 +30,7 @@ def sections(model: Draft, default: Draft, count: int) -> list[Draft]:
             f"expected at most {MAX_BLOCKS} entries, found {len(entries)}",
             "Merge the entries that have the same updates",
         )
-    model.ledger.keep(layers.sources("layers"), IMPLIED, "Its ranges and updates are now named blocks in a pattern.")
+    model.log.keep(layers.sources("layers"), IMPLIED, "Its ranges and updates are now named blocks in a pattern.")
     layers.pop("layers")
     for key in layers:
         raise layers.refuse(key, "unknown key; expected `default` or `layers`", "Rename or remove it")
@@ -44,10 +45,10 @@ def sections(model: Draft, default: Draft, count: int) -> list[Draft]:
                 "Give the entry these two keys and no others",
             )
         covered = _covered(model, name, data.get("layer_ranges"), decoder)
-        updates = Draft.read({"updates": data.get("updates")}, model.ledger, f"{name}.").section("updates")
+        updates = Draft.read({"updates": data.get("updates")}, model.log, f"{name}.").section("updates")
         section = _updated(default, updates, name)
         if taken := [index for index in covered if chosen[index] is not default]:
-            model.ledger.note(
+            model.log.note(
                 f"{name} also covers block {', '.join(map(str, taken))}, but a block takes only the first entry that "
                 "covers it, so none of its updates apply there."
             )
@@ -84,7 +85,7 @@ def _updated(default: Draft, updates: Draft, name: str) -> Draft:
     for key, node in updates.tree.items():
         path = key.replace("/", ".")
         if isinstance(node, dict) and (lost := sorted(section.section(path).tree.keys() - node.keys())):
-            default.ledger.note(
+            default.log.note(
                 f"{name} replaces the whole `{key}` section, so {', '.join(lost)} goes back to its default in those "
                 f"blocks. `{key}/...` would change a single value."
             )

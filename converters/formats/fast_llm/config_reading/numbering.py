@@ -18,7 +18,7 @@ def block_numbers(transformer: Draft, ssm: Draft | None, depth: int, extra: int,
     else:
         repeats = False
         if transformer.get("window_size") and depth < transformer.count("max_window_layers", 0, 0) <= depth + extra:
-            transformer.ledger.warn(
+            transformer.log.warn(
                 f"max_window_layers reaches only the extra prediction heads, as it has since {change}. In older code "
                 f"they followed the last block: for such a source, pass {option('code_date')}."
             )
@@ -47,7 +47,7 @@ def is_windowed(section: Draft, number: int, clues: Clues) -> bool:
             "max_window_layers", "it becomes a pattern of blocks", "To place them, add transformer.num_layers"
         )
     flash = clues.half_precision and section.typed("use_flash_attention", bool, True)
-    section.ledger.warn(
+    section.log.warn(
         "max_window_layers took effect only under flash attention, which needs a 16-bit training_dtype. "
         + (
             "This model ran that way, so its first blocks have no window here. In float32 it would window them all."

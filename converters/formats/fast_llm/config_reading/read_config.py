@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from blockport.converters.core.draft import TENSORS, Draft, Ledger
+from blockport.converters.core.draft import Draft
+from blockport.converters.core.log import TENSORS, ConversionLog
 from blockport.converters.formats.fast_llm.config_reading import from_0_2, from_0_3, from_0_4, from_2024, layer_ranges
 from blockport.converters.formats.fast_llm.versions import eras
 from blockport.converters.formats.fast_llm.versions.eras import Clues
@@ -28,14 +29,14 @@ class Reading:
     clues: Clues
 
 
-def read_config(base_model: Mapping[str, Any], clues: Clues, ledger: Ledger, prefix: str = "") -> Reading:
+def read_config(base_model: Mapping[str, Any], clues: Clues, log: ConversionLog, prefix: str = "") -> Reading:
     """`prefix` is the path of `base_model` in its file, where messages should show it."""
     if clues.model_type not in _MODEL_TYPES:
         raise ConfigError(
             f"{clues.name}: expected a text model, gpt or hybrid_ssm, found {clues.model_type!r:.80}. "
             "Name the checkpoint or config of a text model."
         )
-    model = Draft.read(base_model, ledger, prefix)
+    model = Draft.read(base_model, log, prefix)
     old_version = clues.version is not None and not clues.version.startswith(("0.3", "0.4"))
 
     if flat := from_2024.is_flat(model):
@@ -69,19 +70,19 @@ def read_config(base_model: Mapping[str, Any], clues: Clues, ledger: Ledger, pre
         config = ModelConfig.parse(model.plain(), partial=clues.partial).resolve(partial=clues.partial)
     except InvalidConfigError as error:
         raise model.restate(error) from None
-    _warn_of_shared_experts(config, clues, ledger)
+    _warn_of_shared_experts(config, clues, log)
     _trace_extras(extras)
     model.merge(extras)
     return Reading(config, model, extras, clues)
 
 
 def _trace_extras(extras: Draft) -> None:
-    ledger = extras.ledger
-    ledger.carry(extras.sources(*(key for key in extras if key != "peft")), "Fast-LLM")
-    ledger.carry(["distributed.training_dtype", "distributed.compute_dtype"], "Fast-LLM")
+    log = extras.log
+    log.carry(extras.sources(*(key for key in extras if key != "peft")), "Fast-LLM")
+    log.carry(["distributed.training_dtype", "distributed.compute_dtype"], "Fast-LLM")
     if extras.get("peft.type") == "lora":
         sources = extras.sources("peft.type", "peft.rank", "peft.alpha")
-        ledger.keep(sources, TENSORS, "The adapters are merged into the weights.")
+        log.keep(sources, TENSORS, "The adapters are merged into the weights.")
 
 
 def _dated_early(model: Draft, clues: Clues) -> bool:
@@ -91,17 +92,15 @@ def _dated_early(model: Draft, clues: Clues) -> bool:
     return clues.code_date is not None and clues.code_date < eras.SECTIONS_RENAMED
 
 
-def _warn_of_shared_experts(config: ModelConfig, clues: Clues, ledger: Ledger) -> None:
+def _warn_of_shared_experts(config: ModelConfig, clues: Clues, log: ConversionLog) -> None:
     mlps = [leaf for block in config.blocks.values() if block.mlp for leaf in block.mlp.leaves().values()]
     for mlp in mlps:
         if not isinstance(mlp, MoEConfig) or not mlp.shared_experts:
             continue
         if mlp.routing == "sinkhorn":
-            ledger.warn(
-                "Under sinkhorn routing Fast-LLM never runs the shared experts. They are kept, and stay unused."
-            )
+            log.warn("Under sinkhorn routing Fast-LLM never runs the shared experts. They are kept, and stay unused.")
         elif clues.era != "0.4":
-            ledger.warn(
+            log.warn(
                 "Shared experts never ran as written in this version of Fast-LLM: its code swaps two arguments. They "
                 "are read as intended, each added with weight 1, which may not be what the model computed in training."
             )

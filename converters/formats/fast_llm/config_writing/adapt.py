@@ -77,7 +77,7 @@ def _share_training_options(section: Any, checkpoint: Checkpoint) -> Any:
         layer = getattr(section, field)
         changes[field] = lead.replace(bias=lead.bias.replace(enabled=layer.bias.enabled))
         if changes[field] != layer:
-            checkpoint.ledger.warn(
+            checkpoint.log.warn(
                 f"Fast-LLM trains {field} as part of {fields[0]}, so its own initialisation, learning-rate scale and "
                 "weight decay were dropped."
             )

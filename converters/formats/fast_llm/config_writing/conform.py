@@ -99,7 +99,7 @@ class Conformer:
             self.obstacles.append(f"{_place(path)} sets {key}{shown}, which {self.dialect.name} lacks")
 
     def _lose(self, draft: Draft, key: str, path: tuple[str, ...]) -> None:
-        draft.ledger.warn(f"Dropped {dotted((*path, key))}, a training option that {self.dialect.name} cannot express.")
+        draft.log.warn(f"Dropped {dotted((*path, key))}, a training option that {self.dialect.name} cannot express.")
         draft.drop(key, f"{self.dialect.name} cannot express it.")
 
 

@@ -1,6 +1,7 @@
 """This module translates the named blocks of 0.3 to the one `transformer` and one `ssm` section of the last 0.2."""
 
-from blockport.converters.core.draft import DEFAULT, IMPLIED, Draft, leaves
+from blockport.converters.core.draft import DEFAULT, Draft, leaves
+from blockport.converters.core.log import IMPLIED
 from blockport.converters.core.settings import keyless_architecture
 from blockport.converters.formats.fast_llm.config_writing.limits import first_windowed_block
 from blockport.converters.formats.fast_llm.versions import legacy_keys
@@ -86,7 +87,7 @@ def _layout(model: Draft, result: Draft, named: dict[str, Draft], config: ModelC
         result.set("transformer.per_layer_lr_scale", [None, *(use.config.lr_scale for use in uses)], None, origins)
     if first := first_windowed_block(config):
         result.set("transformer.max_window_layers", first, "The first block with a window, counted from 1.", sources)
-        result.ledger.warn(
+        result.log.warn(
             "The first blocks have no window, which Fast-LLM 0.2 honours only under flash attention. Run this model "
             "with a 16-bit training_dtype: in float32 it would window every block."
         )
@@ -104,7 +105,7 @@ def _unite(transformer: Draft, section: Draft) -> None:
         elif transformer.get(key) == leaf.value:
             transformer.set(key, leaf.value, None, leaf.sources)
         elif key != "window_size":
-            transformer.ledger.warn(f"The blocks differ in {key}, and Fast-LLM 0.2 has one value: the first block's.")
+            transformer.log.warn(f"The blocks differ in {key}, and Fast-LLM 0.2 has one value: the first block's.")
             section.drop(key, "Fast-LLM 0.2 has one value for all blocks.")
 
 
@@ -171,7 +172,7 @@ def _initialization(owner: Draft, parameter: str, section: Draft, suffix: str, c
         sources = owner.sources(f"{parameter}.initialization.{bound}")
         if bound in scheme and (bound != "std" or sources or scheme["std"] != usual or suffix in pinned):
             section.set(f"init_method_{bound}{suffix}", scheme[bound], None, sources)
-    owner.ledger.keep(owner.sources(f"{parameter}.initialization.type"), IMPLIED, "Fast-LLM 0.2 has only this scheme.")
+    owner.log.keep(owner.sources(f"{parameter}.initialization.type"), IMPLIED, "Fast-LLM 0.2 has only this scheme.")
     owner.drop(f"{parameter}.initialization", DEFAULT)
 
 
@@ -183,8 +184,8 @@ def _drop_the_rest(model: Draft, result: Draft, training: set[str]) -> None:
             if lost := [
                 source for source in section.sources(key) if source not in kept and not source.endswith("type")
             ]:
-                model.ledger.warn(f"Dropped {lost[0]}, a training option that Fast-LLM 0.2 cannot express.")
+                model.log.warn(f"Dropped {lost[0]}, a training option that Fast-LLM 0.2 cannot express.")
     for _, section in walk(model):
         section.drop([key for key in section if key in EXTRA_KEYS], "Fast-LLM 0.2 has no key for it here.")
     implied = list(keyless_architecture(model, result, "Fast-LLM 0.2", training))
-    model.ledger.keep(implied, IMPLIED, "Fast-LLM 0.2 has no separate key for it: the other settings decide it.")
+    model.log.keep(implied, IMPLIED, "Fast-LLM 0.2 has no separate key for it: the other settings decide it.")

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from blockport.converters.core.checkpoint import Checkpoint, UnfitError
-from blockport.converters.core.draft import IMPLIED, Draft
+from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.draft import Draft
+from blockport.converters.core.log import IMPLIED
+from blockport.converters.core.output import UnfitError
 from blockport.converters.core.settings import training_sources, with_default_training
 from blockport.converters.formats.fast_llm.config_writing import limits, losses
 from blockport.converters.formats.fast_llm.config_writing.adapt import adapt
@@ -34,7 +36,7 @@ def compute_dtype(checkpoint: Checkpoint) -> str | None:
 
 def write_config(checkpoint: Checkpoint, dialect: Dialect, *, weights: bool = True) -> Spelled:
     """Without `weights` this is a config alone: nothing can be folded, and code that crashes is only a warning."""
-    checkpoint.ledger.unpack("Fast-LLM")
+    checkpoint.log.unpack("Fast-LLM")
     checkpoint = adapt(checkpoint, dialect, weights=weights)
     config = checkpoint.config
     model, extras = checkpoint.draft(), _extras(checkpoint)
@@ -65,7 +67,7 @@ def write_config(checkpoint: Checkpoint, dialect: Dialect, *, weights: bool = Tr
 
 
 def _extras(checkpoint: Checkpoint) -> Draft:
-    return checkpoint.draft(section(checkpoint.carried.get(CARRIED_KEY, {}), "settings", checkpoint.ledger.name))
+    return checkpoint.draft(section(checkpoint.carried.get(CARRIED_KEY, {}), "settings", checkpoint.log.name))
 
 
 def _limits(checkpoint: Checkpoint, dialect: Dialect) -> list[limits.Limit]:
@@ -83,14 +85,14 @@ def _respell_extras(extras: Draft, config: ModelConfig, dialect: Dialect, weight
     if dialect is V0_4:
         losses.to_named_losses(extras.section("head"))
     elif extras.get("head.losses") or "head.loss_logits_scale" in extras:
-        extras.ledger.warn(f"Dropped the loss options of the head, which {dialect.name} spells differently.")
+        extras.log.warn(f"Dropped the loss options of the head, which {dialect.name} spells differently.")
         extras.drop("head.loss_logits_scale", f"It scales the training loss alone, which {dialect.name} cannot do.")
     if extras.get("head.cross_entropy_splits") is None:
         extras.drop("head.cross_entropy_splits", "Unset.")
     if len(config.blocks) > 1 and dialect is not SPLIT:
         extras.drop("use_megatron_initialization", "It works only where all blocks are alike.")
     if extras.get("peft.layers") is not None and dialect is not SPLIT:
-        extras.ledger.warn("Dropped peft.layers: from 0.3 on, `apply_peft` on single layers chooses where LoRA goes.")
+        extras.log.warn("Dropped peft.layers: from 0.3 on, `apply_peft` on single layers chooses where LoRA goes.")
         extras.drop("peft.layers", "Set apply_peft on single layers instead.")
     for path, part in walk(extras):
         if path[-1:] not in (("mlp",), ("routed",)):
@@ -120,10 +122,10 @@ def _to_decoder(model: Draft, config: ModelConfig) -> None:
 def _drop_prediction_blocks(model: Draft, config: ModelConfig) -> None:
     """The extra heads repeat the last block. One that only they use differs from it at most in training options."""
     reason = "The extra heads repeat the last block."
-    model.ledger.keep(model.sources("prediction_blocks"), IMPLIED, reason)
+    model.log.keep(model.sources("prediction_blocks"), IMPLIED, reason)
     model.pop("prediction_blocks")
     for name in [name for name in config.blocks if name not in config.block_pattern]:
-        model.ledger.warn(f"The extra heads take the last block's training options, not those of block `{name}`.")
+        model.log.warn(f"The extra heads take the last block's training options, not those of block `{name}`.")
         named = model.section("decoder.blocks")
         named.child(name).drop(named.child(name), reason)
         del named.tree[name]
@@ -146,7 +148,7 @@ def _finish_0_3(model: Draft) -> None:
         mixer = block.section("mixer")
         if mixer.get("type") == "mamba":
             mixer.credit("add_linear_biases", mixer.sources("output_layer.bias.enabled"))
-            mixer.ledger.keep(mixer.sources("convolution_layer.activation"), IMPLIED, "Mamba 1 always uses silu.")
+            mixer.log.keep(mixer.sources("convolution_layer.activation"), IMPLIED, "Mamba 1 always uses silu.")
             mixer.pop("convolution_layer.activation")
             mixer.pop("output_layer.bias.enabled")
         if mixer.get("type") == "discrete_mamba_2":

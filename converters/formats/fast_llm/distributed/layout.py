@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from blockport.converters.core.draft import Draft, Ledger
+from blockport.converters.core.draft import Draft
+from blockport.converters.core.log import ConversionLog
 from blockport.converters.formats.fast_llm.distributed.revisions import SSMS, Revision, Rules
 from blockport.converters.formats.fast_llm.metadata import Metadata
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Parameter, Split
@@ -35,7 +36,7 @@ class Parallelism:
     @classmethod
     def of(cls, metadata: Metadata, vocab_parallel: bool) -> Self:
         run = Draft.read(
-            {"distributed": metadata.distributed, "multi_stage": metadata.multi_stage}, Ledger(metadata.name)
+            {"distributed": metadata.distributed, "multi_stage": metadata.multi_stage}, ConversionLog(metadata.name)
         )
         tensor, pipeline = run.count("distributed.tensor_parallel", 1), run.count("distributed.pipeline_parallel", 1)
         world = run.count("distributed.world_size", 1, 1, MAX_RANKS)

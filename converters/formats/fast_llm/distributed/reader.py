@@ -6,10 +6,9 @@ from datetime import date
 from itertools import chain, product
 
 from blockport.converters.containers.base import Contents
-from blockport.converters.containers.folder import ONE_SAVE
 from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Weights
-from blockport.converters.core.draft import Ledger
+from blockport.converters.core.log import ConversionLog
 from blockport.converters.core.option_names import option
 from blockport.converters.core.table import file_of
 from blockport.converters.formats.fast_llm.config_reading.read_config import Reading, read_config
@@ -31,6 +30,7 @@ from blockport.converters.formats.fast_llm.metadata import (
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable
 from blockport.converters.formats.fast_llm.versions import eras
 from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.io.files import ONE_SAVE
 from blockport.converters.io.source import Source
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor
@@ -151,7 +151,7 @@ def _readings(metadata: Metadata, code_date: date | None, stacked: bool) -> list
 
     first = clues()
     try:
-        return [read_config(metadata.base_model, first, Ledger(metadata.name))]
+        return [read_config(metadata.base_model, first, ConversionLog(metadata.name))]
     except AmbiguousCheckpointError:
         change = first.undecided
         if change is None or change not in (eras.ONE_SSM_KIND, eras.MAMBA_1_REMOVED):
@@ -159,7 +159,7 @@ def _readings(metadata: Metadata, code_date: date | None, stacked: bool) -> list
     readings, errors = [], []
     for limits in ({"latest": change - eras.DAY}, {"earliest": change}):
         try:
-            readings.append(read_config(metadata.base_model, clues(**limits), Ledger(metadata.name)))
+            readings.append(read_config(metadata.base_model, clues(**limits), ConversionLog(metadata.name)))
         except ConfigError as error:
             errors.append(error)
     if not readings:
@@ -270,9 +270,9 @@ def _choose(candidates: list[_Candidate], name: str, code_date: date | None) -> 
             f"single one out. The candidates are {listing}. {advice}"
         )
     (chosen,) = standing
-    ledger = chosen.reading.trace.ledger
+    log = chosen.reading.trace.log
     why = "The stored values single out" if code_date is None else f"{option('code_date')} chose"
-    ledger.note(f"{why} the shard layout of {chosen}. What the values say of each candidate: {listing}.")
+    log.note(f"{why} the shard layout of {chosen}. What the values say of each candidate: {listing}.")
     return chosen
 
 

@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from blockport.converters.core.checkpoint import Checkpoint, Dropped, Files, Output, Shard, UnfitError, Weights
+from blockport.converters.core.checkpoint import Checkpoint, Dropped, Weights
+from blockport.converters.core.output import Files, Output, Shard, UnfitError
 from blockport.converters.formats.fast_llm.config_writing.write_config import write_config
 from blockport.converters.formats.fast_llm.distributed.layout import MAX_RANKS, Layout, Parallelism, make_layout
 from blockport.converters.formats.fast_llm.distributed.revisions import Revision, Rules
@@ -24,11 +25,11 @@ def write_resumable(checkpoint: Checkpoint) -> Output:
         raise UnfitError(["its metadata lacks the `completed_steps` and `optimizer` entries that a trainer writes"])
     metadata["metadata"][OWN_SHARDS_KEY] = 1
     checkpoint, config = spelled.checkpoint, spelled.checkpoint.config
-    checkpoint.ledger.note(
+    checkpoint.log.note(
         f"To resume, make this folder <run.experiment_dir>/checkpoint/{step} and start Fast-LLM 0.4, of 2026-06-19 or "
         "later, with the migrated training config. It may use any number of GPUs and any parallelism."
     )
-    rules = Rules(Revision.DECAY_REORDERED, config, Clues(checkpoint.ledger.name, era="0.4"), settings.new())
+    rules = Rules(Revision.DECAY_REORDERED, config, Clues(checkpoint.log.name, era="0.4"), settings.new())
     tensors = {name: tensor.cast(FLOAT32) for name, tensor in export(checkpoint, rules.table).items()}
     frozen = {parameter.stored for parameter in rules.parameters() if rules.is_frozen(parameter)}
     idle = [f"{name}/{shard}" for name in frozen for shard in checkpoint.moments]

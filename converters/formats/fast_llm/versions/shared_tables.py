@@ -21,7 +21,7 @@ def share_among_blocks(model: Draft, clues: Clues) -> None:
         last = list(group)[-1]
         for name, mixer in group.items():
             if _adopt(mixer, group[last], key, f"0.3.0 ran every block with the {key} of the last one, `{last}`."):
-                model.ledger.warn(
+                model.log.warn(
                     f"Block `{name}` states its own {key}, but Fast-LLM 0.3.0 gave it that of `{last}`, the last entry "
                     "of `blocks`, and so does this conversion. Saving sorts those entries, so in training another one "
                     "may have been last: check the training config, and correct the source if so."
@@ -43,13 +43,13 @@ def share_within_stochastic_mixers(model: Draft, clues: Clues) -> None:
             last = list(group)[-1]
             differ = any(part.get(key) != group[main].get(key) for part in group.values())
             if differ and (clues.code_date or clues.earliest) <= eras.MAPPINGS_SORTED:
-                model.ledger.warn(
+                model.log.warn(
                     f"The attention mixers of block `{name}` differ in {key}, and Fast-LLM used the last one's. Saving "
                     f"sorts `mixers`, so in a run from before {eras.MAPPINGS_SORTED} another may have been last: if "
                     "so, put them into the order of the training config in the source."
                 )
             if _adopt(group[main], group[last], key, f"Fast-LLM ran it with the {key} of the last part, `{last}`."):
-                model.ledger.warn(
+                model.log.warn(
                     f"In block `{name}` the main mixer `{main}` states its own {key}, but Fast-LLM gave it that of "
                     f"`{last}`, the last attention among `mixers`, and so does this conversion."
                     + (" Only flash attention, in 16 bits, keeps each part's window." if key == "window_size" else "")

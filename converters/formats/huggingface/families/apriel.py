@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from blockport.converters.core.draft import IMPLIED, Draft
+from blockport.converters.core.draft import Draft
+from blockport.converters.core.log import IMPLIED
 from blockport.converters.formats.huggingface.families.attention import LLAMA, LLAMA_NAMES, MISTRAL, MISTRAL_ATTENTION
 from blockport.converters.formats.huggingface.templates import layouts, parts
 from blockport.converters.formats.huggingface.templates.family import Family, NoSuchBlockError, model
@@ -226,7 +227,7 @@ class _Apriel2(Family):
         decoder = keys.within("decoder")
         fixed = decoder.one_of("type", {"fixed": True, "pattern": False}, "fixed")
         blocks = decoder if fixed else decoder.within("blocks")
-        keys.ledger.keep(decoder.sources("type"), IMPLIED, "The blocks and their order say it.")
+        keys.log.keep(decoder.sources("type"), IMPLIED, "The blocks and their order say it.")
         for name in ["block"] if fixed else list(blocks):
             source, block = blocks.within(name), native.child("blocks").child(name)
             _read_mixer(source.within("mixer"), block.child("mixer"))
@@ -234,7 +235,7 @@ class _Apriel2(Family):
             read_template(_NORM_TYPE, source.within("normalization"), block.child("normalization"))
             read_template({"normalization.epsilon": self.norm["epsilon"]}, keys, block)
             if source.get("normalization.epsilon") not in (None, block.get("normalization.epsilon")):
-                keys.ledger.warn(f"Block `{name}` states its own epsilon, but this type's code uses the head's.")
+                keys.log.warn(f"Block `{name}` states its own epsilon, but this type's code uses the head's.")
             mlp.require_known()
             source.require_known(harmless=("type",))
         read_template({"num_blocks": key("num_blocks", 32)}, decoder, native)

@@ -93,8 +93,8 @@ def _qwen_window(keys: Keys) -> Any:
 def _qwen_layers(keys: Keys, count: int) -> list[str]:
     with keys.checking():
         window = _qwen_window(keys)
-        keys.ledger.drop(keys.sources("sliding_window"), "No layer has a window.")
-        keys.ledger.drop(keys.sources("use_sliding_window"), DEFAULT)
+        keys.log.drop(keys.sources("sliding_window"), "No layer has a window.")
+        keys.log.drop(keys.sources("use_sliding_window"), DEFAULT)
     first = keys.count("max_window_layers", 28, least=0) if window else count
     return ["sliding" if index >= first else "attention" for index in range(count)]
 
@@ -193,7 +193,7 @@ class _GPT2(Family):
     def read_blocks(self, keys: Keys, native: Draft) -> None:
         super().read_blocks(keys, native)
         if not keys.typed(_BY_DEPTH, bool, False):
-            keys.ledger.drop(keys.sources(_BY_DEPTH), DEFAULT)
+            keys.log.drop(keys.sources(_BY_DEPTH), DEFAULT)
             return
         block = native.detach("blocks.attention")
         head_size = max(keys.count("n_embd", 768) // keys.count("n_head", 12), 1)

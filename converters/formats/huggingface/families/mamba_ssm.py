@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from blockport.converters.core.checkpoint import Weights
-from blockport.converters.core.draft import DEFAULT, IMPLIED, TENSORS, UNSUPPORTED, Draft
+from blockport.converters.core.draft import DEFAULT, UNSUPPORTED, Draft
+from blockport.converters.core.log import IMPLIED, TENSORS
 from blockport.converters.formats.huggingface.families.attention import attentions
 from blockport.converters.formats.huggingface.families.ssm import BACKBONE
 from blockport.converters.formats.huggingface.templates import layouts, parts
@@ -74,10 +75,10 @@ def _attention_options(keys: Keys) -> Template:
     if keys.get("attn_cfg.num_heads") is None:
         raise keys.refuse("attn_cfg.num_heads", "this key is required", "Add it")
     keys.require("attn_cfg.mlp_dim", 0, "an MLP inside the attention layer is not supported")
-    keys.ledger.keep(keys.sources("attn_cfg.causal"), IMPLIED, "Attention is always causal.")
-    keys.ledger.drop(keys.sources(_INTERLEAVED, "attn_cfg.rotary_emb_dim", "attn_cfg.d_conv"), DEFAULT)
+    keys.log.keep(keys.sources("attn_cfg.causal"), IMPLIED, "Attention is always causal.")
+    keys.log.drop(keys.sources(_INTERLEAVED, "attn_cfg.rotary_emb_dim", "attn_cfg.d_conv"), DEFAULT)
     if keys.typed(_INTERLEAVED, bool, False):
-        keys.ledger.keep(keys.sources(_INTERLEAVED), TENSORS, "The query and key rows are reordered to halves.")
+        keys.log.keep(keys.sources(_INTERLEAVED), TENSORS, "The query and key rows are reordered to halves.")
     options: dict[str, Any] = {}
     theta = keys.positive("attn_cfg.rotary_emb_base", 1e4)
     if rotated := keys.count("attn_cfg.rotary_emb_dim", 0, least=0):
@@ -98,7 +99,7 @@ class _MambaSSM(Family):
             keys.child(section)
         super().read_blocks(keys, native)
         has_mlp = keys.count("d_intermediate", 0, least=0)
-        keys.ledger.drop(keys.sources("d_intermediate"), DEFAULT)
+        keys.log.drop(keys.sources("d_intermediate"), DEFAULT)
         for name, block in native.child("blocks").sections():
             if has_mlp:
                 read_template({"intermediate_size": _MLP_SIZE, "gated": True}, keys, block.child("mlp"))
@@ -118,7 +119,7 @@ class _MambaSSM(Family):
     def finish_tensors(self, keys: Keys, config: ModelConfig, tensors: Weights) -> Weights:
         if not keys.get(_INTERLEAVED) or not attentions(config):
             return tensors
-        keys.ledger.note("The rows of queries and keys were reordered from interleaved rotary pairs to halves.")
+        keys.log.note("The rows of queries and keys were reordered from interleaved rotary pairs to halves.")
         return deinterleave_rotary(tensors, config, lambda *_: True)
 
 

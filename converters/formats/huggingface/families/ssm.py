@@ -64,7 +64,7 @@ _EXPAND = expanded("expand", 768)
 def _mamba_width(keys: Keys) -> int:
     with keys.checking() if keys.get("intermediate_size") is not None else nullcontext():
         usual = _EXPAND.read(keys)
-        keys.ledger.drop(keys.sources("expand"), "intermediate_size is given, and overrides it.")
+        keys.log.drop(keys.sources("expand"), "intermediate_size is given, and overrides it.")
     return keys.count("intermediate_size", usual)
 
 

@@ -4,8 +4,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from blockport.converters.core.checkpoint import UnfitError, Weights
-from blockport.converters.core.draft import DEFAULT, IMPLIED, UNSUPPORTED, Draft, Leaf
+from blockport.converters.core.checkpoint import Weights
+from blockport.converters.core.draft import DEFAULT, UNSUPPORTED, Draft, Leaf
+from blockport.converters.core.log import IMPLIED
+from blockport.converters.core.output import UnfitError
 from blockport.converters.core.settings import hand_down_biases
 from blockport.converters.formats.huggingface.templates import rotary
 from blockport.converters.formats.huggingface.templates.keys import Keys, Template, key, read_template, write_template
@@ -73,15 +75,15 @@ class Family:
         for alias, name in self.aliases.items():
             keys.move(alias, name)
         rotary.respell(keys)
-        native = Draft.of({"add_linear_biases": False}, keys.ledger)
+        native = Draft.of({"add_linear_biases": False}, keys.log)
         read_template({**self.model, "head.normalization": self.norm}, keys, native)
         self.read_blocks(keys, native)
         if "rope_scaling.rope_type" in keys.asked:
             rotary.require_all_read(keys)
         if keys.unasked().get("sliding_window"):
-            keys.ledger.note(f"`sliding_window` was left out: the layers of {self.name} ignore it.")
+            keys.log.note(f"`sliding_window` was left out: the layers of {self.name} ignore it.")
         ignored = keys.sources(*(name for name in _LAYER_KEYS if name in keys.unasked()))
-        keys.ledger.drop(ignored, f"The layers of {self.name} ignore it.")
+        keys.log.drop(ignored, f"The layers of {self.name} ignore it.")
         keys.asked += _LAYER_KEYS
         try:
             return ModelConfig.parse(native.plain()).resolve(), native
@@ -104,9 +106,9 @@ class Family:
             block.credit("mixer.type", keys.sources(*(name for name in lists if keys.get(name))))
         for name in choices if period == 1 else ():
             if keys.get(name) is False or keys.get(name) in (None, []):
-                keys.ledger.drop(keys.sources(name), DEFAULT)
+                keys.log.drop(keys.sources(name), DEFAULT)
             else:
-                keys.ledger.keep(keys.sources(name), IMPLIED, "It makes all layers alike, so one block describes them.")
+                keys.log.keep(keys.sources(name), IMPLIED, "It makes all layers alike, so one block describes them.")
 
     def write(self, config: ModelConfig, native: Draft) -> Draft:
         """The keys that come nearest to a config. `native` is that config with the origins of its values."""

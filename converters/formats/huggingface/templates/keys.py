@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from blockport.converters.core.draft import DEFAULT, IMPLIED, UNSUPPORTED, Draft, Leaf, Ledger, Tree, leaves
+from blockport.converters.core.draft import DEFAULT, UNSUPPORTED, Draft, Leaf, Tree, leaves
+from blockport.converters.core.log import IMPLIED, ConversionLog
 from blockport.converters.core.settings import is_training_only, setting_at
 from blockport.model.config.base import Config, dotted
 
@@ -19,8 +20,8 @@ Template = Mapping[str, Any]
 class Keys(Draft):
     """This is a section of `config.json` that remembers which keys were asked for, present or not."""
 
-    def __init__(self, ledger: Ledger, tree: Tree | None = None) -> None:
-        super().__init__(ledger, tree)
+    def __init__(self, log: ConversionLog, tree: Tree | None = None) -> None:
+        super().__init__(log, tree)
         self.asked: list[str] = []
         self.used: list[str] = []
         """These are the keys that were asked for to make a value, and not just to check one."""
@@ -39,7 +40,7 @@ class Keys(Draft):
 
     def within(self, key: str) -> "Keys":
         self.asked.append(key)
-        return Keys(self.ledger, self.child(key).tree)
+        return Keys(self.log, self.child(key).tree)
 
     def unasked(self) -> dict[str, Any]:
         """Return the top-level keys that nothing has looked at."""
@@ -62,7 +63,7 @@ class Keys(Draft):
         with self.checking():
             if (found := self.get(path, expected)) != expected and (found or expected):
                 raise self.refuse(path, f"expected {expected!r}, found {found!r:.80}; {why}", remedy)
-            self.ledger.drop(self.sources(path), DEFAULT)
+            self.log.drop(self.sources(path), DEFAULT)
 
     def one_of(self, path: str, meanings: Mapping[str, Any], default: str) -> Any:
         if (name := self.typed(path, str, default)) not in meanings:
@@ -110,7 +111,7 @@ def key(name: str, default: Any, *, nullable: bool = False) -> Setting:
             raise keys.refuse(name, "expected a value, found null", "Give it a value, or remove it to get the default")
         if value is None and default:
             reason = f"A null leaves it unset, where this type would assume {default} without the key."
-            keys.ledger.keep(keys.sources(name), IMPLIED, reason)
+            keys.log.keep(keys.sources(name), IMPLIED, reason)
         return False if value is None and isinstance(default, bool) else value
 
     return Setting(read, lambda place: {name: place.value})
@@ -136,7 +137,7 @@ def read_template(template: Template, keys: Keys, into: Draft) -> None:
             start = len(keys.used)
             value, sources = entry.read(keys), keys.sources(*keys.used[start:])
             if value is None:
-                keys.ledger.drop(sources, DEFAULT)
+                keys.log.drop(sources, DEFAULT)
             else:
                 into.put(path, Leaf(value, sources))
         else:
@@ -152,7 +153,7 @@ def write_template(template: Template, config: Config, native: Draft, keys: Draf
             chosen = entry.templates.get(native.get(f"{path}.type"), {})
             entry = {"type": entry.kind, **chosen}
         if isinstance(entry, Mapping) and isinstance(node, dict):
-            write_template(entry, setting_at(config, steps), Draft(native.ledger, node), keys, hidden_size)
+            write_template(entry, setting_at(config, steps), Draft(native.log, node), keys, hidden_size)
         elif isinstance(entry, Setting) and isinstance(node, Leaf):
             for name, value in entry.write(Place(node.value, section, hidden_size)).items():
                 # Where one key governs several layers, the first decides, but any one that needs a bias gets it.

@@ -75,7 +75,7 @@ def _attention_factor(keys: Keys) -> float:
     else:
         usual = magnitude(1)
     if keys.get("rope_scaling.attention_factor") is not None:
-        keys.ledger.drop(keys.sources(*names), "attention_factor is given, and overrides it.")
+        keys.log.drop(keys.sources(*names), "attention_factor is given, and overrides it.")
         del keys.used[start:]
     return keys.typed("rope_scaling.attention_factor", float, usual)
 

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from sqlalchemy import select
 
+from blockport.converters.core.options import read_options
 from blockport.converters.operations.batch.discover import Found, discover
 from blockport.converters.operations.batch.run import Selection
 from blockport.converters.operations.batch.task import triage
@@ -117,10 +118,10 @@ def plan_children(zoo: Zoo, roots: Roots, request: BatchRequest, warnings: Seque
 def _plan_model(zoo: Zoo, batch: BatchRequest, reference: str, warnings: Sequence[str]) -> Planned:
     with zoo.data.database.read() as session:
         row = find_revision(session, *parse_reference(reference))
-        size, format_, stored_date = row.size, row.format, row.code_date
+        size, format_, stored = row.size, row.format, read_options(row)
     found = _as_found(reference)
     request = _child_request(batch, found, reference, _output_of(reference, batch))
-    request = request.model_copy(update={"code_date": request.code_date or stored_date})
+    request = request.model_copy(update=dict(read_options(request, stored)))
     entry = BatchEntry(path=str(found.path), status="ready", size=size, format=format_)
     return entry, _child(zoo, request, [reference], recipe_of(request), warnings)
 

@@ -7,7 +7,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 import blockport
+from blockport.converters.core.options import read_options
 from blockport.converters.core.report import ConversionReport
+from blockport.converters.formats import registry
 from blockport.converters.operations.batch.task import survey
 from blockport.converters.operations.convert import run_conversion
 from blockport.errors import MissingDependencyError, require_torch
@@ -39,8 +41,7 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ConversionRequest) -> 
     caller.require("write", destination.owner)
     source = readable(zoo, caller, request.source)
     request, warnings = resolve_defaults(zoo, caller, request)
-    code_date = request.code_date or source.code_date
-    request = request.model_copy(update={"source": source.reference, "code_date": code_date})
+    request = request.model_copy(update={"source": source.reference, **dict(read_options(request, source))})
 
     recipe = recipe_of(request)
     with zoo.data.database.read() as session:
@@ -65,6 +66,7 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ConversionRequest) -> 
 
 def resolve_defaults(zoo: Zoo, caller: Caller, request: F) -> tuple[F, list[str]]:
     """Return the request with its tokenizer's revision fixed and `verify` as it will really be, and any warnings."""
+    registry.format_of(request.to)
     tokenizer = None if request.tokenizer is None else readable(zoo, caller, request.tokenizer).reference
     verify, warnings = request.verify, []
     # A GPU worker has its own torch.

@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from blockport.converters.core.options import ConvertOptions
 from blockport.converters.core.report import ConversionReport
+from blockport.converters.operations.options import ConvertOptions
 from blockport.service.jobs.engine.schemas import Result, Summary
 from blockport.service.jobs.kinds.requests import Destination, Device, Source, request_config
 from blockport.service.zoo.schemas import RevisionLink

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from blockport.converters.core.options import ConvertOptions
 from blockport.converters.core.report import ConversionReport, Inspection
 from blockport.converters.io.files import SourceFile
 from blockport.converters.io.processes.child import Parent
 from blockport.converters.io.source import Source
 from blockport.converters.operations.convert import run_conversion
+from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import Plan
 from blockport.converters.tensors.tasks import content_size
 from blockport.service.storage.blobs import Blob, StagedBlob

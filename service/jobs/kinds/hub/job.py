@@ -5,7 +5,7 @@ from functools import partial
 from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
-from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.options import ReadOptions, read_options
 from blockport.converters.io.hub import HubModel
 from blockport.errors import UsageError
 from blockport.service.access.caller import Caller
@@ -84,17 +84,17 @@ def _plan_import(_: Zoo, settings: Settings, caller: Caller, request: ImportRequ
 def _run_import(run: Run, request: ImportRequest) -> Publish:
     limits = Limits.model_construct(**{name: getattr(run.zoo.limits, name) for name in Limits.model_fields})
     fetched = run.in_child(
-        partial(fetch, _require_hub(run.settings), request.source, request.code_date, limits, run.workspace)
+        partial(fetch, _require_hub(run.settings), request.source, read_options(request), limits, run.workspace)
     )
     origin = str(HubModel(HubModel.parse(request.source).repo, fetched.commit))
     model = ModelName.parse(request.destination)
-    draft = Draft(model, fetched.files, fetched.architecture, request.code_date, f"Imported from {origin}")
+    draft = Draft(model, fetched.files, fetched.architecture, read_options(request), f"Imported from {origin}")
 
     def publish_if_new(session: Session) -> ImportResult:
         ensure_model(session, model)
         newest = find_newest(session, model)
         before, after = ({path: blob.sha256 for path, blob in each.items()} for each in (blobs_of(newest), draft.files))
-        if newest is not None and (before, newest.code_date) == (after, request.code_date):
+        if newest is not None and (before, read_options(newest)) == (after, draft.options):
             revision = describe_revision(newest)
         else:
             revision = publish(run.zoo, session, draft)

@@ -1,11 +1,11 @@
 """This part of an import or export runs in the child process, so it imports no web framework and no database."""
 
-import datetime
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Inspection
 from blockport.converters.formats.hub_files import needed_files, shadowing_files
 from blockport.converters.io import hub
@@ -44,7 +44,7 @@ class Sent:
 def fetch(
     remote: Hub,
     source: str,
-    code_date: datetime.date | None,
+    options: ReadOptions,
     limits: Limits,
     workspace: Workspace,
     parent: Parent,
@@ -63,7 +63,7 @@ def fetch(
             parent.report("downloading", len(files), len(names))
     folder = workspace.assemble(source, files)
     limits.check_documents(folder)
-    return Fetched(commit.id, files, workspace.describe(folder, code_date))
+    return Fetched(commit.id, files, workspace.describe(folder, options))
 
 
 def send(

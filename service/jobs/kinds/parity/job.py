@@ -5,9 +5,9 @@ from functools import partial
 from pydantic import Field
 from sqlalchemy.orm import Session
 
-from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.options import ReadOptions, read_options
 from blockport.converters.core.report import ParityReport
-from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.errors import UsageError, require_torch
 from blockport.service.access.caller import Caller
 from blockport.service.http.problems import Problem
@@ -70,18 +70,19 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ParityRequest) -> Subm
     if request.device == "cpu":
         require_torch("A parity check")
 
-    dates = {each.code_date for each in (source, other) if each and each.code_date}
-    if len(dates) > 1 and request.code_date is None:
-        raise UsageError("The two revisions have different code dates, and a check takes one. Give it as `code_date`.")
-    code_date = request.code_date or next(iter(dates), None)
+    options = read_options(request, source, other)
+    for name, value in read_options(request, other, source):
+        if value != getattr(options, name):
+            what = name.replace("_", " ")
+            raise UsageError(f"The two revisions have different {what}s, and a check takes one. Give it as `{name}`.")
     if other is None and reference is None and not request.kernels:
         with zoo.data.workspace() as workspace:
-            if not registry.read(zoo.check_out(source.reference, workspace), code_date).stock:
+            if not read_checkpoint(zoo.check_out(source.reference, workspace), options).stock:
                 raise UsageError(
                     f"There is nothing to compare with, since {source.model} is not of a stock transformers type. "
                     "Add `other`, `reference` or `kernels`."
                 )
-    fixed = {"source": inputs[0], "other": other and other.reference, "reference": reference, "code_date": code_date}
+    fixed = {"source": inputs[0], "other": other and other.reference, "reference": reference, **dict(options)}
     request = request.model_copy(update=fixed)
     key = digest(["parity-check", request.model_dump(mode="json")])
     return Submission(request, inputs=inputs, writes=[owner], key=key)
@@ -94,7 +95,7 @@ def _run(run: Run, request: ParityRequest) -> Publish:
         holder, path = request.reference.split(":", 1)
         recording = folder_of(holder) / path
     work = partial(compare, folder_of(request.source), other, recording, request.kernels, request.device)
-    report = run.in_child(partial(work, request.code_date), torch=True)
+    report = run.in_child(partial(work, read_options(request)), torch=True)
     report = report.model_copy(update={"reference": request.reference})
 
     def publish(session: Session) -> ParityResult:

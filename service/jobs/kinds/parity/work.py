@@ -1,7 +1,6 @@
 """This part of a parity check runs in the child process, so it imports no web framework and no database."""
 
-import datetime
-
+from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import ParityReport
 from blockport.converters.io.processes.child import Parent
 from blockport.converters.io.source import Source
@@ -14,9 +13,9 @@ def compare(
     reference: Source | None,
     kernels: bool,
     device: str,
-    code_date: datetime.date | None,
+    options: ReadOptions,
     parent: Parent,
 ) -> ParityReport:
     return verify(
-        source, other, reference=reference, kernels=kernels, device=device, code_date=code_date, progress=parent.report
+        source, other, reference=reference, kernels=kernels, device=device, progress=parent.report, **options.stated()
     )

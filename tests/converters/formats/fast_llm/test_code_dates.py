@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import blockport
-from blockport.converters.core.draft import Ledger
+from blockport.converters.core.log import ConversionLog
 from blockport.converters.formats.fast_llm.config_reading.read_config import read_config
 from blockport.converters.formats.fast_llm.distributed.layout import Parallelism, make_layout
 from blockport.converters.formats.fast_llm.distributed.revisions import Revision, Rules, possible_mixer_orders
@@ -30,7 +30,7 @@ AUGUST = {**SEPTEMBER, "normalization": {"type": "layer_norm"}}
 
 def read(document, code_date=None):
     found = parse_metadata(document, "metadata.yaml")
-    return read_config(found.base_model, found.clues(code_date), Ledger("metadata.yaml"))
+    return read_config(found.base_model, found.clues(code_date), ConversionLog("metadata.yaml"))
 
 
 def with_extra_heads(ssm=None, typed=True, **transformer):
@@ -47,7 +47,7 @@ def flatten(source, folder, revision):
     document, tensors = metadata(source), stored(source)
     found = parse_metadata(document, "metadata.yaml")
     names = [key.removesuffix("/weights") for key in tensors]
-    reading = read_config(found.base_model, found.clues(None, tensor_names=names), Ledger("metadata.yaml"))
+    reading = read_config(found.base_model, found.clues(None, tensor_names=names), ConversionLog("metadata.yaml"))
     layout = make_layout(
         reading.config, Rules(revision, reading.config, reading.clues, reading.extras.new()), Parallelism()
     )

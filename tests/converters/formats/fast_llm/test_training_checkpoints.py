@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import blockport
-from blockport.converters.core.draft import Ledger
+from blockport.converters.core.log import ConversionLog
 from blockport.converters.formats.fast_llm.config_reading.read_config import read_config
 from blockport.converters.formats.fast_llm.distributed.layout import Parallelism, make_layout
 from blockport.converters.formats.fast_llm.distributed.revisions import Revision, Rules
@@ -39,7 +39,9 @@ def test_layouts_equal_those_of_fast_llms_own_code(revision):
     assert cases
     for case in cases:
         found = parse_metadata(case["metadata"], case["name"])
-        reading = read_config(found.base_model, found.clues(date.fromisoformat(case["date"])), Ledger(case["name"]))
+        reading = read_config(
+            found.base_model, found.clues(date.fromisoformat(case["date"])), ConversionLog(case["name"])
+        )
         rules = Rules(revision, reading.config, reading.clues, reading.extras.section("peft"), tuple(case["mixers"]))
         parallelism = Parallelism.of(found, reading.extras.get("embeddings.vocab_parallel", True))
         layout = make_layout(reading.config, rules, parallelism)

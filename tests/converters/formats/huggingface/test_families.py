@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import save_file
 
 import blockport
-from blockport.converters.core.options import TARGETS
+from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface.families import STOCK, WRITABLE
 from blockport.converters.formats.reading import read_checkpoint
 from support.checkpoints import TOLERANCE
@@ -30,7 +30,7 @@ from support.hub_models import (
 
 
 def test_every_writable_type_is_a_target_and_every_stock_type_is_tested():
-    assert [target.removeprefix("hf:") for target in TARGETS if target.startswith("hf:")] == list(WRITABLE)
+    assert [target.removeprefix("hf:") for target in registry.targets() if target.startswith("hf:")] == list(WRITABLE)
     assert {name.partition("/")[0] for name in MODELS} == set(STOCK)
 
 

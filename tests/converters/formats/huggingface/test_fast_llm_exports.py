@@ -91,7 +91,7 @@ def test_dropped_settings_are_restored_and_reach_transformers(tmp_path):
 def test_a_config_edited_after_the_export_is_obeyed(tmp_path):
     checkpoint = read_checkpoint(edited(fixture(STARCODER2).checkpoint, tmp_path / "model", rope_theta=900.0))
     assert checkpoint.config.blocks["attention"].mixer.rotary.theta == 900
-    assert "rope_theta changed after the export" in checkpoint.ledger.warnings[0]
+    assert "rope_theta changed after the export" in checkpoint.log.warnings[0]
 
 
 def test_metadata_repairs_a_config_that_cannot_be_read(tmp_path):

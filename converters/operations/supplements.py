@@ -40,7 +40,7 @@ def _with_context_length(checkpoint: Checkpoint, length: int) -> Checkpoint:
         )
     carried = Carried.of(checkpoint)
     if carried.context_length not in (None, length):
-        checkpoint.ledger.note(f"The context length is {length:,} as asked, in place of {carried.context_length:,}.")
+        checkpoint.log.note(f"The context length is {length:,} as asked, in place of {carried.context_length:,}.")
     return carried.model_copy(update={"context_length": length}).put_into(checkpoint)
 
 
@@ -74,7 +74,7 @@ def _with_tokenizer(checkpoint: Checkpoint, folder: Source) -> Checkpoint:
         )
     if size < rows:
         # Padding for parallelism adds a few hundred rows at most.
-        say = checkpoint.ledger.note if rows - size < min(1024, rows / 4) else checkpoint.ledger.warn
+        say = checkpoint.log.note if rows - size < min(1024, rows / 4) else checkpoint.log.warn
         say(f"The tokenizer has {size:,} tokens and the model's vocabulary {rows:,}. The rest is taken for padding.")
     kept = {name: path for name, path in checkpoint.side_files.items() if not is_tokenizer_file(name)}
     dropped = [

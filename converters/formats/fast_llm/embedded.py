@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from blockport.converters.containers.folder import INDEX_FILE
-from blockport.converters.core.draft import Draft, Ledger
+from blockport.converters.core.draft import Draft
+from blockport.converters.core.log import ConversionLog
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.formats.fast_llm.config_reading.read_config import read_config
 from blockport.converters.formats.fast_llm.metadata import parse_metadata, section
@@ -38,7 +39,7 @@ def read_embedded(
         return None
     stated = {key: parse_value(text, where) if isinstance(text, str) else text for key, text in stated.items()}
     metadata = parse_metadata(section(stated, METADATA_KEY, where), where)
-    reading = read_config(metadata.base_model, metadata.clues(options.code_date), Ledger(where))
+    reading = read_config(metadata.base_model, metadata.clues(options.code_date), ConversionLog(where))
     edited = list(_edits(section(stated, _EXPORTED_KEY, where), document))
     return Embedded(reading.config, reading.trace, carry(metadata, reading, keep_peft=False), edited)
 
