@@ -26,7 +26,7 @@ def generate(
 ) -> None:
     """Continue a text, using the checkpoint's tokenizer."""
     require_torch("Generating")
-    from blockport.converters.containers.safetensors import is_text
+    from blockport.converters.io.documents import is_text
 
     if not is_text(prompt):
         raise UsageError("The prompt has bytes that are not Unicode. Retype it, or set the terminal to UTF-8.")

@@ -63,7 +63,7 @@ class SourceFile:
         try:
             with self.open() as stream:
                 exact = stream if self.path else stream.raw
-                exact.seek(offset)
+                exact.seek(offset, os.SEEK_SET)
                 return exact.read(max(min(count, self.size - offset), 0)) or b""
         except OSError as error:
             raise unreadable(self, error) from None

@@ -6,6 +6,7 @@ from pathlib import Path
 from blockport.converters.containers.folder import INDEX_FILE, is_weight_file
 from blockport.converters.formats import registry
 from blockport.converters.io.overlap import UNCHANGED, identity
+from blockport.converters.io.source import LocalSource
 from blockport.errors import OutputError
 
 
@@ -31,7 +32,7 @@ def _belongs_to_checkpoint(path: Path) -> bool:
         return False
     configs = registry.config_files()
     if not any(name in names for name in configs) and not any(
-        each.detect(path.parent, names) for each in registry.formats()
+        each.detect(LocalSource(path.parent), names) for each in registry.formats()
     ):
         return False
     # Even a new file of such a name changes how the folder is read.
