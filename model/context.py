@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +27,10 @@ class Context:
     """Layers add their auxiliary losses to this, if it is a list."""
     memo: dict[object, Any] = field(default_factory=dict)
     """Values that depend only on the positions are computed once and kept here for all blocks."""
+    embeddings: Tensor | None = None
+    """This is the input of the first block, which an input block may read again."""
+    adapters: Mapping[nn.Module, nn.Module] = field(default_factory=dict)
+    """The running use of a shared block adds these modules' outputs to those of its linear layers."""
 
     @classmethod
     def start(
@@ -62,6 +67,11 @@ class Context:
     def remember(self, module: nn.Module, value: object) -> None:
         if self.state is not None:
             self.state[module] = value
+
+    def project(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """Apply a linear layer, with its adapter if it has one in this use."""
+        y: Tensor = layer(x)
+        return y + self.adapters[layer](x) if layer in self.adapters else y
 
     def without_padding(self, x: Tensor) -> Tensor:
         """Zero the padded positions of a [batch, time, channel] tensor."""

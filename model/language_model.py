@@ -35,6 +35,9 @@ class LanguageModel(nn.Module):
         hidden_size, uses = config.hidden_size, config.uses()
         self.embeddings = config.embeddings.get_layer(hidden_size)
         owned = {use.path: use.config.get_layer(hidden_size) for use in uses if use.owner == use.path}
+        for use in uses:
+            if use.borrows_body:
+                owned[use.path].get_submodule("input_block").body = owned[use.first].get_submodule("input_block.body")
         blocks = [owned[use.owner] for use in uses]
         self.decoder = nn.ModuleList(blocks[: len(config.layout)])
         self.prediction_blocks = nn.ModuleList(blocks[len(config.layout) :])
@@ -60,7 +63,7 @@ class LanguageModel(nn.Module):
     ) -> Tensor:
         """Return logits of shape [batch, time, vocabulary]. With a cache, pass only the new tokens and their mask."""
         context = Context.start(input_ids, self.backend, attention_mask, cache)
-        hidden, _ = self._decode(input_ids, context, cache)
+        hidden, *_ = self._decode(input_ids, context, cache)
         logits: Tensor = self.head(hidden[:, -1:] if last_only else hidden, self.output_weights)
         return logits
 
@@ -124,18 +127,19 @@ class LanguageModel(nn.Module):
         steps = list(self.stream(prompts, max_new_tokens, temperature, top_k, top_p, seed, stop_tokens))
         return [[token for step in steps if (token := step[row]) is not None] for row in range(len(prompts))]
 
-    def _decode(self, input_ids: Tensor, context: Context, cache: Cache | None) -> tuple[Tensor, Tensor]:
-        """Return the output of the last decoder block, and that block's input."""
+    def _decode(self, input_ids: Tensor, context: Context, cache: Cache | None) -> tuple[Tensor, Tensor, Context]:
+        """Return the output of the last decoder block, that block's input, and the context in which it ran."""
         previous = hidden = self.embeddings(input_ids, context)
+        context = replace(context, embeddings=hidden)
         for index, block in enumerate(self.decoder):
             previous, hidden = hidden, block(hidden, context.enter(f"decoder.{index}", cache))
         if cache is not None:
             read = (torch.ones_like(input_ids) if context.mask is None else context.mask).sum(1)
             cache.lengths = read if cache.lengths is None else cache.lengths + read
-        return hidden, previous
+        return hidden, previous, context
 
     def _heads(self, input_ids: Tensor, context: Context) -> Iterator[Tensor]:
-        hidden, previous = self._decode(input_ids, context, None)
+        hidden, previous, context = self._decode(input_ids, context, None)
         yield self.head(hidden, self.output_weights)
         for index, (block, head) in enumerate(zip(self.prediction_blocks, self.prediction_heads, strict=True)):
             yield head(block(previous, context.enter(f"prediction_blocks.{index}", None)), self.output_weights)
@@ -158,9 +162,9 @@ class LanguageModel(nn.Module):
 def _repeats(model: LanguageModel, prefix: str) -> Iterator[tuple[str, str]]:
     """Yield each tensor name in a later use of a shared block, with the name under which it is stored."""
     for use in model.config.uses():
-        if use.path != use.owner:
-            for name, _ in model.get_submodule(use.path).named_parameters():
-                yield f"{prefix}{use.path}.{name}", f"{prefix}{use.owner}.{name}"
+        for name, _ in model.get_submodule(use.path).named_parameters():
+            if (stored := use.stored_name(name)) != f"{use.path}.{name}":
+                yield f"{prefix}{use.path}.{name}", prefix + stored
 
 
 def _drop_repeats(model: LanguageModel, state: dict[str, Tensor], prefix: str, _: object) -> None:

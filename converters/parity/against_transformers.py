@@ -153,12 +153,13 @@ class _Comparison:
         self.findings = findings
         self.tokens = inputs.choose_tokens([checkpoint], windows=True)
         self.ids = self.tokens.ids.to(session.device)
-        self.stream = self._start(embed(parts.embeddings(checkpoint), self.ids, session.device))
+        self.embeddings = embed(parts.embeddings(checkpoint), self.ids, session.device)
+        self.stream = self._start(self.embeddings)
         self.last_output: Tensor | None = None
         self.in_hook = False
 
     def _start(self, hidden: Tensor) -> NoisyPass:
-        return NoisyPass(self.checkpoint, hidden, self.session, torch.float32)
+        return NoisyPass(self.checkpoint, hidden, self.session, torch.float32, self.embeddings)
 
     def run(self, success: str) -> Check:
         model, sublayers = self.model, parts.branches(self.checkpoint)[0]

@@ -147,7 +147,7 @@ def _decode(loaded: LoadedSublayer, hidden: Tensor, backend: Backend) -> Sublaye
     sizes = [hidden.size(1) - _DECODED_TOKENS, *[1] * _DECODED_TOKENS]
     positions = context_for(hidden, backend).positions
     steps = [
-        loaded(piece, Context(where, backend, state=state))
+        loaded(piece, Context(where, backend, state=state, embeddings=piece))
         for piece, where in zip(torch.split(hidden, sizes, 1), torch.split(positions, sizes, 1), strict=True)
     ]
     return SublayerResult(torch.cat([step.output for step in steps], 1), torch.cat([step.update for step in steps], 1))

@@ -115,7 +115,7 @@ class _Comparison:
         mine, theirs = (embed(side, self.tokens.ids, self.session.device) for side in sides)
         self.main, self.other = ResidualStream(self.sides[0].config, mine), ResidualStream(self.sides[1].config, theirs)
         self.perturbed = ResidualStream(self.sides[0].config, mine if torch.equal(mine, theirs) else jitter(mine))
-        self.context = context_for(mine, self.session.backend)
+        self.context, self.other_context = (context_for(each, self.session.backend) for each in (mine, theirs))
 
     def _step(self, first: Sublayer | None, second: Sublayer | None) -> None:
         present = first or second
@@ -172,7 +172,9 @@ class _Comparison:
 
         loaded = LoadedSublayer(second, device)
         found = [self._try(loaded, trial, tie_breaker) for trial, tie_breaker in zip(trials, expected, strict=True)]
-        other = loaded(self.other.hidden, self.context, expected[0], tie_margin=torch.inf) if diverged else found[0]
+        other = (
+            loaded(self.other.hidden, self.other_context, expected[0], tie_margin=torch.inf) if diverged else found[0]
+        )
 
         noises = [Difference.between(a.update, b.update).relative_noise for a, b in zip(expected, noisy, strict=True)]
         for trial, mine, theirs, noise in zip(trials, expected, found, noises, strict=True):
@@ -193,7 +195,8 @@ class _Comparison:
     def _try(
         self, loaded: LoadedSublayer, trial: inputs.Trial, tie_breaker: SublayerResult | None = None
     ) -> SublayerResult:
-        context = context_for(trial.hidden, self.session.backend, trial.stride)
+        # The trial without a label is the model's own stream, which goes with its own embeddings.
+        context = context_for(trial.hidden, self.session.backend, trial.stride) if trial.label else self.context
         outcome = loaded(trial.hidden, context, tie_breaker, round_robin=trial.round_robin)
         if not trial.tail:
             return outcome
@@ -203,8 +206,9 @@ class _Comparison:
         self, location: Location, sublayers: list[Sublayer], causes: Causes | None
     ) -> list[inputs.Trial]:
         """Choose the long-range trials. All uses of a block share its settings, so its window is tried only once."""
-        windows = inputs.windows(sublayers)
-        if (window := min(filter(None, windows), default=0)) > inputs.LONGEST_WINDOW:
+        for windows in inputs.windows(sublayers):
+            if (window := min(filter(None, windows), default=0)) <= inputs.LONGEST_WINDOW:
+                continue
             self.findings.not_exercised.append(f"The end of a window of {window:,} tokens; only its size was compared.")
             if len(set(windows)) > 1:
                 self.findings.fail(location, "their attention windows differ", causes)

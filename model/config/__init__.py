@@ -4,8 +4,10 @@ from blockport.model.config.attention import AttentionConfig
 from blockport.model.config.base import TrainingOnly
 from blockport.model.config.block import BlockConfig
 from blockport.model.config.delta import GatedDeltaNetConfig, KimiDeltaAttentionConfig
+from blockport.model.config.gated_convolution import GatedConvolutionConfig
+from blockport.model.config.input_block import InputBlockConfig
 from blockport.model.config.linear import AffineLinearConfig, CausalConv1dConfig, LinearConfig
-from blockport.model.config.mixer import MixerConfig, StochasticMixerConfig
+from blockport.model.config.mixer import MixerConfig, ParallelMixerConfig, StochasticMixerConfig
 from blockport.model.config.mlp import HybridMoEConfig, MLPConfig, MoEConfig
 from blockport.model.config.model import EmbeddingsConfig, HeadConfig, ModelConfig
 from blockport.model.config.parameter import OptionalParameterConfig, ParameterConfig
@@ -20,9 +22,11 @@ __all__ = [
     "Defaults",
     "DiscreteMamba2Config",
     "EmbeddingsConfig",
+    "GatedConvolutionConfig",
     "GatedDeltaNetConfig",
     "HeadConfig",
     "HybridMoEConfig",
+    "InputBlockConfig",
     "KimiDeltaAttentionConfig",
     "LinearConfig",
     "MLPConfig",
@@ -32,6 +36,7 @@ __all__ = [
     "MoEConfig",
     "ModelConfig",
     "OptionalParameterConfig",
+    "ParallelMixerConfig",
     "ParameterConfig",
     "SSDConfig",
     "StochasticMixerConfig",

@@ -122,14 +122,30 @@ class Variant(Config):
     """The `type` key chooses among the subclasses of a direct subclass. Giving `type` a default registers one."""
 
     variants: ClassVar[dict[str, type["Variant"]]]
+    built_in: ClassVar[dict[str, type["Variant"]]]
+    """This keeps blockport's own classes, even those whose name in `variants` a user's class has taken."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         super().__pydantic_init_subclass__(**kwargs)
         if Variant in cls.__bases__:
-            cls.variants = {}
+            cls.variants, cls.built_in = {}, {}
         elif "type" in cls.model_fields and isinstance(name := cls.model_fields["type"].default, str):
-            cls.variants.setdefault(name, cls)
+            if cls.__module__.startswith("blockport."):
+                cls.built_in.setdefault(name, cls)
+            holder = cls.variants.setdefault(name, cls)
+            # A user's class must keep working when a later release gives its name to a built-in one.
+            if holder is cls.built_in.get(name) and not issubclass(cls, holder):
+                cls.variants[name] = cls
+
+    @classmethod
+    def variant_for(cls, name: str, keys: Iterable[str]) -> type["Variant"]:
+        """Choose the class of this name. A user's class comes first, unless only the built-in one has these keys."""
+        chosen = cls.variants[name]
+        ours, stated = cls.built_in.get(name, chosen), set(keys)
+        if ours is not chosen and stated <= ours.model_fields.keys() and not stated <= chosen.model_fields.keys():
+            return ours
+        return chosen
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
@@ -158,7 +174,7 @@ class ByType:
             if not isinstance(name, str) or name not in family.variants:
                 found = "none" if name is None else f"{name!r:.80}"
                 raise reject("type", f"expected one of {', '.join(family.variants)}, found {found}; choose one")
-            return family.variants[name].model_validate(value, context=info.context)
+            return family.variant_for(name, value).model_validate(value, context=info.context)
 
         placeholder = {"family": family.__name__, "default_type": self.default}
         return core_schema.with_info_plain_validator_function(

@@ -1,8 +1,9 @@
 from typing import TYPE_CHECKING, Self
 
-from blockport.model.config.base import Probability, TrainingOnly, reject
+from blockport.model.config.base import Probability, TrainingOnly, omitted_while, reject
 from blockport.model.config.initialization import ONES
-from blockport.model.config.mixer import Mixer
+from blockport.model.config.input_block import InputBlockConfig
+from blockport.model.config.mixer import Mixer, MixerConfig
 from blockport.model.config.mlp import AnyMLP
 from blockport.model.config.normalization import (
     NO_NORM,
@@ -37,6 +38,14 @@ class BlockConfig(SublayerConfig):
     output_scale: OptionalParameterConfig = OptionalParameterConfig()
     """This learned factor multiplies the whole residual stream after the block."""
     dropout: TrainingOnly[Probability] = 0.0
+    input_block: InputBlockConfig | None = omitted_while(None)
+    """Its output is added to the mixer's input, before the norm, but not to the residual stream."""
+
+    @property
+    def all_mixers(self) -> list[MixerConfig]:
+        """These are the mixers that own tensors, at any depth, that of the input block included."""
+        own = list(self.mixer.leaves().values()) if self.mixer else []
+        return [*own, self.input_block.mixer] if self.input_block else own
 
     @property
     def norms(self) -> dict[str, NormalizationConfig]:
@@ -51,12 +60,15 @@ class BlockConfig(SublayerConfig):
     def check(self) -> None:
         if self.mixer is None and self.mlp is None:
             raise reject(None, "a block needs a `mixer`, an `mlp` or both; add one")
+        if self.input_block and self.mixer is None:
+            raise reject("input_block", "it feeds the block's mixer, and there is none; add a `mixer`")
 
     def with_defaults(self, defaults: Defaults) -> Self:
         norms = [name for name in BlockConfig.model_fields if name.endswith("normalization")]
         return self.replace(
             mixer=self.mixer and self.mixer.resolve(defaults),
             mlp=self.mlp and self.mlp.resolve(defaults),
+            input_block=self.input_block and self.input_block.resolve(defaults),
             output_scale=self.output_scale.resolve(ONES, weight_decay=False),
             **{name: resolve_norm(getattr(self, name)) for name in norms},
         )
@@ -66,6 +78,7 @@ class BlockConfig(SublayerConfig):
             {
                 "output_scale": self.output_scale.tensor(1),
                 **{name: norm.tensors(hidden_size) for name, norm in self.norms.items()},
+                "input_block": self.input_block.tensors(hidden_size) if self.input_block else None,
                 "mixer": self.mixer.tensors(hidden_size) if self.mixer else None,
                 "mlp": self.mlp.tensors(hidden_size) if self.mlp else None,
             }

@@ -1,6 +1,6 @@
 from typing import TYPE_CHECKING, Self
 
-from blockport.model.config.base import Activation, Size
+from blockport.model.config.base import Activation, Size, omitted_while
 from blockport.model.config.initialization import (
     ZEROS,
     InitializationConfig,
@@ -36,6 +36,10 @@ class LinearConfig(LayerConfig):
 class AffineLinearConfig(LayerConfig):
     weight: ParameterConfig = ParameterConfig()
     bias: OptionalParameterConfig = OptionalParameterConfig()
+    input_multiplier: float = omitted_while(1.0)
+    """This constant multiplies the layer's input, and so leaves its bias alone."""
+    output_multiplier: float = omitted_while(1.0)
+    """This constant multiplies the layer's output, bias included."""
 
     def resolve(self, weight: InitializationConfig, add_bias: bool, bias: InitializationConfig = ZEROS) -> Self:
         return self.replace(
@@ -47,11 +51,13 @@ class AffineLinearConfig(LayerConfig):
         return self.gather({"weight": self.weight.tensor(outputs, inputs), "bias": self.bias.tensor(outputs)})
 
     def get_layer(self, inputs: int, outputs: int) -> "Linear":
-        from blockport.model.layers.linear import Linear
+        from blockport.model.layers.linear import Linear, ScaledLinear
 
         config = self.resolve(NormalInitialization(std=inputs**-0.5), add_bias=True)
-        layer = Linear(config.weight.get_parameter(outputs, inputs), config.bias.get_parameter(outputs))
-        return self.freeze_if_unscaled(layer)
+        weight, bias = config.weight.get_parameter(outputs, inputs), config.bias.get_parameter(outputs)
+        if self.input_multiplier == self.output_multiplier == 1:
+            return self.freeze_if_unscaled(Linear(weight, bias))
+        return self.freeze_if_unscaled(ScaledLinear(weight, bias, self.input_multiplier, self.output_multiplier))
 
 
 class CausalConv1dConfig(LayerConfig):

@@ -41,11 +41,25 @@ class MixerConfig(Variant, SublayerConfig):
 Mixer = Annotated[MixerConfig, ByType()]
 
 
+NamedMixers = Annotated[dict[str, Mixer], Field(min_length=1, max_length=64)]
+
+
+def _check_names(mixers: dict[str, MixerConfig]) -> None:
+    if any(not name or "." in name for name in mixers):
+        raise reject("mixers", f"a name must not be empty or hold a dot, found {', '.join(mixers)}; rename that mixer")
+
+
+def _leaves(mixers: dict[str, MixerConfig]) -> dict[str, MixerConfig]:
+    return {
+        f"mixers.{name}.{prefix}": leaf for name, mixer in mixers.items() for prefix, leaf in mixer.leaves().items()
+    }
+
+
 class StochasticMixerConfig(MixerConfig):
     """Training draws one of several mixers for each pass, and evaluation uses the main one."""
 
     type: Literal["stochastic"] = "stochastic"
-    mixers: Annotated[dict[str, Mixer], Field(min_length=1, max_length=64)]
+    mixers: NamedMixers
     main_mixer_name: str | None = None
     """It defaults to the first name in alphabetical order."""
     sampling_weights: TrainingOnly[dict[str, NonNegative] | None] = None
@@ -53,8 +67,7 @@ class StochasticMixerConfig(MixerConfig):
 
     def check(self) -> None:
         names = ", ".join(self.mixers)
-        if any(not name or "." in name for name in self.mixers):
-            raise reject("mixers", f"a name must not be empty or hold a dot, found {names}; rename that mixer")
+        _check_names(self.mixers)
         if self.main_mixer_name is not None and self.main_mixer_name not in self.mixers:
             raise reject("main_mixer_name", f"expected one of {names}, found {self.main_mixer_name!r}; choose one")
         weights = self.sampling_weights
@@ -66,11 +79,7 @@ class StochasticMixerConfig(MixerConfig):
         return self.fill(main_mixer_name=min(self.mixers)).replace(mixers=mixers)
 
     def leaves(self) -> dict[str, MixerConfig]:
-        return {
-            f"mixers.{name}.{prefix}": leaf
-            for name, mixer in self.mixers.items()
-            for prefix, leaf in mixer.leaves().items()
-        }
+        return _leaves(self.mixers)
 
     def tensors(self, hidden_size: int) -> Tensors:
         return self.gather({f"mixers.{name}": mixer.tensors(hidden_size) for name, mixer in self.mixers.items()})
@@ -79,3 +88,29 @@ class StochasticMixerConfig(MixerConfig):
         from blockport.model.mixers.stochastic import StochasticMixer
 
         return StochasticMixer(self, hidden_size)
+
+
+class ParallelMixerConfig(MixerConfig):
+    """Several mixers run side by side on the same input, and their outputs are added."""
+
+    type: Literal["parallel"] = "parallel"
+    mixers: NamedMixers
+
+    def check(self) -> None:
+        _check_names(self.mixers)
+        if any(isinstance(mixer, StochasticMixerConfig) for mixer in self.mixers.values()):
+            raise reject("mixers", "a stochastic mixer cannot be among them; put parallel mixers inside it instead")
+
+    def with_defaults(self, defaults: Defaults) -> Self:
+        return self.replace(mixers={name: mixer.resolve(defaults) for name, mixer in sorted(self.mixers.items())})
+
+    def leaves(self) -> dict[str, MixerConfig]:
+        return _leaves(self.mixers)
+
+    def tensors(self, hidden_size: int) -> Tensors:
+        return self.gather({f"mixers.{name}": mixer.tensors(hidden_size) for name, mixer in self.mixers.items()})
+
+    def build(self, hidden_size: int) -> "nn.Module":
+        from blockport.model.mixers.parallel import ParallelMixer
+
+        return ParallelMixer(self, hidden_size)

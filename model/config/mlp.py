@@ -2,7 +2,16 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
 
-from blockport.model.config.base import Activation, ByType, NonNegative, Size, TrainingOnly, Variant, reject
+from blockport.model.config.base import (
+    Activation,
+    ByType,
+    NonNegative,
+    Size,
+    TrainingOnly,
+    Variant,
+    omitted_while,
+    reject,
+)
 from blockport.model.config.initialization import ONES, ZEROS
 from blockport.model.config.linear import AffineLinearConfig, LinearConfig
 from blockport.model.config.normalization import NO_NORM, Normalization, resolve_norm
@@ -66,6 +75,12 @@ class MLPConfig(FeedForwardConfig):
     type: Literal["mlp"] = "mlp"
     layer_1: AffineLinearConfig = AffineLinearConfig()
     layer_2: AffineLinearConfig = AffineLinearConfig()
+    gate_multiplier: float = omitted_while(1.0)
+    """In a gated MLP, this constant multiplies the gate before its activation."""
+
+    def check(self) -> None:
+        if self.gate_multiplier != 1 and not self.gated:
+            raise reject("gate_multiplier", "this MLP has no gate; set `gated`, or use layer_1.output_multiplier")
 
     def with_defaults(self, defaults: Defaults) -> Self:
         config = super().with_defaults(defaults)
@@ -103,6 +118,8 @@ class MoEConfig(FeedForwardConfig):
     each (`sigmoid`). `sinkhorn` is `softmax`, or `sigmoid` for a single expert, and balances the load in training."""
     normalize_weights: bool = False
     """Divide the weights of the chosen experts by their sum."""
+    weight_sum_epsilon: NonNegative = omitted_while(1e-20)
+    """`normalize_weights` adds this to the sum."""
     routed_scale: float = 1.0
     """It multiplies the weights of the chosen experts."""
     expert_groups: Size = 1

@@ -87,6 +87,19 @@ class BlockUse:
     """The module has this name, such as `decoder.3` or `prediction_blocks.0`."""
     owner: str
     """The tensors are stored under this path, which for a shared block is that of its first use."""
+    first: str
+    """This is the path of the block's first use, whether or not it is shared."""
+
+    @property
+    def borrows_body(self) -> bool:
+        """Tell whether the block has its own weights here, but for those that its input block shares with `first`."""
+        inner = self.config.input_block
+        return inner is not None and inner.share_weights and self.owner != self.first
+
+    def stored_name(self, name: str) -> str:
+        """Give the name in a checkpoint of one of the tensors that the block's config lists."""
+        borrowed = self.borrows_body and name.startswith("input_block.body.")
+        return f"{self.first if borrowed else self.owner}.{name}"
 
 
 class ModelConfig(SectionConfig):
@@ -113,7 +126,7 @@ class ModelConfig(SectionConfig):
         if self.prediction_blocks and self.num_blocks == 0:
             raise reject("prediction_blocks", "extra heads need at least one decoder block; raise num_blocks")
         blocks = [self.blocks[name] for name in (*self.layout, *self.prediction_blocks)]
-        if (mixers := sum(len(block.mixer.leaves()) for block in blocks if block.mixer)) > MAX_MIXERS:
+        if (mixers := sum(len(block.all_mixers) for block in blocks)) > MAX_MIXERS:
             raise reject("num_blocks", f"expected at most {MAX_MIXERS:,} mixers in all, found {mixers:,}; use fewer")
         mlps = (leaf for block in blocks if block.mlp for leaf in block.mlp.leaves().values())
         if (experts := sum(getattr(mlp, "experts", 0) for mlp in mlps)) > MAX_EXPERTS:
@@ -148,8 +161,9 @@ class ModelConfig(SectionConfig):
         places = [(f"decoder.{index}", name) for index, name in enumerate(self.layout)]
         places += [(f"prediction_blocks.{index}", name) for index, name in enumerate(self.prediction_blocks)]
         first = {name: path for path, name in reversed(places)}
+        shared = {name: path for name, path in first.items() if self.blocks[name].share_weights}
         return [
-            BlockUse(index, name, self.blocks[name], path, first[name] if self.blocks[name].share_weights else path)
+            BlockUse(index, name, self.blocks[name], path, shared.get(name, path), first[name])
             for index, (path, name) in enumerate(places)
         ]
 
@@ -163,7 +177,7 @@ class ModelConfig(SectionConfig):
         return self.gather(
             {
                 "embeddings": self.embeddings.tensors(hidden),
-                **{use.owner: blocks[use.name] for use in self.uses()},
+                **{use.stored_name(name): spec for use in self.uses() for name, spec in blocks[use.name].items()},
                 "head": self.head.tensors(hidden, None if self.tied_embedding_weight else self.embeddings.vocab_size),
                 **{path: self.head.tensors(hidden, None) for path in self.head_paths()[1:]},
             }

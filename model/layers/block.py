@@ -17,12 +17,14 @@ class Block(nn.Module):
         self.norm_2 = optional_norm(norms["norm_2"], hidden_size)
         self.post_mixer_norm = optional_norm(norms["post_mixer_norm"], hidden_size)
         self.post_mlp_norm = optional_norm(norms["post_mlp_norm"], hidden_size)
+        self.input_block = None if config.input_block is None else config.input_block.get_layer(hidden_size)
         self.mixer = None if config.mixer is None else config.mixer.get_layer(hidden_size)
         self.mlp = None if config.mlp is None else config.mlp.get_layer(hidden_size)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         if self.mixer is not None:
-            hidden = self._add(hidden, self.mixer(normalize(self.norm_1, hidden), context), self.post_mixer_norm)
+            x = hidden if self.input_block is None else hidden + self.input_block(hidden, context)
+            hidden = self._add(hidden, self.mixer(normalize(self.norm_1, x), context), self.post_mixer_norm)
         if self.mlp is not None:
             hidden = self._add(hidden, self.mlp(normalize(self.norm_2, hidden), context), self.post_mlp_norm)
         return hidden if self.output_scale is None else cast(hidden * self.output_scale, hidden.dtype)

@@ -26,6 +26,17 @@ class Linear(nn.Module):
         return f"{list(self.weight.shape)}, bias={self.bias is not None}"
 
 
+class ScaledLinear(Linear):
+    """This linear layer multiplies its input and its output by constants."""
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, before: float, after: float) -> None:
+        super().__init__(weight, bias)
+        self.before, self.after = before, after
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x * self.before) * self.after
+
+
 def input_projection(config: SSMConfig, hidden_size: int) -> nn.ModuleDict:
     parts = config.input_parts.items()
     return nn.ModuleDict({part: config.input_layer(part).get_layer(hidden_size, width) for part, width in parts})

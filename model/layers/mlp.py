@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor, nn
 
 from blockport.model.config.mlp import MLPConfig
@@ -17,6 +18,9 @@ class MLP(nn.Module):
         self.post_norm = optional_norm(config.post_norm, hidden_size)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        inner = self.layer_1(normalize(self.pre_norm, hidden))
+        inner = context.project(self.layer_1, normalize(self.pre_norm, hidden))
+        if self.config.gate_multiplier != 1:
+            gate, up = inner.chunk(2, -1)
+            inner = torch.cat([gate * self.config.gate_multiplier, up], -1)
         inner = activate(inner, known(self.config.activation), self.config.gated)
         return normalize(self.post_norm, self.layer_2(inner))

@@ -103,7 +103,7 @@ def route(config: MoEConfig, logits: Tensor, selection_bias: Tensor | None, trai
         chosen = order.gather(-1, ranks[:, : config.experts_per_token])
     weights = logits.gather(-1, chosen).softmax(-1) if config.routing == "aux_loss" else scores.gather(-1, chosen)
     if config.normalize_weights:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        weights = weights / (weights.sum(-1, keepdim=True) + config.weight_sum_epsilon)
     return chosen, weights * config.routed_scale
 
 

@@ -31,7 +31,7 @@ class Attention(nn.Module):
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         config = self.config
         heads = (*hidden.shape[:2], -1, self.head_size)
-        parts = [layer(hidden) for layer in (self.query, self.key, self.value) if layer is not None]
+        parts = [context.project(layer, hidden) for layer in (self.query, self.key, self.value) if layer is not None]
         if self.convolution is not None:
             parts = self.convolution(torch.cat(parts, -1), context).split(config.widths, -1)
         q, k, v = (parts[index].reshape(heads) for index in (0, 1, -1))

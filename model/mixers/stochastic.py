@@ -2,20 +2,25 @@ import torch
 from torch import Tensor, nn
 
 from blockport.errors import ConfigError
-from blockport.model.config.mixer import StochasticMixerConfig
+from blockport.model.config.mixer import MixerConfig, StochasticMixerConfig
 from blockport.model.config.section import known
 from blockport.model.context import Context
+
+
+def named_mixers(configs: dict[str, MixerConfig], hidden_size: int) -> nn.ModuleDict:
+    mixers = nn.ModuleDict()
+    for name, config in configs.items():
+        if hasattr(mixers, name):
+            raise ConfigError(f"A mixer cannot be named `{name}`, which torch modules reserve. Rename it.")
+        mixers[name] = config.get_layer(hidden_size)
+    return mixers
 
 
 class StochasticMixer(nn.Module):
     def __init__(self, config: StochasticMixerConfig, hidden_size: int) -> None:
         super().__init__()
         self.config = config
-        self.mixers = nn.ModuleDict()
-        for name, mixer in config.mixers.items():
-            if hasattr(self.mixers, name):
-                raise ConfigError(f"A mixer cannot be named `{name}`, which torch modules reserve. Rename it.")
-            self.mixers[name] = mixer.get_layer(hidden_size)
+        self.mixers = named_mixers(config.mixers, hidden_size)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         # A cache holds the past of one mixer only.

@@ -20,6 +20,7 @@ MAMBA_2 = {"type": "mamba_2", "d_inner": 24, "d_xb": 8, "state_size": 4, "dt_ran
 SSD = {"type": "ssd", "d_inner": 24, "head_size": 4, "head_groups": 2, "state_size": 5}
 MOE = {"type": "moe", "intermediate_size": 7, "experts": 5, "shared_experts": 1, "experts_per_token": 2, "gated": True}
 ON = {"enabled": True}
+SCALED = {"input_multiplier": 0.7, "output_multiplier": 1.9}
 MIXERS = {
     "attention": ATTENTION,
     "attention-window": {**ATTENTION, "window_size": 5, "rotary": {"type": "yarn", "rotated_share": 0.5}},
@@ -42,9 +43,12 @@ MIXERS = {
     },
     "kda": {"type": "kda", "heads": 3, "head_dim": 5, "add_linear_biases": True},
     "stochastic": {"type": "stochastic", "mixers": {"a": ATTENTION, "m": MAMBA}, "main_mixer_name": "m"},
+    "gated_convolution": {"type": "gated_convolution", "convolution_layer": {"kernel_size": 3}},
+    "parallel": {"type": "parallel", "mixers": {"ssm": {**SSD, "x_layer": SCALED}, "attention": ATTENTION}},
 }
 MLPS = {
     "mlp": {"intermediate_size": 7, "pre_norm": RMS, "post_norm": {}},
+    "mlp-multipliers": {"intermediate_size": 7, "gated": True, "gate_multiplier": 0.6, "layer_2": SCALED},
     "moe": {**MOE, "router_normalization": RMS, "router_scale": ON, "router_per_expert_scale": ON, "pre_norm": RMS},
     "moe-sinkhorn": {**MOE, "routing": "sinkhorn"},
     "moe-latent": {**MOE, "latent_size": 6, "latent_output_layer": {"bias": ON}},
@@ -52,13 +56,25 @@ MLPS = {
     "hybrid_moe": {"type": "hybrid_moe", "dense": {"gated": True}, "routed": MOE, "post_norm": RMS},
 }
 BLOCKS = {name: {"mixer": mixer} for name, mixer in MIXERS.items()} | {name: {"mlp": mlp} for name, mlp in MLPS.items()}
+BLOCKS["input_block"] = {
+    "share_weights": False,
+    "mixer": MIXERS["gated_convolution"],
+    "input_block": {
+        "mixer": ATTENTION,
+        "mlp": {"intermediate_size": 7, "gated": True},
+        "reads_embeddings": True,
+        "share_weights": True,
+        "adapted_layers": ["query", "value", "layer_1"],
+        "adapter_rank": 3,
+    },
+}
 EXACT = {"rtol": 1e-9, "atol": 1e-9}
 
 
 @pytest.fixture(params=BLOCKS)
 def model(request, make_model):
     """The block runs twice with shared weights, so each use needs a cache of its own."""
-    return make_model({"block": {**BLOCKS[request.param], "share_weights": True}}, num_blocks=2)
+    return make_model({"block": {"share_weights": True, **BLOCKS[request.param]}}, num_blocks=2)
 
 
 @pytest.fixture
@@ -83,7 +99,8 @@ def test_survives_the_meta_device_and_copying(model, ids):
         loaded = LanguageModel(model.config).eval()
     loaded.load_state_dict(model.state_dict(), assign=True)
     for other in (loaded, pickle.loads(pickle.dumps(model))):
-        assert other.decoder[0] is other.decoder[1]
+        shared = "input_block.body" if other.decoder[0].input_block else ""
+        assert other.decoder[0].get_submodule(shared) is other.decoder[1].get_submodule(shared)
         assert torch.equal(other(ids), model(ids))
 
 

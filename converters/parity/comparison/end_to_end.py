@@ -47,7 +47,15 @@ class NoisyPass:
     so it shows how far other correct code may stray from `main`.
     """
 
-    def __init__(self, checkpoint: Checkpoint, hidden: Tensor, session: Session, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        hidden: Tensor,
+        session: Session,
+        dtype: torch.dtype,
+        embeddings: Tensor | None = None,
+    ) -> None:
+        """A pass that starts in the middle of the model needs the `embeddings` beside its `hidden` state."""
         self.dtype = dtype
         self.margin = OTHER_CODE_MARGIN if dtype == torch.float32 else HALF_PRECISION_MARGIN
         self.main, self.perturbed = (
@@ -57,7 +65,7 @@ class NoisyPass:
         self.near_ties = torch.zeros(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
         """This mask marks the tokens that other correct code may have routed to other experts."""
         self.idle_experts = False
-        self._context = context_for(hidden, session.backend)
+        self._context = context_for(hidden if embeddings is None else embeddings, session.backend)
         self._perturbed_context = with_position_noise(self._context)
 
     def step(self, sublayer: Sublayer, loaded: LoadedSublayer | None = None) -> None:

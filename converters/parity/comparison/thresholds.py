@@ -22,7 +22,7 @@ def _thresholds(sublayer: Sublayer) -> dict[str, float]:
                 yield prefix + key, math.inf if value is None else value
 
     block = sublayer.config
-    sections = {"mixer": block.mixer, "mlp": block.mlp, **block.norms}
+    sections = {"mixer": block.mixer, "mlp": block.mlp, "input_block": block.input_block, **block.norms}
     return dict(walk({name: section.model_dump() for name, section in sections.items() if section}, ""))
 
 

@@ -66,7 +66,8 @@ class LoadedSublayer:
 
 
 def context_for(hidden: Tensor, backend: Backend, stride: int = 1) -> Context:
-    return Context(stride * torch.arange(hidden.size(1), device=hidden.device)[None], backend)
+    """Make the context of a pass that starts from `hidden`, which therefore stands for the embeddings."""
+    return Context(stride * torch.arange(hidden.size(1), device=hidden.device)[None], backend, embeddings=hidden)
 
 
 def with_position_noise(context: Context) -> Context:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ class Tokens:
 
 def _mixers(config: ModelConfig) -> list[MixerConfig]:
     blocks = {use.name: use.config for use in config.uses()}.values()
-    return [leaf for block in blocks if block.mixer for leaf in block.mixer.leaves().values()]
+    return [mixer for block in blocks for mixer in block.all_mixers]
 
 
 def has_rotary(config: ModelConfig) -> bool:
@@ -141,11 +142,17 @@ def every_expert(hidden: Tensor, sublayer: Sublayer) -> Trial:
 
 
 def _attention(sublayers: Sequence[Sublayer]) -> list[AttentionConfig]:
-    return [each.config.mixer for each in sublayers if isinstance(each.config.mixer, AttentionConfig)]
+    return [mixer for each in sublayers for mixer in each.config.all_mixers if isinstance(mixer, AttentionConfig)]
 
 
-def windows(sublayers: Sequence[Sublayer]) -> list[int | None]:
-    return [mixer.window_size for mixer in _attention(sublayers)]
+def windows(sublayers: Sequence[Sublayer]) -> list[list[int | None]]:
+    """List the windows of the first attention of each sublayer, then those of the second, and so on."""
+    sides = (_attention([each]) for each in sublayers)
+    return [[mixer.window_size for mixer in peers if mixer] for peers in zip_longest(*sides)]
+
+
+def shorter_windows(sublayers: Sequence[Sublayer]) -> list[int]:
+    return sorted({min(filter(None, peers)) for peers in windows(sublayers) if any(peers)})
 
 
 def long_range_trials(hidden: Tensor, sublayers: Sequence[Sublayer]) -> Iterator[Trial]:
@@ -154,8 +161,7 @@ def long_range_trials(hidden: Tensor, sublayers: Sequence[Sublayer]) -> Iterator
         scaled = (each for each in rotaries if isinstance(each, ScaledRotaryConfig))
         reach = int(max([_FARTHEST_POSITION, *(each.original_context_length * each.scale_factor for each in scaled)]))
         yield Trial(f"at positions up to {reach:,}", hidden[:, :_SHORT], stride=reach // (_SHORT - 1))
-    window = min(filter(None, windows(sublayers)), default=0)
-    if hidden.size(1) - _EXTRA_TOKENS < window <= LONGEST_WINDOW:
-        yield Trial(
-            f"beyond a window of {window:,} tokens", _resample(hidden, window + _EXTRA_TOKENS), tail=2 * _EXTRA_TOKENS
-        )
+    for window in shorter_windows(sublayers):
+        if hidden.size(1) - _EXTRA_TOKENS < window <= LONGEST_WINDOW:
+            beyond = _resample(hidden, window + _EXTRA_TOKENS)
+            yield Trial(f"beyond a window of {window:,} tokens", beyond, tail=2 * _EXTRA_TOKENS)

@@ -79,22 +79,32 @@ def _sublayers(checkpoint: Checkpoint, use: BlockUse) -> Iterator[Sublayer]:
 
     def cut(kind: Kind, config: BlockConfig, inner: str = "") -> Sublayer:
         listed = config.tensors(checkpoint.config.hidden_size)
-        names = {name: f"{use.owner}.{re.sub(r'^mixer[.]', lambda _: f'mixer.{inner}', name)}" for name in listed}
+        names = {name: use.stored_name(re.sub(r"^mixer[.]", lambda _: f"mixer.{inner}", name)) for name in listed}
         return replace(_part(checkpoint, kind, config, names), block=use.index, block_name=use.name)
 
     if block.mixer:
         mixers = {
             prefix: cut("mixer", unscaled.replace(mixer=leaf, mlp=None, pre_mlp_normalization=None), prefix)
-            for prefix, leaf in block.mixer.leaves().items()
+            for prefix, leaf in _alternatives(block.mixer).items()
         }
         main = mixers.pop(_active(block.mixer))
         yield replace(
             main, inactive_mixers={prefix.removeprefix("mixers.")[:-1]: each for prefix, each in mixers.items()}
         )
     if block.mlp:
-        yield cut("mlp", unscaled.replace(mixer=None, pre_mixer_normalization=None))
+        yield cut("mlp", unscaled.replace(mixer=None, input_block=None, pre_mixer_normalization=None))
     if block.output_scale.enabled:
-        yield cut("output_scale", block.replace(mixer=None, mlp=None))
+        yield cut("output_scale", block.replace(mixer=None, input_block=None, mlp=None))
+
+
+def _alternatives(mixer: MixerConfig) -> dict[str, MixerConfig]:
+    """List the mixers of which only one runs, by the prefix of their tensors. Parallel mixers stay together."""
+    if not isinstance(mixer, StochasticMixerConfig):
+        return {"": mixer}
+    choices = mixer.mixers.items()
+    return {
+        f"mixers.{name}.{prefix}": each for name, choice in choices for prefix, each in _alternatives(choice).items()
+    }
 
 
 def _active(mixer: MixerConfig) -> str:
@@ -126,7 +136,7 @@ def align(first: Sequence[Sublayer], second: Sequence[Sublayer]) -> list[tuple[S
 def is_filler(sublayer: Sublayer) -> bool:
     """Tell whether a sublayer adds nothing, because the output layers that its config declares are all zero."""
     mixer, mlp = sublayer.config.mixer, sublayer.config.mlp
-    modules = [f"mixer.{module}." for module in mixer.output_modules] if mixer else []
+    modules = [f"mixer.{name}" for name in mixer.output_tensors(sublayer.hidden_size) or ()] if mixer else []
     modules += [f"mlp.{prefix}{leaf.output_module}." for prefix, leaf in mlp.leaves().items()] if mlp else []
     last = [tensor for name, tensor in sublayer.tensors.items() if name.startswith(tuple(modules))]
     return bool(last) and not sublayer.inactive_mixers and all(map(is_zero, last))

@@ -4,7 +4,15 @@ from typing import Literal
 
 import pytest
 
-from blockport.model.config import AttentionConfig, Defaults, MixerConfig, StochasticMixerConfig, TrainingOnly
+from blockport.model.config import (
+    AttentionConfig,
+    BlockConfig,
+    Defaults,
+    MixerConfig,
+    ParallelMixerConfig,
+    StochasticMixerConfig,
+    TrainingOnly,
+)
 from blockport.model.config.base import omitted_while
 
 
@@ -60,3 +68,15 @@ def test_a_later_option_is_stored_only_while_it_is_on():
 
     assert stored() == stored(gain=1.0) == AttentionConfig().model_dump()
     assert stored(gain=0.0)["gain"] == 0.0
+
+
+def test_a_users_mixer_keeps_its_name_when_a_built_in_one_has_it_too():
+    class Mine(AttentionConfig):
+        type: Literal["parallel"] = "parallel"
+        width: int = 3
+
+    def parsed(**mixer):
+        return type(BlockConfig.parse({"mixer": {"type": "parallel", **mixer}}).mixer)
+
+    assert parsed() is parsed(width=5) is Mine
+    assert parsed(mixers={"a": {"type": "attention"}}) is ParallelMixerConfig
