@@ -6,6 +6,7 @@ from blockport.model.config.block import BlockConfig
 from blockport.model.config.delta import GatedDeltaNetConfig, KimiDeltaAttentionConfig
 from blockport.model.config.gated_convolution import GatedConvolutionConfig
 from blockport.model.config.input_block import InputBlockConfig
+from blockport.model.config.latent_attention import LatentAttentionConfig
 from blockport.model.config.linear import AffineLinearConfig, CausalConv1dConfig, LinearConfig
 from blockport.model.config.mixer import MixerConfig, ParallelMixerConfig, StochasticMixerConfig
 from blockport.model.config.mlp import HybridMoEConfig, MLPConfig, MoEConfig
@@ -28,6 +29,7 @@ __all__ = [
     "HybridMoEConfig",
     "InputBlockConfig",
     "KimiDeltaAttentionConfig",
+    "LatentAttentionConfig",
     "LinearConfig",
     "MLPConfig",
     "Mamba2Config",

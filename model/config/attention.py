@@ -1,6 +1,15 @@
 from typing import TYPE_CHECKING, Literal, Self
 
-from blockport.model.config.base import NonNegative, Positive, Probability, Size, TrainingOnly, reject, require_multiple
+from blockport.model.config.base import (
+    NonNegative,
+    Positive,
+    Probability,
+    Size,
+    TrainingOnly,
+    omitted_while,
+    reject,
+    require_multiple,
+)
 from blockport.model.config.linear import AffineLinearConfig, CausalConv1dConfig
 from blockport.model.config.mixer import MixerConfig
 from blockport.model.config.normalization import NO_NORM, Normalization, resolve_norm
@@ -40,6 +49,10 @@ class AttentionConfig(MixerConfig):
     query_norm: Normalization | None = None
     key_norm: Normalization | None = None
     value_norm: Normalization | None = None
+    norm_across_heads: bool = omitted_while(False)
+    """Each of those three norms takes all heads as one vector, instead of one head at a time."""
+    output_gate_layer: AffineLinearConfig | None = omitted_while(None)
+    """If set, the sigmoid of this projection of the input multiplies each channel of the heads' outputs."""
 
     @property
     def score_scale(self) -> float:
@@ -50,6 +63,12 @@ class AttentionConfig(MixerConfig):
         """These are the widths of the queries, the keys and, unless `shared_key_value` is set, the values."""
         keys = known(self.head_groups) * known(self.head_size)
         return [self.heads * known(self.head_size), *[keys] * (1 if self.shared_key_value else 2)]
+
+    @property
+    def norm_sizes(self) -> tuple[int, int]:
+        """These are the widths of the queries' norm, and of the keys' and the values' norms."""
+        queries, keys, *_ = self.widths if self.norm_across_heads else [known(self.head_size)] * 2
+        return queries, keys
 
     def check(self) -> None:
         require_multiple(self, "heads", "head_groups")
@@ -67,19 +86,22 @@ class AttentionConfig(MixerConfig):
         sized = self.fill(head_groups=self.heads, head_size=max(defaults.hidden_size // self.heads, 1))
         if convolution := self.convolution_layer:
             layers["convolution_layer"] = convolution.resolve(sum(sized.widths), defaults.add_linear_biases, "identity")
+        if gate := self.output_gate_layer:
+            layers["output_gate_layer"] = gate.resolve(defaults.normal(), defaults.add_linear_biases)
         return sized.replace(rotary=self.rotary.resolve(), **layers, **norms)
 
     def tensors(self, hidden_size: int) -> Tensors:
-        head_size, (queries, keys, *_) = known(self.head_size), self.widths
+        (queries, keys, *_), (query_norm_size, key_norm_size) = self.widths, self.norm_sizes
         return self.gather(
             {
                 "query": self.query_layer.tensors(hidden_size, queries),
                 "key": self.key_layer.tensors(hidden_size, keys),
                 "value": None if self.shared_key_value else self.value_layer.tensors(hidden_size, keys),
                 "convolution": self.convolution_layer.tensors(sum(self.widths)) if self.convolution_layer else None,
-                "query_norm": (self.query_norm or NO_NORM).tensors(head_size),
-                "key_norm": (self.key_norm or NO_NORM).tensors(head_size),
-                "value_norm": (self.value_norm or NO_NORM).tensors(head_size),
+                "query_norm": (self.query_norm or NO_NORM).tensors(query_norm_size),
+                "key_norm": (self.key_norm or NO_NORM).tensors(key_norm_size),
+                "value_norm": (self.value_norm or NO_NORM).tensors(key_norm_size),
+                "output_gate": self.output_gate_layer.tensors(hidden_size, queries) if self.output_gate_layer else None,
                 "dense": self.dense_layer.tensors(queries, hidden_size),
             }
         )

@@ -1,7 +1,7 @@
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Literal, Self
 
-from blockport.model.config.base import Size, require_multiple
+from blockport.model.config.base import Size, omitted_while, require_multiple
 from blockport.model.config.initialization import ONES, DecayRateInitialization
 from blockport.model.config.linear import AffineLinearConfig, CausalConv1dConfig
 from blockport.model.config.mixer import MixerConfig
@@ -23,6 +23,8 @@ class DeltaRuleConfig(MixerConfig):
     convolution_layer: CausalConv1dConfig = CausalConv1dConfig()
     dt_bias_weight: ParameterConfig = ParameterConfig()
     a_log_weight: ParameterConfig = ParameterConfig()
+    negative_eigenvalues: bool = omitted_while(False)
+    """Double beta, the strength of each update, so that a step can flip the sign of what the state holds."""
 
     @abstractmethod
     def projections(self, hidden_size: int) -> dict[str, Projection]:

@@ -55,7 +55,7 @@ class FeedForwardConfig(MLPBaseConfig):
 
     @property
     def output_module(self) -> str:
-        """This names the last linear layer, which only `post_norm` follows."""
+        """This names the last linear layer, which only an output gate and `post_norm` follow."""
         return "layer_2"
 
     @property
@@ -75,6 +75,8 @@ class MLPConfig(FeedForwardConfig):
     type: Literal["mlp"] = "mlp"
     layer_1: AffineLinearConfig = AffineLinearConfig()
     layer_2: AffineLinearConfig = AffineLinearConfig()
+    output_gate_layer: AffineLinearConfig | None = omitted_while(None)
+    """If set, it projects each token's input to one number, whose sigmoid multiplies the output of `layer_2`."""
     gate_multiplier: float = omitted_while(1.0)
     """In a gated MLP, this constant multiplies the gate before its activation."""
 
@@ -83,10 +85,11 @@ class MLPConfig(FeedForwardConfig):
             raise reject("gate_multiplier", "this MLP has no gate; set `gated`, or use layer_1.output_multiplier")
 
     def with_defaults(self, defaults: Defaults) -> Self:
-        config = super().with_defaults(defaults)
+        config, gate = super().with_defaults(defaults), self.output_gate_layer
         return config.replace(
             layer_1=self.layer_1.resolve(defaults.normal(), defaults.add_linear_biases),
             layer_2=self.layer_2.resolve(defaults.normal(), defaults.add_linear_biases),
+            output_gate_layer=gate and gate.resolve(defaults.normal(), defaults.add_linear_biases),
         )
 
     def tensors(self, hidden_size: int) -> Tensors:
@@ -94,6 +97,7 @@ class MLPConfig(FeedForwardConfig):
             {
                 "layer_1": self.layer_1.tensors(hidden_size, self.layer_1_size),
                 "layer_2": self.layer_2.tensors(self.width, hidden_size),
+                "output_gate": self.output_gate_layer.tensors(hidden_size, 1) if self.output_gate_layer else None,
                 **self.norm_tensors(hidden_size),
             }
         )

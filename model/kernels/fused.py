@@ -63,7 +63,7 @@ def _grouped_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dro
     groups = k.size(1)
     mask = None if bias is None else bias.tile(heads // groups, 1)
     y = F.scaled_dot_product_attention(q.reshape(batch, groups, -1, size), k, v, mask, dropout, scale=scale)
-    return y.reshape(q.shape)
+    return y.reshape(batch, heads, -1, v.size(3))
 
 
 def experts(

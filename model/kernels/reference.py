@@ -78,6 +78,7 @@ def attention(
     """Compute causal attention, in which the queries have the positions of the last keys.
 
     q: [batch, head, time, d]; k, v: [batch, group, key, d]; key_mask, false at padding: [batch, key].
+    The values may have another d than the queries and keys.
     A token always sees itself, so that the output at padding is finite.
     """
     k, v = (upcast(each).repeat_interleave(q.size(1) // each.size(1), 1) for each in (k, v))

@@ -21,23 +21,24 @@ class Attention(nn.Module):
         self.key = config.key_layer.get_layer(hidden_size, keys)
         self.value = None if config.shared_key_value else config.value_layer.get_layer(hidden_size, keys)
         self.convolution = config.convolution_layer.get_layer(sum(config.widths)) if config.convolution_layer else None
-        self.query_norm = optional_norm(config.query_norm, size)
-        self.key_norm = optional_norm(config.key_norm, size)
-        self.value_norm = optional_norm(config.value_norm, size)
+        query_norm_size, key_norm_size = config.norm_sizes
+        self.query_norm = optional_norm(config.query_norm, query_norm_size)
+        self.key_norm = optional_norm(config.key_norm, key_norm_size)
+        self.value_norm = optional_norm(config.value_norm, key_norm_size)
+        gate = config.output_gate_layer
+        self.output_gate = gate.get_layer(hidden_size, queries) if gate else None
         self.dense = config.dense_layer.get_layer(queries, hidden_size)
         self.rotary = Rotary(config.rotary, size)
         self.rotated_query, self.rotated_key, self.attended = Probe(), Probe(), Probe()
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         config = self.config
-        heads = (*hidden.shape[:2], -1, self.head_size)
         parts = [context.project(layer, hidden) for layer in (self.query, self.key, self.value) if layer is not None]
         if self.convolution is not None:
             parts = self.convolution(torch.cat(parts, -1), context).split(config.widths, -1)
-        q, k, v = (parts[index].reshape(heads) for index in (0, 1, -1))
-        q = self.rotated_query(self.rotary(normalize(self.query_norm, q), context)).transpose(1, 2)
-        k = self.rotated_key(self.rotary(normalize(self.key_norm, k), context)).transpose(1, 2)
-        v = normalize(self.value_norm, v).transpose(1, 2)
+        q = self.rotated_query(self.rotary(self._normed_heads(parts[0], self.query_norm), context)).transpose(1, 2)
+        k = self.rotated_key(self.rotary(self._normed_heads(parts[1], self.key_norm), context)).transpose(1, 2)
+        v = self._normed_heads(parts[-1], self.value_norm).transpose(1, 2)
         # A checkpoint may store the three projections in different types.
         k, v = cast(k, q.dtype), cast(v, q.dtype)
 
@@ -48,4 +49,9 @@ class Attention(nn.Module):
             context.remember(self, cache)
         dropout = config.dropout if self.training else 0.0
         y = context.kernels.attention(q, k, v, config.score_scale, config.window_size, key_mask, dropout)
-        return self.dense(self.attended(y.transpose(1, 2).flatten(2)))
+        y = self.attended(y.transpose(1, 2).flatten(2))
+        return self.dense(y if self.output_gate is None else y * self.output_gate(hidden).sigmoid())
+
+    def _normed_heads(self, x: Tensor, norm: nn.Module | None) -> Tensor:
+        heads = (*x.shape[:2], -1, self.head_size)
+        return normalize(norm, x).reshape(heads) if self.config.norm_across_heads else normalize(norm, x.reshape(heads))

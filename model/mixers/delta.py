@@ -13,6 +13,7 @@ class DeltaRuleMixer(nn.Module):
         """Each head has `decays` decay rates: one, or one for each key channel."""
         super().__init__()
         self.gate_activation = config.normalization.activation
+        self.max_beta = 2.0 if config.negative_eigenvalues else 1.0
         self.dt_bias = config.dt_bias_weight.get_parameter(heads * decays)
         self.A_log = config.a_log_weight.get_parameter(heads)
         for name, (field, inputs, outputs) in config.projections(hidden_size).items():
@@ -25,7 +26,8 @@ class DeltaRuleMixer(nn.Module):
         by_head = (*q.shape[:3], -1)
         q, k = _l2_normalize(q) * q.size(-1) ** -0.5, _l2_normalize(k)
         g = self.log_decay(-upcast(self.A_log).exp()[:, None] * F.softplus(upcast(a) + self.dt_bias).view(by_head))
-        o, state = context.kernels.delta_rule(q, k, v.view(by_head), g, upcast(b).sigmoid(), context.recall(self))
+        beta = self.max_beta * upcast(b).sigmoid()
+        o, state = context.kernels.delta_rule(q, k, v.view(by_head), g, beta, context.recall(self))
         context.remember(self, state)
         normed: Tensor = self.norm(self.scan(o))
         return normed.flatten(2) * activate(upcast(gate), self.gate_activation)

@@ -15,6 +15,8 @@ from blockport.model.language_model import LanguageModel
 
 RMS = {"type": "rms_norm"}
 ATTENTION = {"type": "attention", "heads": 6, "head_groups": 2, "head_size": 8, "rotary": {"type": "default"}}
+LATENT = {"type": "latent_attention", "heads": 3, "key_value_rank": 7, "head_size": 5, "shared_key_size": 4}
+KDA = {"type": "kda", "heads": 3, "head_dim": 5, "add_linear_biases": True}
 MAMBA = {"type": "mamba", "d_inner": 20, "state_size": 5, "dt_rank": 3}
 MAMBA_2 = {"type": "mamba_2", "d_inner": 24, "d_xb": 8, "state_size": 4, "dt_rank": 3}
 SSD = {"type": "ssd", "d_inner": 24, "head_size": 4, "head_groups": 2, "state_size": 5}
@@ -26,6 +28,15 @@ MIXERS = {
     "attention-window": {**ATTENTION, "window_size": 5, "rotary": {"type": "yarn", "rotated_share": 0.5}},
     "attention-window-1": {**ATTENTION, "window_size": 1},
     "attention-norms": {**ATTENTION, "shared_key_value": True, "query_norm": RMS, "key_norm": {}, "value_norm": RMS},
+    "attention-gated": {
+        **ATTENTION,
+        "output_gate_layer": {},
+        "norm_across_heads": True,
+        "query_norm": RMS,
+        "key_norm": {},
+    },
+    "latent_attention": {**LATENT, "query_rank": 6, "rotary": {"type": "default"}, "interleaved_rotary": True},
+    "latent_attention-window": {**LATENT, "shared_key_size": 0, "value_head_size": 8, "window_size": 5},
     "mamba": MAMBA,
     "mamba-norms": {**MAMBA, "dt_norm": RMS, "b_norm": {}, "c_norm": RMS, "convolution_layer": {"kernel_size": 1}},
     "mamba_2": MAMBA_2,
@@ -41,13 +52,14 @@ MIXERS = {
         "value_head_dim": 3,
         "add_linear_biases": True,
     },
-    "kda": {"type": "kda", "heads": 3, "head_dim": 5, "add_linear_biases": True},
+    "kda": KDA,
+    "kda-negative": {**KDA, "negative_eigenvalues": True},
     "stochastic": {"type": "stochastic", "mixers": {"a": ATTENTION, "m": MAMBA}, "main_mixer_name": "m"},
     "gated_convolution": {"type": "gated_convolution", "convolution_layer": {"kernel_size": 3}},
     "parallel": {"type": "parallel", "mixers": {"ssm": {**SSD, "x_layer": SCALED}, "attention": ATTENTION}},
 }
 MLPS = {
-    "mlp": {"intermediate_size": 7, "pre_norm": RMS, "post_norm": {}},
+    "mlp": {"intermediate_size": 7, "pre_norm": RMS, "post_norm": {}, "output_gate_layer": {}},
     "mlp-multipliers": {"intermediate_size": 7, "gated": True, "gate_multiplier": 0.6, "layer_2": SCALED},
     "moe": {**MOE, "router_normalization": RMS, "router_scale": ON, "router_per_expert_scale": ON, "pre_norm": RMS},
     "moe-sinkhorn": {**MOE, "routing": "sinkhorn"},
