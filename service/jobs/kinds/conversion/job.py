@@ -39,8 +39,8 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ConversionRequest) -> 
     """Refuse a request that the files' headers show cannot work, and fill in its revisions and defaults."""
     destination = ModelName.parse(request.destination)
     caller.require("write", destination.owner)
-    source = readable(zoo, caller, request.source)
     request, warnings = resolve_defaults(zoo, caller, request)
+    source = readable(zoo, caller, request.source)
     request = request.model_copy(update={"source": source.reference, **dict(read_options(request, source))})
 
     recipe = recipe_of(request)
@@ -66,7 +66,7 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ConversionRequest) -> 
 
 def resolve_defaults(zoo: Zoo, caller: Caller, request: F) -> tuple[F, list[str]]:
     """Return the request with its tokenizer's revision fixed and `verify` as it will really be, and any warnings."""
-    registry.format_of(request.to)
+    registry.format_of(request.to)  # This refuses a target that no format has.
     tokenizer = None if request.tokenizer is None else readable(zoo, caller, request.tokenizer).reference
     verify, warnings = request.verify, []
     # A GPU worker has its own torch.
