@@ -73,9 +73,7 @@ class Checkpoint:
                 return {key: wrap(child, (*path, key)) for key, child in items.items()}
             if (leaf := traced.get(path)) is None:
                 return Leaf(value)
-            return (
-                leaf if leaf.value == value else Leaf(value, leaf.sources, "Rewritten for the target; see the notes.")
-            )
+            return leaf if leaf.value == value else Leaf(value, leaf.sources, "It follows from the other settings.")
 
         data = self.config.model_dump() if data is None else data
         return Draft(self.log, {key: wrap(value, (key,)) for key, value in data.items()})

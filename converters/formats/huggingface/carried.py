@@ -1,4 +1,4 @@
-"""What a Hugging Face config says beside the model, in the form in which it travels through other formats."""
+"""A Hugging Face config has settings that the model does not use. This module carries them through other formats."""
 
 from typing import Annotated, Any, Self
 
@@ -15,13 +15,13 @@ class Carried(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, defer_build=True)
 
     model_type: str | None = None
-    """What the model was before, which `hf` tries first."""
+    """This is the type that the model had before, which `hf` tries first."""
     context_length: Annotated[int, Field(gt=0)] | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
-    """The keys that the model does not use."""
+    """These are the keys that the model does not use."""
 
     @classmethod
     def parse(cls, data: object, where: object) -> Self:

@@ -235,7 +235,7 @@ def test_a_window_that_no_layer_has_is_dropped_for_that_reason():
     ("edit", "ending"),
     [
         ({"quantization_config": {"bits": 4}}, "Convert the unquantised model instead."),
-        ({"num_hidden_layers": "many"}, "Correct this in the config, and try again."),
+        ({"num_hidden_layers": "many"}, "Write a value of that kind."),
         ({"num_key_value_heads": 3}, "Correct this in the config, and try again."),
         ({"model_type": "bert"}, "Name a model of one of these types."),
     ],

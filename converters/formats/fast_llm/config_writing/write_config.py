@@ -1,4 +1,4 @@
-"""The native config, taken step by step to the spelling of a Fast-LLM version."""
+"""This module translates the native config, one version at a time, to the spelling of a Fast-LLM version."""
 
 from dataclasses import dataclass
 
@@ -23,10 +23,10 @@ DIALECTS = {"fast-llm": V0_4, "fast-llm-0.3": V0_3, "fast-llm-0.2-split": SPLIT}
 @dataclass(frozen=True)
 class Spelled:
     checkpoint: Checkpoint
-    """After the rewrites."""
+    """This is the source after the rewrites."""
     base_model: Draft
     cautions: list[str]
-    """What the target's code does wrong with this config. With weights, any of these refuses the conversion."""
+    """These say what the target's code does wrong with this config. With weights, each would be a refusal."""
 
 
 def compute_dtype(checkpoint: Checkpoint) -> str | None:

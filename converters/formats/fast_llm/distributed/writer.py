@@ -1,4 +1,4 @@
-"""Writing what Fast-LLM 0.4's trainer resumes from: flat shards with the Adam state and the step count."""
+"""This module writes what Fast-LLM 0.4's trainer resumes from: flat shards with the Adam state and the step count."""
 
 import math
 from dataclasses import replace

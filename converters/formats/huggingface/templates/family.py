@@ -1,4 +1,4 @@
-"""A `model_type`: its config as templates, and the names of its tensors."""
+"""A family describes one `model_type`, with templates for its config and with the names of its tensors."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -41,37 +41,41 @@ class Family:
     architecture: str = ""
     model: Template
     norm: Template
-    """Of every block and of the head."""
+    """This template serves the norms of every block and of the head."""
     blocks: Mapping[str, Template]
     layout: Layout
     spellings: tuple[Names, ...]
     """The first is written, and any is read."""
     aliases: Mapping[str, str] = field(default_factory=dict)
-    """Other names for keys."""
+    """These are other names for keys."""
     token_ids: tuple[int | None, int | None, int | None] = (1, 2, None)
-    """What transformers assumes for the first, last and padding token."""
+    """transformers assumes these ids for the first, last and padding token."""
     context_key: str = "max_position_embeddings"
     context_length: int | None = None
-    """What transformers assumes."""
+    """transformers assumes this length if the config states none."""
     written: Mapping[str, Any] = field(default_factory=dict)
-    """Keys that an export gets unless the source had its own."""
+    """An export gets these keys unless the source had its own."""
     code: Mapping[str, str] = field(default_factory=dict)
-    """The `auto_map` of a type that transformers does not have."""
+    """This is the `auto_map` of a type that transformers does not have."""
     one_part_blocks: bool = False
     ties: bool = True
-    """Whether transformers obeys `tie_word_embeddings`. If not, it leaves a head that is not stored random."""
+    """It is true if transformers obeys `tie_word_embeddings`. If not, a head that is not stored stays random."""
     cache_needs_attention: bool = False
     """The cache of transformers 5 takes its length from an attention layer, and raises if there is none."""
     limits: Callable[[ModelConfig], Iterator[str]] = lambda _: iter(())
-    """What the type's keys can state, but transformers will not build."""
+    """It yields what the type's keys can state, but transformers will not build."""
     caveats: Callable[[ModelConfig], Iterator[str]] = lambda _: iter(())
 
     def read(self, keys: Keys) -> tuple[ModelConfig, Draft]:
-        """The resolved config, and the settings that were stated."""
+        """Return the resolved config, and the settings that were stated."""
         for name, requirement in _REFUSED.items():
             keys.require(name, *requirement)
         if "is_causal" in keys and keys.get("is_causal") is None:
-            raise keys.refuse("is_causal", "expected true, found null, with which transformers lets tokens look ahead")
+            raise keys.refuse(
+                "is_causal",
+                "expected true, found null, with which transformers lets tokens look ahead",
+                "Set it to true if the model is causal",
+            )
         for alias, name in self.aliases.items():
             keys.move(alias, name)
         rotary.respell(keys)
@@ -111,7 +115,7 @@ class Family:
                 keys.log.keep(keys.sources(name), IMPLIED, "It makes all layers alike, so one block describes them.")
 
     def write(self, config: ModelConfig, native: Draft) -> Draft:
-        """The keys that come nearest to a config. `native` is that config with the origins of its values."""
+        """Return the keys that come nearest to a config. `native` is that config with the origins of its values."""
         keys = native.new()
         hand_down_biases(native)
         self.write_blocks(config, native, keys)
@@ -119,7 +123,7 @@ class Family:
         return keys
 
     def kinds_of(self, config: ModelConfig) -> dict[str, str]:
-        """The family's block that comes nearest to each of the config's."""
+        """Find the family's block that comes nearest to each of the config's."""
         return {name: self._kind_of(name, config.blocks[name]) for name in dict.fromkeys(config.layout)}
 
     def write_blocks(self, config: ModelConfig, native: Draft, keys: Draft) -> None:
@@ -131,7 +135,7 @@ class Family:
             write_template(template, config.blocks[name], native.child("blocks").child(name), keys, config.hidden_size)
 
     def finish_tensors(self, keys: Keys, config: ModelConfig, tensors: Weights) -> Weights:
-        """Whatever a table cannot do, for a type that is only read."""
+        """Make any change to the tensors that a table cannot, for a type that is only read."""
         return tensors
 
     def _kind_of(self, name: str, block: BlockConfig) -> str:
