@@ -234,9 +234,10 @@ def _outline(layout: Layout) -> list[object]:
 def _choose(candidates: list[_Candidate], name: str, code_date: date | None) -> _Candidate:
     if len(candidates) == 1:
         return candidates[0]
-    from blockport.converters.formats.fast_llm.distributed.evidence import weigh
+    # This import brings in NumPy, which would slow down every start.
+    from blockport.converters.formats.fast_llm.distributed.plausibility import find_objections
 
-    objections = weigh([each.weights for each in candidates], [_norm_weights(each) for each in candidates])
+    objections = find_objections([each.weights for each in candidates], [_norm_weights(each) for each in candidates])
     against = {id(each): found for each, found in zip(candidates, objections, strict=True)}
     listing = "; ".join(f"{each}: {against[id(each)]}" for each in candidates)
     fewest = min(objections, key=len)

@@ -49,7 +49,7 @@ class Objections:
         return ", and ".join(parts) or "nothing in the values speaks against it"
 
 
-def weigh(candidates: Sequence[Weights], norm_weights: Sequence[Sequence[str]]) -> list[Objections]:
+def find_objections(candidates: Sequence[Weights], norm_weights: Sequence[Sequence[str]]) -> list[Objections]:
     """Each candidate is the same bytes cut into named tensors, with the names of those that scale a norm."""
     objections = [Objections() for _ in candidates]
     dtype = next(iter(candidates[0].values())).dtype
