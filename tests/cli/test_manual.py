@@ -34,6 +34,11 @@ def test_the_tables_of_formats_are_what_the_code_says():
     assert generator["page"]() == generator["PAGE"].read_text(), "run: python docs/make_formats.py"
 
 
+def test_the_example_of_a_format_is_the_tested_one():
+    toy = (ROOT / "tests" / "support" / "toy_format.py").read_text()
+    assert toy in blocks("docs/architecture.md", "python"), "copy tests/support/toy_format.py into the page"
+
+
 def test_the_readme_names_only_commands_that_the_makefile_has():
     named = [
         line.split()[1] for block in blocks("README.md", "sh") for line in block.splitlines() if line[:5] == "make "
