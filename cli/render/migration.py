@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def render_migration(report: "MigrationReport") -> str:
     lines = [f"{report.source.path} ({describe_origin(report.source)}) -> {report.target}", ""]
     lines.append(config_changes(report.changes) if report.changes else "  It needs no change.")
-    lines += section("Left as they are, to be changed by hand", list(report.obsolete_keys.items()))
+    lines += section("Left to do by hand", list(report.obsolete_keys.items()))
     return "\n".join([*lines, *remarks(report.notes, report.warnings)])
 
 

@@ -209,9 +209,11 @@ class MigrationReport(Record):
     text: str = Field(description="The migrated file.")
     config: dict[str, JsonValue] = Field(description="The same, as data.")
     changes: list[ConfigChange] = []
-    obsolete_keys: dict[str, str] = Field(default={}, description="Keys outside `model` that the target refuses.")
+    obsolete_keys: dict[str, str] = Field(default={}, description="The keys left to do by hand, each with advice.")
     notes: list[str] = []
     warnings: list[str] = []
+    gpus: int | None = Field(default=None, description="The number of GPUs for which the batch was laid out.")
+    tokens_per_step: int | None = Field(default=None, description="On that many GPUs, before and after.")
 
 
 BatchStatus = Literal["converted", "unchanged", "ready", "unfinished", "unreadable", "failed"]

@@ -33,6 +33,7 @@ _KINDS: dict[type[Exception], tuple[int, str]] = {
     errors.CheckpointError: (422, "invalid-checkpoint"),
     errors.ConfigError: (422, "invalid-config"),
     errors.UnsupportedTargetError: (422, "unsupported-target"),
+    errors.UnfinishedMigrationError: (422, "unfinished-migration"),
     errors.MissingDependencyError: (422, "missing-dependency"),
     errors.VerificationError: (422, "verification-failed"),
     errors.OutputError: (507, "storage-failed"),

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from blockport.converters.core.report import ConversionReport
+    from blockport.converters.core.report import ConversionReport, MigrationReport
 
 
 class BlockportError(Exception):
@@ -58,6 +58,17 @@ class VerificationError(BlockportError):
         self.report = report
 
     def __reduce__(self) -> tuple[type["VerificationError"], tuple[str, "ConversionReport"]]:
+        return type(self), (str(self), self.report)
+
+
+class UnfinishedMigrationError(BlockportError):
+    """A strict migration of a config left something to do by hand. Its `report` has the result so far."""
+
+    def __init__(self, message: str, report: "MigrationReport") -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> tuple[type["UnfinishedMigrationError"], tuple[str, "MigrationReport"]]:
         return type(self), (str(self), self.report)
 
 

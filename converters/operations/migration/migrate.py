@@ -1,46 +1,33 @@
 """This module rewrites a config of any era for one of Fast-LLM's versions, or in the native format."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import Field
-
-from blockport.converters.core.checkpoint import Checkpoint
-from blockport.converters.core.draft import Draft, jsonable, leaves
-from blockport.converters.core.log import ConversionLog
-from blockport.converters.core.options import ReadOptions, StrPath
-from blockport.converters.core.output import UnfitError
-from blockport.converters.core.report import MigrationReport, Origin
-from blockport.converters.core.settings import omit_defaults, trace_native
+from blockport.converters.core.draft import jsonable
+from blockport.converters.core.option_names import option
+from blockport.converters.core.options import StrPath
+from blockport.converters.core.report import ConfigChange, MigrationReport, Origin
 from blockport.converters.formats import native
-from blockport.converters.formats.fast_llm.config_reading.read_config import read_config
-from blockport.converters.formats.fast_llm.config_writing.write_config import DIALECTS, Spelled, write_config
-from blockport.converters.formats.fast_llm.metadata import CARRIED_KEY
-from blockport.converters.formats.fast_llm.versions.dialects import SPLIT, V0_3, V0_4, Dialect
-from blockport.converters.formats.fast_llm.writer import VERSIONS, model_type
+from blockport.converters.formats.fast_llm.config_writing.write_config import DIALECTS
 from blockport.converters.io.documents import dump_json, dump_yaml, parse_document, read_text
 from blockport.converters.io.publish import publish_file
+from blockport.converters.io.source import Source as Folder
 from blockport.converters.io.source import as_source
 from blockport.converters.operations.migration import splice, training_keys
+from blockport.converters.operations.migration.model_section import migrate_model
+from blockport.converters.operations.migration.options import MigrateOptions
+from blockport.converters.operations.migration.outcome import Outcome
 from blockport.converters.operations.migration.output import check_output
-from blockport.converters.operations.migration.partial import keep_stated
 from blockport.converters.operations.migration.shapes import Source, identify
-from blockport.converters.tensors.dtypes import FLOAT32
-from blockport.converters.tensors.lazy import LazyTensor
-from blockport.errors import ConfigError, UnsupportedTargetError
-from blockport.model.config.base import dotted
+from blockport.converters.operations.migration.training.config import LocalFiles
+from blockport.converters.operations.migration.training.datasets import is_dataset_config
+from blockport.converters.operations.migration.training_config import migrate_dataset_file, migrate_training_config
+from blockport.errors import ConfigError, UnfinishedMigrationError, UsageError
 
-_ERAS = {V0_4.name: ("0.4",), V0_3.name: ("0.3 (early)",), SPLIT.name: ("0.2-split", "0.2")}
-_WITHOUT_MEANING = {"type", "initialization"}
-
-
-class MigrateOptions(ReadOptions):
-    to: Literal["blockport", "fast-llm", "fast-llm-0.3", "fast-llm-0.2-split"] = Field(
-        description="The spelling to write."
-    )
+_NO_FILES = LocalFiles()
 
 
 def migrate_config(
@@ -50,75 +37,114 @@ def migrate_config(
     output: StrPath | None = None,
     overwrite: bool = False,
     code_date: date | str | None = None,
+    gpus: int | None = None,
+    pretrained: StrPath | None = None,
+    strict: bool = False,
 ) -> MigrationReport:
-    """Migrate a training config, a `model` or `base_model` section, or checkpoint metadata, given as a file or as data.
+    """Migrate a training config, a part of one, a dataset's config or checkpoint metadata, given as a file or as data.
 
     The report holds the result as `text` and as `config`. With `output`, it is also written to that file.
+
+    For a training config and the target `fast-llm`, `gpus` is the number of GPUs that will train, and `pretrained` the
+    folder of the migrated checkpoint to start from. With `strict`, anything left in the report's `obsolete_keys` raises
+    `UnfinishedMigrationError`, after `output` has been written.
     """
-    options = MigrateOptions.parse(to=to, code_date=code_date)
+    path = None if pretrained is None else os.fspath(pretrained)
+    options = MigrateOptions.parse(to=to, code_date=code_date, gpus=gpus, pretrained=path, strict=strict)
     if isinstance(source, Mapping):
-        name, text = "the config", dump_yaml(jsonable(dict(source)))
+        name, text, files = "the config", dump_yaml(jsonable(dict(source))), LocalFiles((Path(),))
     else:
-        name, text = str(source), read_text(as_source(source))
-    suffix = "" if output is None else Path(output).suffix
-    report = migrate_text(text, name, options, as_json={".json": True, ".yaml": False, ".yml": False}.get(suffix))
+        name, text, files = str(source), read_text(as_source(source)), LocalFiles((Path(), Path(source).parent))
+    as_json = {".json": True, ".yaml": False, ".yml": False}.get("" if output is None else Path(output).suffix)
+    checkpoint = as_source(path) if path else None
+    report = migrate_text(text, name, options, as_json=as_json, files=files, checkpoint=checkpoint)
     if output is not None:
         check_output(Path(output), None if isinstance(source, Mapping) else Path(source))
         publish_file(Path(output), report.text.encode(), overwrite=overwrite)
+    if options.strict:
+        require_finished(report)
     return report
 
 
-@dataclass(frozen=True)
-class _Result:
-    document: dict[str, Any]
-    settings: Draft
-    """This holds the target's settings, at the paths that they have in the document."""
+def require_finished(report: MigrationReport) -> None:
+    if report.obsolete_keys:
+        left = " ".join(f"{key}: {advice}" for key, advice in report.obsolete_keys.items())
+        raise UnfinishedMigrationError(f"{report.source.path}: some keys are left to do by hand. {left}", report)
 
 
-def migrate_text(text: str, name: str, options: MigrateOptions, *, as_json: bool | None = None) -> MigrationReport:
-    """Migrate the text of a config. Unless `as_json` is given, JSON stays JSON and YAML stays YAML."""
-    source = identify(parse_document(text, name), name)
-    if source.kind == "native" and source.partial:
-        return _leave_partial(source, text, options)
+def migrate_text(
+    text: str,
+    name: str,
+    options: MigrateOptions,
+    *,
+    as_json: bool | None = None,
+    files: LocalFiles = _NO_FILES,
+    checkpoint: Folder | None = None,
+) -> MigrationReport:
+    """Migrate the text of a config. Unless `as_json` is given, JSON stays JSON and YAML stays YAML.
+
+    Nothing is read but `files`, and `checkpoint`, which holds the model that `options.pretrained` names. The caller
+    sees to `options.strict`.
+    """
+    document, partial = parse_document(text, name), False
+    if is_dataset_config(document):
+        if options.to != "fast-llm":
+            raise UsageError(f"{name} is a dataset's config, which needs migrating only for 0.4. Choose fast-llm.")
+        _refuse_pretrained(options, name)
+        outcome = migrate_dataset_file(document, name, files)
+    else:
+        source = identify(document, name, has_pretrained=options.pretrained is not None)
+        partial = source.partial
+        if source.kind == "training" and options.to == "fast-llm":
+            outcome = migrate_training_config(source, options, files, checkpoint)
+        else:
+            _refuse_pretrained(options, name)
+            if source.kind == "native" and partial:
+                return _leave_partial(source, text, options)
+            outcome = migrate_model(source, options)
+
+    kind, dialect = outcome.origin.format, DIALECTS.get(options.to)
+    refused = training_keys.obsolete_keys(outcome.document, dialect) if kind == "training" and dialect else {}
+    afresh = [] if kind == "dataset" else ["model.base_model" if kind == "training" and dialect else ""]
+    return MigrationReport(
+        source=outcome.origin,
+        target=options.to,
+        partial=partial,
+        text=_write(text, document, outcome, as_json, afresh),
+        config=jsonable(outcome.document),
+        changes=outcome.changes,
+        obsolete_keys=refused | outcome.to_do,
+        notes=outcome.notes,
+        warnings=outcome.warnings,
+        gpus=outcome.gpus,
+        tokens_per_step=outcome.tokens_per_step,
+    )
+
+
+def _refuse_pretrained(options: MigrateOptions, name: str) -> None:
+    if options.pretrained is not None:
+        raise UsageError(
+            f"{name}: {option('pretrained')} applies only to a training config and the target fast-llm. Leave it out."
+        )
+
+
+def _write(text: str, old: dict[str, Any], outcome: Outcome, as_json: bool | None, afresh: list[str]) -> str:
+    """Return the migrated file. The sections in `afresh` are not edited key by key."""
     was_json = text.lstrip().startswith("{")
     as_json = was_json if as_json is None else as_json
-    checkpoint, runtime = _read(source, options)
-    dialect = DIALECTS.get(options.to)
-    try:
-        if dialect:
-            spelled = write_config(checkpoint.fork(), dialect, weights=False)
-            result, cautions = _to_fast_llm(source, spelled, runtime, dialect), spelled.cautions
-        else:
-            result, cautions = _to_native(source, checkpoint.fork(), runtime), []
-    except UnfitError as error:
-        fitting = ["blockport", *(target for target in DIALECTS if _fits(checkpoint, DIALECTS[target]))]
-        raise UnsupportedTargetError(
-            f"{options.to} cannot hold this model: {'; '.join(error.obstacles[:5])}. "
-            f"Formats that fit: {', '.join(fitting)}. Choose one of those."
-        ) from None
+    if as_json == was_json and not outcome.changes and jsonable(outcome.document) == jsonable(old):
+        return text
+    if as_json or was_json:
+        return dump_json(jsonable(outcome.document)) if as_json else dump_yaml(outcome.document)
+    return splice.rewrite(text, outcome.document, _moves(outcome.changes), replace=afresh)
 
-    log, changes, document = result.settings.log, result.settings.changes(), result.document
-    if _is_current(source, checkpoint, dialect, result.settings):
-        changes, document, log = [], source.document, checkpoint.log
-        new = text if as_json == was_json else dump_json(jsonable(document)) if as_json else dump_yaml(document)
-    elif as_json or was_json:
-        new = dump_json(jsonable(document)) if as_json else dump_yaml(document)
-    else:
-        moves: dict[str, list[str]] = {}
-        for change in changes:
-            moves.setdefault(change.source or "", []).extend(filter(None, [change.target]))
-        new = splice.rewrite(text, document, moves, replace=["model" if source.kind == "training" and dialect else ""])
-    return MigrationReport(
-        source=checkpoint.origin,
-        target=options.to,
-        partial=source.partial,
-        text=new,
-        config=jsonable(document),
-        changes=changes,
-        obsolete_keys=training_keys.obsolete_keys(document, dialect) if source.kind == "training" and dialect else {},
-        notes=log.notes,
-        warnings=log.warnings + cautions,
-    )
+
+def _moves(changes: list[ConfigChange]) -> splice.Moves:
+    moves: dict[str, list[str]] = {}
+    for change in changes:
+        moves.setdefault(change.source or "", []).extend(filter(None, [change.target]))
+    # The `batch` section is gone, so the comments of its dropped keys go to the section that replaces it.
+    return {old: new or ["data"] * old.startswith("batch.") for old, new in moves.items()}
 
 
 def _leave_partial(source: Source, text: str, options: MigrateOptions) -> MigrationReport:
@@ -128,148 +154,3 @@ def _leave_partial(source: Source, text: str, options: MigrateOptions) -> Migrat
         )
     origin = Origin(path=source.model.name, format=source.kind, era=str(native.FORMAT_VERSION))
     return MigrationReport(source=origin, target=options.to, partial=True, text=text, config=jsonable(source.document))
-
-
-def _read(source: Source, options: ReadOptions) -> tuple[Checkpoint, Draft]:
-    """Return the model as a checkpoint of placeholder tensors, and the keys of its section beside `base_model`."""
-    name, model = source.model.name, source.model
-    if source.kind == "native":
-        document = source.document
-        config = native.parse_config(document, name)
-        trace, era, carried = (
-            trace_native(config, name),
-            str(native.FORMAT_VERSION),
-            native.parse_carried(document, name),
-        )
-        dtype = carried.get(CARRIED_KEY, {}).get("compute_dtype")
-        runtime = Draft.of({"distributed": {"compute_dtype": dtype}} if dtype else {}, trace.log)
-    else:
-        log = ConversionLog(name)
-        prefix = "" if source.kind == "base_model" else f"{source.prefix}base_model."
-        reading = read_config(model.base_model, source.clues(options), log, prefix)
-        if reading.extras.get("peft.type") != "lora":
-            reading.extras.drop("peft", "It is the default.")
-        sections = {
-            "type": model.names_its_type and model.model_type,
-            "distributed": model.distributed,
-            "multi_stage": model.multi_stage,
-        }
-        runtime = Draft.read({key: value for key, value in sections.items() if value}, log, source.prefix)
-        config, trace, era = reading.config, reading.trace, reading.clues.era
-        carried = {CARRIED_KEY: {"settings": reading.extras.plain(), "compute_dtype": model.compute_dtype}}
-    tensors = {key: LazyTensor.constant(spec.shape, FLOAT32) for key, spec in config.tensors().items()}
-    return Checkpoint(Origin(path=name, format=source.kind, era=era), config, tensors, trace, carried=carried), runtime
-
-
-def _fits(checkpoint: Checkpoint, dialect: Dialect) -> bool:
-    try:
-        write_config(checkpoint.fork(), dialect, weights=False)
-    except UnfitError:
-        return False
-    return True
-
-
-def _to_fast_llm(source: Source, spelled: Spelled, runtime: Draft, dialect: Dialect) -> _Result:
-    log, base_model = spelled.checkpoint.log, spelled.base_model
-    if dialect is V0_4 and spelled.checkpoint.config.head.logits_scale_factor != 1:
-        _settle_logit_scale(base_model, source.partial)
-    kind = model_type(base_model)
-    if source.partial:
-        keep_stated(base_model)
-        log.note(
-            "This config takes its architecture from `pretrained`, so only the keys that it sets were migrated. "
-            "Convert that model to the same target, and check that the blocks named here are those that `inspect` "
-            "shows for it."
-        )
-    if source.kind == "base_model":
-        return _Result(base_model.plain(), base_model)
-
-    model = base_model.new()
-    if "type" in runtime or (kind != "gpt" and source.kind != "training") or source.kind == "metadata":
-        model.set(
-            "type",
-            kind,
-            "Hybrids are now of type gpt." if runtime.get("type") == "hybrid_ssm" else None,
-            runtime.sources("type"),
-        )
-    if base_model.tree or not source.partial:
-        model.put("base_model", base_model)
-    model.merge(Draft(log, {key: node for key, node in runtime.copy().tree.items() if key != "type"}))
-    training_keys.migrate_runtime(model, dialect)
-
-    settings = model.new()
-    if source.kind == "training":
-        if model.tree or source.document.get("model"):
-            settings.put("model", model)
-        if source.document.get("reference_models"):
-            log.warn("reference_models is left as it is: migrate the `model` section of each entry on its own.")
-        return _Result({**source.document, **settings.plain()}, settings)
-    if source.kind != "metadata":
-        return _Result(model.plain(), model)
-    log.warn(
-        "This metadata has no tensor index, because the tensors change too. `blockport convert` migrates both: never "
-        "put migrated metadata beside old weights."
-    )
-    settings.put("config", model)
-    header = {
-        "fast_llm_version": VERSIONS[dialect.name],
-        "model": kind,
-        "format": "fast_llm",
-        "shards": source.model.shards,
-    }
-    return _Result({**header, **settings.plain(), "metadata": source.model.free_form}, settings)
-
-
-def _settle_logit_scale(base_model: Draft, partial: bool) -> None:
-    if partial:
-        reason = "The converted pretrained model has the scale in its final norm."
-        base_model.set("head.logits_scale_factor", 1.0, reason)
-        base_model.log.warn(f"logits_scale_factor is now 1. {reason} Keeping it would apply it twice.")
-        return
-    # The named loss also marks the config as one for 0.4, should it be migrated again.
-    base_model.default("head.losses", {"cross_entropy": {"type": "label"}})
-    base_model.log.warn(
-        "Fast-LLM 0.4 applies logits_scale_factor to the training loss as before, but no longer to the logits of "
-        "inference. To train on from a converted checkpoint, whose final norm holds the scale, set it to 1."
-    )
-
-
-def _to_native(source: Source, checkpoint: Checkpoint, runtime: Draft) -> _Result:
-    settings = omit_defaults(checkpoint.draft(), checkpoint.config)
-    own = checkpoint.carried.get(CARRIED_KEY, {})
-    kept = checkpoint.draft(own.get("settings") or {})
-    if any(True for _ in leaves(kept.tree)):
-        settings.put(f"carried.{CARRIED_KEY}.settings", kept)
-    if dtype := own.get("compute_dtype"):
-        sources = runtime.sources("distributed.training_dtype", "distributed.compute_dtype")
-        settings.set(f"carried.{CARRIED_KEY}.compute_dtype", dtype, "Kept for a later Fast-LLM target.", sources)
-    Draft(settings.log, runtime.copy().tree).drop(runtime, "A native config describes the model alone.")
-    header: dict[str, Any] = {"model_type": native.MODEL_TYPE, "format_version": native.FORMAT_VERSION}
-    if source.kind == "training":
-        others = [key for key in source.document if key != "model" and not (source.partial and key == "pretrained")]
-        if others:
-            settings.log.note(f"A native config describes the model alone, so it has no {', '.join(map(str, others))}.")
-    if source.partial:
-        keep_stated(settings)
-        header["pretrained"] = source.document["pretrained"]
-        settings.log.warn(
-            "This config takes its architecture from `pretrained`, so the result is incomplete. "
-            "Run `blockport convert` on that model to get a complete config."
-        )
-    return _Result({**header, **settings.plain()}, settings)
-
-
-def _is_current(source: Source, checkpoint: Checkpoint, dialect: Dialect | None, settings: Draft) -> bool:
-    """Return whether the source is already written for the target, in which case its text is left as it is."""
-    if dialect is None or source.kind == "native":
-        return dialect is None and source.kind == "native"
-    hybrid = any(key.endswith("hybrid_block_layout") for key in checkpoint.log.source)
-    if checkpoint.origin.era not in _ERAS[dialect.name][: 1 if hybrid else None]:
-        return False
-    if source.kind == "metadata" and source.model.version != VERSIONS[dialect.name]:
-        return False
-    written = {dotted(path): leaf.value for path, leaf in leaves(settings.tree)}
-    return all(
-        written[path] == value if path in written else value is None or _WITHOUT_MEANING.intersection(path.split("."))
-        for path, value in checkpoint.log.source.items()
-    )

@@ -41,17 +41,17 @@ class Source:
         return clues
 
 
-def is_partial(document: dict[str, Any]) -> bool:
-    """Return whether the config takes its architecture from the checkpoint named under `pretrained`."""
-    pretrained = document.get("pretrained")
+def is_partial(document: dict[str, Any], *, has_pretrained: bool = False) -> bool:
+    """Return whether the config takes its architecture from a checkpoint, which `has_pretrained` says it will name."""
+    pretrained = document.get("pretrained") or {}
     return (
         isinstance(pretrained, dict)
-        and bool(pretrained.get("path"))
+        and (has_pretrained or bool(pretrained.get("path")))
         and pretrained.get("load_config") not in ("none", False)
     )
 
 
-def identify(document: dict[str, Any], name: str) -> Source:
+def identify(document: dict[str, Any], name: str, *, has_pretrained: bool = False) -> Source:
     def model_section(model: dict[str, Any]) -> Metadata:
         if unknown := [key for key in model if key not in {*_MODEL_SECTIONS, "type"}]:
             raise ConfigError(
@@ -77,18 +77,13 @@ def identify(document: dict[str, Any], name: str) -> Source:
     if is_metadata(document):
         return Source("metadata", document, parse_metadata(document, name), "config.")
     if _TRAINING_SECTIONS & document.keys():
-        if "model" not in document and not is_partial(document):
+        partial = is_partial(document, has_pretrained=has_pretrained)
+        if "model" not in document and not partial:
             raise ConfigError(
                 f"{name}: expected a training config with a `model` section, found none. "
                 "Add that section, or migrate the file that has it."
             )
-        return Source(
-            "training",
-            document,
-            model_section(section(document, "model", name)),
-            "model.",
-            is_partial(document),
-        )
+        return Source("training", document, model_section(section(document, "model", name)), "model.", partial)
     if _MODEL_SECTIONS & document.keys():
         return Source("model", document, model_section(document), "")
     if not document:

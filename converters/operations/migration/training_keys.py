@@ -59,18 +59,6 @@ _LAYERS = {
     ),
 }
 
-_HINTS_0_4 = {
-    "batch.sequence_length": "see data.maximum_document_length",
-    "batch.micro_batch_size": "see data.micro_batch_size, which counts tokens",
-    "batch.batch_size": "it follows from data.micro_batch_size and the micro-batch counts under schedule",
-    "batch.truncate_documents": "now data.truncate_documents",
-    "batch.breadth_first_micro_batches": "now schedule.breadth_first_micro_batches",
-    "batch.depth_first_micro_batches": "now schedule.depth_first_micro_batches",
-    "batch.micro_sequence_length": "see schedule.micro_batch_splits",
-    "data.sampling": "its keys now lie directly under data",
-    "training.evaluators.*.evaluator": "its keys now lie directly under the evaluator's name",
-}
-
 _RUNTIME_ONLY_IN_0_4 = ("backend", "use_cuda", "force_cpu_initialization", "inference_seed_shift")
 
 
@@ -93,7 +81,6 @@ def obsolete_keys(document: dict[str, Any], dialect: Dialect) -> dict[str, str]:
     for layer in _LAYERS[dialect.name]:
         for section, keys in layer.items():
             known.setdefault(section, {"type"}).update(keys.split())
-    hints = _HINTS_0_4 if dialect is V0_4 else {}
 
     def visit(section: object, path: str, shape: str) -> Iterator[tuple[str, str]]:
         """Yield the unknown keys of a section. `shape` is its path with a star for each name that the user chose."""
@@ -104,8 +91,7 @@ def obsolete_keys(document: dict[str, Any], dialect: Dialect) -> dict[str, str]:
                 if child_shape in (*known, "training.evaluators", "batch"):
                     yield from visit(value, child, child_shape)
             else:
-                hint = hints.get(child_shape)
-                yield child, f"{dialect.name} has no such key" + (f": {hint}." if hint else ".")
+                yield child, f"{dialect.name} has no such key. Correct or remove it."
 
     found = dict(visit(document, "", ""))
     if dialect is not SPLIT and "hybrid_ssm" in str(document.get("type")):

@@ -4,8 +4,9 @@ from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 
-from blockport.converters.operations.migration.migrate import MigrateOptions
-from blockport.errors import BlockportError, UsageError
+from blockport.converters.operations.migration.options import MigrateOptions
+from blockport.errors import BlockportError, UnfinishedMigrationError, UsageError
+from blockport.service.access.guard import TheCaller
 from blockport.service.configs import migrate_body
 from blockport.service.web import examples
 from blockport.service.web.rendering import Fields, refused, render
@@ -23,7 +24,7 @@ def show_config_form(request: Request, example: bool = False) -> Response:
 
 
 @router.post("/migrate")
-def submit_config_form(request: Request, zoo: TheZoo, fields: Fields) -> Response:
+def submit_config_form(request: Request, zoo: TheZoo, caller: TheCaller, fields: Fields) -> Response:
     try:
         if "config" not in fields:
             raise UsageError("Paste a config first, or load the example.")
@@ -31,7 +32,11 @@ def submit_config_form(request: Request, zoo: TheZoo, fields: Fields) -> Respons
         if lost:
             line = before.count("\n") + 1
             raise UsageError(f"Line {line} has {lost} in place of a byte that was not UTF-8. Retype that character.")
-        report = migrate_body(zoo.limits, fields["config"].encode(), fields.get("to", ""), fields.get("code_date"))
+        options = {name: fields.get(name) for name in MigrateOptions.model_fields if name != "to"}
+        report = migrate_body(zoo, caller, fields["config"].encode(), fields.get("to", ""), options)
+    except UnfinishedMigrationError as error:
+        error.args = ("Some keys are left to do by hand. Follow the advice in the table below.",)
+        return refused(request, "migrate.html", error, targets=_TARGETS, fields=fields, report=error.report)
     except BlockportError as error:
         return refused(request, "migrate.html", error, targets=_TARGETS, fields=fields, report=None)
     return render(request, "migrate.html", targets=_TARGETS, fields=fields, report=report)

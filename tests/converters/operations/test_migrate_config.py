@@ -59,8 +59,8 @@ def test_fast_llms_mistral_config_becomes_its_own_later_spelling():
     assert blockport.migrate_config(PUBLIC / "mistral-0.4.yaml", to="fast-llm").changes == []
 
 
-@pytest.mark.parametrize("target", TARGETS[1:])
-def test_all_outside_the_model_stays_byte_for_byte(migrate, target):
+@pytest.mark.parametrize("target", TARGETS[2:])
+def test_before_0_4_all_outside_the_model_stays_byte_for_byte(migrate, target):
     report = migrate(TRAINING, target)
     before, after = TRAINING[: TRAINING.index("model:\n")], TRAINING[TRAINING.index("\n# Where") :]
     assert report.text.startswith(before)
@@ -71,12 +71,7 @@ def test_all_outside_the_model_stays_byte_for_byte(migrate, target):
 
 
 def test_keys_that_the_target_lost_are_listed(migrate):
-    assert migrate(TRAINING).obsolete_keys.keys() == {
-        "training.test_iters",
-        "batch.sequence_length",
-        "batch.batch_size",
-    }
-    assert "data.maximum_document_length" in migrate(TRAINING).obsolete_keys["batch.sequence_length"]
+    assert migrate(TRAINING + "colour: blue\n", gpus=8).obsolete_keys.keys() == {"colour"}
     assert migrate(TRAINING, "fast-llm-0.3").obsolete_keys == {}
 
 
@@ -341,8 +336,10 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(migrate, way):
     [("", "utf-8", b"\xe9"), ("\ufeff", "utf-8", b"\x92"), ("\ufeff", "utf-16-le", b"\0\xdc")],
 )
 def test_a_stray_byte_is_named_and_never_changes_how_the_rest_reads(migrate, mark, encoding, stray, line_end):
-    text = f"{mark}data: {{path: /data/données}}\nmodel: {{base_model: {{vocab_size: 9}}}}\n# ".replace("\n", line_end)
-    assert migrate(text.encode(encoding)).config["data"]["path"] == "/data/données"
+    text = f"{mark}run: {{experiment_dir: /data/données}}\nmodel: {{base_model: {{vocab_size: 9}}}}\n# ".replace(
+        "\n", line_end
+    )
+    assert migrate(text.encode(encoding)).config["run"]["experiment_dir"] == "/data/données"
     with pytest.raises(blockport.ConfigError, match=r"config\.yaml.* on line 3\..*save the file as UTF-8\.$"):
         migrate(text.encode(encoding) + stray + line_end.encode(encoding))
 
