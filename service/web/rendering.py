@@ -82,8 +82,11 @@ async def _fields(request: Request) -> dict[str, str]:
     """Read the fields of a posted form, without those that were left blank."""
     try:
         pairs = parse_qsl((await request.body()).decode(), errors="strict", max_num_fields=_MAX_FIELDS)
-    except UnicodeDecodeError:
-        raise UsageError("The form has text that is not UTF-8, so nothing was done. Send it as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"Line {line} has a byte that is not UTF-8, so the form was not used. Send it as UTF-8."
+        ) from None
     except ValueError:
         raise UsageError(f"A form has at most {_MAX_FIELDS} fields. Send fewer.") from None
     return {name: value.replace("\r\n", "\n") for name, value in pairs if value.strip()}
