@@ -11,7 +11,7 @@ import blockport
 from blockport.converters.containers.safetensors import encode_header
 from blockport.converters.formats.fast_llm.distributed.layout import Parallelism, make_layout
 from blockport.converters.formats.fast_llm.distributed.revisions import Revision, Rules
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.converters.formats.fast_llm.writer import header_copy
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.tensors.dtypes import BFLOAT16, FLOAT32
@@ -137,7 +137,9 @@ def write_tensor_parallel(folder: Path, gigabytes: float) -> None:
     config = _llama(gigabytes * 1e9 / FLOAT32.size)
     blockport.init(config, named, to="fast-llm", dtype="bfloat16")
     checkpoint, metadata = read_checkpoint(named), yaml.safe_load((named / "metadata.yaml").read_text())
-    rules = Rules(Revision.DECAY_REORDERED, checkpoint.config, Clues("benchmark", era="0.4"), checkpoint.trace.new())
+    rules = Rules(
+        Revision.DECAY_REORDERED, checkpoint.config, Provenance("benchmark", era="0.4"), checkpoint.trace.new()
+    )
     size = make_layout(checkpoint.config, rules, Parallelism(tensor=2)).shard_size(0, frozen=True)
     shutil.rmtree(named)
     files = {}

@@ -39,7 +39,7 @@ def read_embedded(
         return None
     stated = {key: parse_value(text, where) if isinstance(text, str) else text for key, text in stated.items()}
     metadata = parse_metadata(section(stated, METADATA_KEY, where), where)
-    reading = read_config(metadata.base_model, metadata.clues(options.code_date), ConversionLog(where))
+    reading = read_config(metadata.base_model, metadata.provenance(options.code_date), ConversionLog(where))
     edited = list(_edits(section(stated, _EXPORTED_KEY, where), document))
     return Embedded(reading.config, reading.trace, carry(metadata, reading, keep_peft=False), edited)
 

@@ -10,7 +10,7 @@ from blockport.converters.containers.registry import read_container
 from blockport.converters.core.options import dtype_name
 from blockport.converters.core.report import REPORT_FILE
 from blockport.converters.formats.fast_llm.versions import eras
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.converters.io.documents import parse_value, read_document
 from blockport.converters.io.files import COPY_AGAIN
 from blockport.converters.io.source import Source
@@ -63,12 +63,12 @@ class Metadata:
         stated = self.distributed.get("compute_dtype") or self.distributed.get("training_dtype")
         return None if stated is None else dtype_name(stated)
 
-    def clues(self, code_date: date | None, **known: Any) -> Clues:
+    def provenance(self, code_date: date | None, **known: Any) -> Provenance:
         half_precision = self.compute_dtype in ("bfloat16", "float16")
-        clues = Clues(self.name, code_date, self.version, self.model_type, half_precision, **known)
-        if clues.written_by_fast_llm and not self.names_its_type and (self.version or "").startswith("0.2"):
-            clues.until(eras.GROUPED_MAMBA if self.model_type == "hybrid_ssm" else eras.HEADS_NUMBERED)
-        return clues
+        provenance = Provenance(self.name, code_date, self.version, self.model_type, half_precision, **known)
+        if provenance.written_by_fast_llm and not self.names_its_type and (self.version or "").startswith("0.2"):
+            provenance.until(eras.GROUPED_MAMBA if self.model_type == "hybrid_ssm" else eras.HEADS_NUMBERED)
+        return provenance
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ LORA_DOWN, LORA_UP = ".lora_0.weight", ".lora_1.weight"
 
 def to_native(stored: Weights, table: FastLLMTable, reading: Reading, where: object) -> Weights:
     tensors = table.restore(_broadcast_skip_weights(stored, table), where)
-    return deinterleave_rotary(tensors, reading.config, lambda *mixer: mixer in reading.clues.interleaved)
+    return deinterleave_rotary(tensors, reading.config, lambda *mixer: mixer in reading.provenance.interleaved)
 
 
 def _broadcast_skip_weights(stored: Weights, table: FastLLMTable) -> Weights:

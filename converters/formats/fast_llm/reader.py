@@ -50,9 +50,11 @@ def _read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         reading, table, shards, used = read_shards(folder, metadata, options.code_date)
     else:
         shards, used = _named_shards(folder, manifest), manifest.files
-        clues = metadata.clues(options.code_date, tensor_names=shards[WEIGHTS].keys())
-        reading = read_config(metadata.base_model, clues, ConversionLog(metadata.name))
-        table = FastLLMTable(reading.config, Spelling.of(shards[WEIGHTS], clues.legacy, clues.heads_own_blocks))
+        provenance = metadata.provenance(options.code_date, tensor_names=shards[WEIGHTS].keys())
+        reading = read_config(metadata.base_model, provenance, ConversionLog(metadata.name))
+        table = FastLLMTable(
+            reading.config, Spelling.of(shards[WEIGHTS], provenance.legacy, provenance.heads_own_blocks)
+        )
 
     log = reading.trace.log
     if manifest.recovered:
@@ -68,7 +70,7 @@ def _read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
     optimizer_names = tuple(f"{name}/{shard}" for shard in shards if shard != WEIGHTS for name in shards[shard])
     carried_files, dropped = side_files(folder, {METADATA_FILE, STATE_DICT_INDEX, *used})
     return Checkpoint(
-        origin=Origin(path=str(folder), format=manifest.format, era=reading.clues.era),
+        origin=Origin(path=str(folder), format=manifest.format, era=reading.provenance.era),
         config=reading.config,
         tensors=named.to_native(weights, table, reading, where),
         trace=reading.trace,

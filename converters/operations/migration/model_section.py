@@ -80,7 +80,7 @@ def _read(source: Source, options: ReadOptions) -> tuple[Checkpoint, Draft]:
     else:
         log = ConversionLog(name)
         prefix = "" if source.kind == "base_model" else f"{source.prefix}base_model."
-        reading = read_config(model.base_model, source.clues(options), log, prefix)
+        reading = read_config(model.base_model, source.provenance(options), log, prefix)
         if reading.extras.get("peft.type") != "lora":
             reading.extras.drop("peft", "It is the default.")
         sections = {
@@ -89,7 +89,7 @@ def _read(source: Source, options: ReadOptions) -> tuple[Checkpoint, Draft]:
             "multi_stage": model.multi_stage,
         }
         runtime = Draft.read({key: value for key, value in sections.items() if value}, log, source.prefix)
-        config, trace, era = reading.config, reading.trace, reading.clues.era
+        config, trace, era = reading.config, reading.trace, reading.provenance.era
         carried = {CARRIED_KEY: {"settings": reading.extras.plain(), "compute_dtype": model.compute_dtype}}
     tensors = {key: LazyTensor.constant(spec.shape, FLOAT32) for key, spec in config.tensors().items()}
     return Checkpoint(Origin(path=name, format=source.kind, era=era), config, tensors, trace, carried=carried), runtime

@@ -7,7 +7,7 @@ from blockport.converters.core.options import ReadOptions
 from blockport.converters.formats import native
 from blockport.converters.formats.fast_llm.metadata import Metadata, is_metadata, parse_metadata, section
 from blockport.converters.formats.fast_llm.versions import eras
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.errors import ConfigError
 
 Kind = Literal["training", "model", "base_model", "metadata", "native"]
@@ -26,10 +26,10 @@ class Source:
     """This is the dotted path of the model section, such as `model.`."""
     partial: bool = False
 
-    def clues(self, options: ReadOptions) -> Clues:
+    def provenance(self, options: ReadOptions) -> Provenance:
         index = self.model.index
         names = {str(key).rpartition("/")[0] for key in index} if isinstance(index, dict) and index else None
-        clues = self.model.clues(
+        provenance = self.model.provenance(
             options.code_date, tensor_names=names, written_by_fast_llm=self.kind == "metadata", partial=self.partial
         )
         if (
@@ -37,8 +37,8 @@ class Source:
             and isinstance(data := self.document.get("data"), dict)
             and "micro_batch_size" in data
         ):
-            clues.since(eras.VERSION_0_4)
-        return clues
+            provenance.since(eras.VERSION_0_4)
+        return provenance
 
 
 def is_partial(document: dict[str, Any], *, has_pretrained: bool = False) -> bool:

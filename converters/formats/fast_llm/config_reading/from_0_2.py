@@ -7,7 +7,7 @@ from blockport.converters.core.draft import DEFAULT, Draft
 from blockport.converters.formats.fast_llm.config_reading import from_0_2_ssm, layer_ranges
 from blockport.converters.formats.fast_llm.config_reading.numbering import block_numbers, is_windowed, layer_scales
 from blockport.converters.formats.fast_llm.versions import eras, legacy_keys
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.model.config.model import MAX_BLOCKS
 
 _BOUNDS = ("std", "min", "max")
@@ -71,7 +71,7 @@ class _Layer:
     lr_scale: float | None
 
 
-def to_0_3(model: Draft, clues: Clues) -> Draft:
+def to_0_3(model: Draft, provenance: Provenance) -> Draft:
     for key in ("transformer.mixer", "transformer.mlp", "embeddings_layer"):
         if key in model:
             raise model.refuse(
@@ -84,34 +84,36 @@ def to_0_3(model: Draft, clues: Clues) -> Draft:
     transformer = model.detach("transformer")
     legacy_keys.refuse_unknown(transformer, _TRANSFORMER_KEYS)
     extra = model.count("prediction_heads", 1, 1, MAX_BLOCKS) - 1
-    if clues.partial:  # The depth is the pretrained model's, but these lists give it away.
+    if provenance.partial:  # The depth is the pretrained model's, but these lists give it away.
         if scales := transformer.typed("per_layer_lr_scale", list, []):
             transformer.default("num_layers", max(len(scales) - 1 - extra, 1))
         if layout := model.typed("hybrid_block_layout", list, []):
             transformer.default("num_layers", len(layout))
     depth = transformer.count("num_layers", 12, 0, MAX_BLOCKS)
     if any(key in transformer for key in (*_ATTENTION_LAYERS, "layer_1", "layer_2")):
-        clues.era = "0.2-split"
-        clues.since(eras.SPLIT_CONFIG)
+        provenance.era = "0.2-split"
+        provenance.since(eras.SPLIT_CONFIG)
 
     if isinstance(transformer.get("add_linear_biases"), str):
-        clues.until(eras.SPLIT_CONFIG)
+        provenance.until(eras.SPLIT_CONFIG)
 
-    hybrid = clues.model_type == "hybrid_ssm" or any(key in model for key in _HYBRID_KEYS)
+    hybrid = provenance.model_type == "hybrid_ssm" or any(key in model for key in _HYBRID_KEYS)
     ssm = model.detach("ssm")
-    mixers = from_0_2_ssm.mixer_types(model, ssm, depth, extra, clues) if hybrid else ["attention"] * (depth + extra)
-    numbers = block_numbers(transformer, ssm if hybrid else None, depth, extra, clues)
-    from_0_2_ssm.drop_unused(ssm, clues)
+    mixers = (
+        from_0_2_ssm.mixer_types(model, ssm, depth, extra, provenance) if hybrid else ["attention"] * (depth + extra)
+    )
+    numbers = block_numbers(transformer, ssm if hybrid else None, depth, extra, provenance)
+    from_0_2_ssm.drop_unused(ssm, provenance)
     sections = layer_ranges.sections(model, transformer, depth + extra)
     scales = layer_scales(transformer, depth + extra)
     layers = [
-        _Layer(section, mixer, mixer == "attention" and is_windowed(section, number, clues), scales[number])
+        _Layer(section, mixer, mixer == "attention" and is_windowed(section, number, provenance), scales[number])
         for section, mixer, number in zip(sections, mixers, numbers, strict=True)
     ]
 
-    result = _outer_layers(model, transformer, clues)
+    result = _outer_layers(model, transformer, provenance)
     distinct = dict.fromkeys(layers or [_Layer(transformer, "attention", False, None)])
-    names = _name({layer: _block(layer, ssm, clues) for layer in distinct}, result.section("decoder.blocks"))
+    names = _name({layer: _block(layer, ssm, provenance) for layer in distinct}, result.section("decoder.blocks"))
     sources = model.sources("hybrid_block_layout")
     if len(set(names.values())) > 1:
         sources += transformer.sources("max_window_layers", "per_layer_lr_scale")
@@ -119,7 +121,7 @@ def to_0_3(model: Draft, clues: Clues) -> Draft:
     result.set("decoder.type", "pattern")
     reason = "Layers that differ are now named blocks in a pattern." if len(set(names.values())) > 1 else None
     result.set("decoder.pattern", pattern, reason, sources)
-    for _, block in () if clues.partial else result.section("decoder.blocks").sections():
+    for _, block in () if provenance.partial else result.section("decoder.blocks").sections():
         block.credit("mixer.type", model.sources("hybrid_block_layout"))
     result.set("decoder.num_blocks", depth, None, transformer.sources("num_layers"))
     if extra:
@@ -153,7 +155,7 @@ def _name(blocks: dict[_Layer, Draft], named: Draft) -> dict[_Layer, str]:
     return names
 
 
-def _outer_layers(model: Draft, transformer: Draft, clues: Clues) -> Draft:
+def _outer_layers(model: Draft, transformer: Draft, provenance: Provenance) -> Draft:
     """Translate the embeddings and the head, which took several settings from the `transformer` section."""
     result, shared = model.new(), transformer.copy()
     if model.get("use_position_embeddings") is None and transformer.get("rotary.type", "none") == "none":
@@ -174,7 +176,7 @@ def _outer_layers(model: Draft, transformer: Draft, clues: Clues) -> Draft:
     )
     tables += ["output_layer.output_weight"] * (not result.get("output_layer.tied_weight"))
     for table in tables:
-        _initialize(result, table, shared, "_embed", clues)
+        _initialize(result, table, shared, "_embed", provenance)
     return result
 
 
@@ -189,7 +191,7 @@ def _normalization(transformer: Draft) -> Draft:
     return norm
 
 
-def _initialize(result: Draft, parameter: str, transformer: Draft, suffix: str, clues: Clues) -> None:
+def _initialize(result: Draft, parameter: str, transformer: Draft, suffix: str, provenance: Provenance) -> None:
     """Give one matrix the normal distribution that 0.2 gave it, where that is not today's default."""
     usual = transformer.count("hidden_size", 1024) ** -0.5
     keys = {
@@ -198,7 +200,7 @@ def _initialize(result: Draft, parameter: str, transformer: Draft, suffix: str, 
     }
     std, reason = transformer.typed(keys["std"], float, usual), "Initialisation is now set for each parameter."
     if suffix in legacy_keys.DEPTH_SCALED and not keys["std"].endswith(suffix):
-        if clues.partial and not transformer.sources("num_layers"):
+        if provenance.partial and not transformer.sources("num_layers"):
             return
         std /= max(2 * transformer.count("num_layers", 12, 0), 1) ** 0.5
         reason = "0.2 divided this layer's init_method_std by the root of twice the depth; later versions do not."
@@ -223,15 +225,15 @@ def _biases(section: Draft) -> tuple[bool, bool]:
     return choice not in (False, "nowhere"), choice in (True, "everywhere")
 
 
-def _block(layer: _Layer, ssm: Draft, clues: Clues) -> Draft:
+def _block(layer: _Layer, ssm: Draft, provenance: Provenance) -> Draft:
     section, block = layer.section.copy(), ssm.new()
     legacy_keys.refuse_unknown(section, _TRANSFORMER_KEYS)
     biases = _biases(section)[1], section.sources("add_linear_biases")
     if layer.mixer == "attention":
         block.put("mixer", _attention(section, layer.windowed))
     else:
-        block.put("mixer", from_0_2_ssm.typed_mixer(ssm, layer.mixer, section, biases, clues))
-    block.put("mlp", _mlp(section, biases, clues))
+        block.put("mixer", from_0_2_ssm.typed_mixer(ssm, layer.mixer, section, biases, provenance))
+    block.put("mlp", _mlp(section, biases, provenance))
     block.put("normalization", _normalization(section))
     section.move("hidden_dropout", "dropout", block)
     if layer.lr_scale is not None:
@@ -240,9 +242,9 @@ def _block(layer: _Layer, ssm: Draft, clues: Clues) -> Draft:
 
     for suffix, path in legacy_keys.INIT_SUFFIXES.items():
         if path.startswith("mlp") or layer.mixer == "attention":
-            _initialize(block, f"{path}.weight", section, suffix, clues)
+            _initialize(block, f"{path}.weight", section, suffix, provenance)
     if block.get("mlp.type") == "moe":
-        _initialize(block, "mlp.router.weight", section, "", clues)
+        _initialize(block, "mlp.router.weight", section, "", provenance)
     if (query := block.node("mixer.query_layer")) is not None:
         block.put("mixer.key_layer", query)
     section.drop([key for key in section if key.startswith("init_method")], DEFAULT)
@@ -279,7 +281,7 @@ def _attention(section: Draft, windowed: bool) -> Draft:
     return mixer
 
 
-def _mlp(section: Draft, biases: tuple[bool, tuple[str, ...]], clues: Clues) -> Draft:
+def _mlp(section: Draft, biases: tuple[bool, tuple[str, ...]], provenance: Provenance) -> Draft:
     mlp = section.new()
     section.default("ffn_hidden_size", 4 * section.count("hidden_size", 1024), "The old default, 4 x hidden_size.")
     section.rename(legacy_keys.MLP, mlp)
@@ -298,12 +300,12 @@ def _mlp(section: Draft, biases: tuple[bool, tuple[str, ...]], clues: Clues) -> 
     section.drop("mlp_lr_scale", DEFAULT if unset else "It does not give one scale for the whole MLP.")
 
     unknown_count = (
-        clues.partial and "num_experts" not in section and any(key in section for key in legacy_keys.EXPERTS)
+        provenance.partial and "num_experts" not in section and any(key in section for key in legacy_keys.EXPERTS)
     )
     if section.count("num_experts", 1) > 1 or unknown_count:
         mlp.set("type", "moe", "Experts are now a type of MLP.", section.sources("num_experts"))
         section.rename(legacy_keys.EXPERTS, mlp)
-        if clues.partial or not biases[1]:
+        if provenance.partial or not biases[1]:
             mlp.set("add_linear_biases", False)
         scaled = ["layer_1.lr_scale", "layer_2.lr_scale"]  # The router has a scale of its own.
     else:

@@ -5,7 +5,7 @@ import math
 from blockport.converters.core.draft import Draft
 from blockport.converters.core.option_names import option
 from blockport.converters.formats.fast_llm.versions import eras
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.converters.formats.fast_llm.versions.legacy_keys import DT_BIAS, MIXER_TYPES, refuse_unknown
 from blockport.errors import AmbiguousCheckpointError
 
@@ -27,10 +27,10 @@ _KNOWN = {
 _GROUPED_SIGNS = ("d_xb", "d_inner", "repeat_kv_before_conv", "dt_init", "dt_scale", "mamba_lr_scale", "type")
 
 
-def mixer_types(model: Draft, ssm: Draft, blocks: int, extra_blocks: int, clues: Clues) -> list[str]:
+def mixer_types(model: Draft, ssm: Draft, blocks: int, extra_blocks: int, provenance: Provenance) -> list[str]:
     """List the mixer of each block, those of the extra prediction heads included."""
     refuse_unknown(ssm, _KNOWN)
-    if clues.partial and "hybrid_block_layout" not in model:
+    if provenance.partial and "hybrid_block_layout" not in model:
         raise model.refuse(
             "hybrid_block_layout", "the blocks that the other keys belong to depend on it", "To place them, add it"
         )
@@ -52,13 +52,13 @@ def mixer_types(model: Draft, ssm: Draft, blocks: int, extra_blocks: int, clues:
 
     letters = layout * (blocks // len(layout)) + [extra or layout[-1]] * extra_blocks
     types = dict(MIXER_TYPES)
-    if "m2" in letters and _m2_is_discrete(ssm, letters, blocks, clues):
+    if "m2" in letters and _m2_is_discrete(ssm, letters, blocks, provenance):
         types["m2"] = "discrete_mamba_2"
         model.log.note("Until June 2025 the layout entry `m2` meant the discrete Mamba 2, and it does so here.")
     kinds = [types[letter] for letter in letters]
-    _date(ssm, set(kinds[:blocks]), clues)
+    _date(ssm, set(kinds[:blocks]), provenance)
     if extra_blocks and kinds[-1] != "attention":
-        kinds[blocks:] = [_extra_ssm(kinds[:blocks], kinds[-1], clues)] * extra_blocks
+        kinds[blocks:] = [_extra_ssm(kinds[:blocks], kinds[-1], provenance)] * extra_blocks
     if "type" in ssm and (others := set(kinds) - {"attention", ssm.typed("type", str, "")}):
         raise ssm.refuse(
             "type",
@@ -68,21 +68,21 @@ def mixer_types(model: Draft, ssm: Draft, blocks: int, extra_blocks: int, clues:
     return kinds
 
 
-def _m2_is_discrete(ssm: Draft, letters: list[str], blocks: int, clues: Clues) -> bool:
-    if clues.tensor_names is not None:
+def _m2_is_discrete(ssm: Draft, letters: list[str], blocks: int, provenance: Provenance) -> bool:
+    if provenance.tensor_names is not None:
         index = letters.index("m2")
         layer = index + 1 if index < blocks else blocks + 2
-        grouped = any(clues.has_tensor(name, f"layers.{layer}.") for name in ("A_log", "dt_proj.weight"))
+        grouped = any(provenance.has_tensor(name, f"layers.{layer}.") for name in ("A_log", "dt_proj.weight"))
         return not grouped and "d_xb" not in ssm
     if "m2d" in letters or any(key in ssm for key in _GROUPED_SIGNS):
         return False
-    if clues.written_by_fast_llm:  # Since July 2025 it always writes d_xb.
+    if provenance.written_by_fast_llm:  # Since July 2025 it always writes d_xb.
         return True
-    if clues.code_date is not None:
-        return clues.code_date < eras.GROUPED_MAMBA
+    if provenance.code_date is not None:
+        return provenance.code_date < eras.GROUPED_MAMBA
     if "n_qk_heads" in ssm or "n_v_heads" in ssm:
         raise AmbiguousCheckpointError(
-            f"{clues.name}: the layout entry `m2` meant the discrete Mamba 2 until {eras.DISCRETE_RENAMED} and another "
+            f"{provenance.name}: the layout entry `m2` meant the discrete Mamba 2 until {eras.DISCRETE_RENAMED} and another "
             f"mixer from {eras.GROUPED_MAMBA}, and this config fits both. Pass {option('code_date')} with the date "
             "of the Fast-LLM commit that it was written for."
         )
@@ -93,47 +93,47 @@ def _m2_is_discrete(ssm: Draft, letters: list[str], blocks: int, clues: Clues) -
     return False
 
 
-def _extra_ssm(decoder: list[str], stated: str, clues: Clues) -> str:
+def _extra_ssm(decoder: list[str], stated: str, provenance: Provenance) -> str:
     """From August 2025 `default_mtp_type` only chose between attention and the layout's one kind of SSM."""
     present = set(decoder) - {"attention"}
     if len(present) != 1 or stated in present:
         return stated
-    if clues.tensor_names is None:
+    if provenance.tensor_names is None:
         question = f"default_mtp_type at first gave the extra heads a {stated}, and later the layout's kind of SSM."
-        return stated if clues.predates(eras.ONE_SSM_KIND, question) else present.pop()
+        return stated if provenance.predates(eras.ONE_SSM_KIND, question) else present.pop()
     prefix = f"layers.{len(decoder) + 2}."
-    if clues.has_tensor("x_proj.weight", prefix):
+    if provenance.has_tensor("x_proj.weight", prefix):
         return "mamba"
-    return "mamba_2" if clues.has_tensor("A_log", prefix) else "discrete_mamba_2"
+    return "mamba_2" if provenance.has_tensor("A_log", prefix) else "discrete_mamba_2"
 
 
-def _date(ssm: Draft, kinds: set[str], clues: Clues) -> None:
-    clues.since(eras.GROUPED_MAMBA if "mamba_2" in kinds else eras.FIRST_HYBRIDS)
+def _date(ssm: Draft, kinds: set[str], provenance: Provenance) -> None:
+    provenance.since(eras.GROUPED_MAMBA if "mamba_2" in kinds else eras.FIRST_HYBRIDS)
     if "type" in ssm:
-        clues.era = "0.2-split"
-        clues.since(eras.SPLIT_CONFIG)
+        provenance.era = "0.2-split"
+        provenance.since(eras.SPLIT_CONFIG)
         return
-    clues.until(eras.SPLIT_CONFIG)
-    if not clues.written_by_fast_llm:
+    provenance.until(eras.SPLIT_CONFIG)
+    if not provenance.written_by_fast_llm:
         return
     if "d_xb" not in ssm:
-        clues.era = "0.2 (April to June 2025)"
-        clues.until(eras.GROUPED_MAMBA)
+        provenance.era = "0.2 (April to June 2025)"
+        provenance.until(eras.GROUPED_MAMBA)
     elif "normalization" not in ssm:
-        clues.era = "0.2 (September 2025)"
-        clues.since(eras.PARALLEL_SSM)
+        provenance.era = "0.2 (September 2025)"
+        provenance.since(eras.PARALLEL_SSM)
     else:
-        clues.since(eras.GROUPED_MAMBA)
-        named = "mamba_2" in kinds and clues.tensor_names is not None
-        months = ("August" if clues.has_tensor("dt_in_proj.weight") else "July") if named else "July or August"
-        clues.era = f"0.2 ({months} 2025)"
+        provenance.since(eras.GROUPED_MAMBA)
+        named = "mamba_2" in kinds and provenance.tensor_names is not None
+        months = ("August" if provenance.has_tensor("dt_in_proj.weight") else "July") if named else "July or August"
+        provenance.era = f"0.2 ({months} 2025)"
 
 
-def drop_unused(ssm: Draft, clues: Clues) -> None:
+def drop_unused(ssm: Draft, provenance: Provenance) -> None:
     if "normalization" in ssm:
         ssm.log.note("Dropped ssm.normalization, which no SSM ever used: their blocks use transformer.normalization.")
     if any(scale not in (None, 1) for scale in ssm.typed("per_layer_lr_scale", list, [])):
-        clues.ssm_layer_scales = ssm.get("per_layer_lr_scale")
+        provenance.ssm_layer_scales = ssm.get("per_layer_lr_scale")
         ssm.log.note(
             "Dropped ssm.per_layer_lr_scale, which the last 0.2 and all later versions do not use. Code from June to "
             "August 2025 did apply it to the SSM mixers: to keep that, set `lr_scale` on the mixers of named blocks."
@@ -141,7 +141,9 @@ def drop_unused(ssm: Draft, clues: Clues) -> None:
     ssm.drop(["normalization", "per_layer_lr_scale", "debug_ssm"], "Unused.")
 
 
-def typed_mixer(ssm: Draft, kind: str, transformer: Draft, biases: tuple[bool, tuple[str, ...]], clues: Clues) -> Draft:
+def typed_mixer(
+    ssm: Draft, kind: str, transformer: Draft, biases: tuple[bool, tuple[str, ...]], provenance: Provenance
+) -> Draft:
     """`biases` is the block's `add_linear_biases` and its source, which SSMs obey only in the split spelling."""
     ssm, mixer = ssm.copy(), ssm.new()
     split = "type" in ssm
@@ -151,7 +153,7 @@ def typed_mixer(ssm: Draft, kind: str, transformer: Draft, biases: tuple[bool, t
     if kind == "discrete_mamba_2":
         ssm.move("activation_type", "convolution_layer.activation", mixer)
     ssm.drop("activation_type", "Only the discrete mixer obeyed it; the others always use silu.")
-    _derive_sizes(mixer, ssm, transformer, clues)
+    _derive_sizes(mixer, ssm, transformer, provenance)
 
     if split:
         mixer.set("add_linear_biases", biases[0], None, biases[1])
@@ -175,10 +177,10 @@ def typed_mixer(ssm: Draft, kind: str, transformer: Draft, biases: tuple[bool, t
     return mixer
 
 
-def _derive_sizes(mixer: Draft, ssm: Draft, transformer: Draft, clues: Clues) -> None:
+def _derive_sizes(mixer: Draft, ssm: Draft, transformer: Draft, provenance: Provenance) -> None:
     hidden = transformer.count("hidden_size", 1024)
     if mixer.get("d_inner") is None:
-        if clues.partial and "expansion_factor" in ssm and "hidden_size" not in transformer:
+        if provenance.partial and "expansion_factor" in ssm and "hidden_size" not in transformer:
             raise ssm.refuse(
                 "expansion_factor", "it becomes d_inner", "To compute it, add transformer.hidden_size, or give d_inner"
             )

@@ -3,7 +3,7 @@
 from blockport.converters.core.draft import DEFAULT, UNSUPPORTED, Draft, Leaf
 from blockport.converters.core.log import IMPLIED, TENSORS
 from blockport.converters.formats.fast_llm.versions.dialects import EXTRA_KEYS, V0_4
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.converters.formats.fast_llm.versions.sections import FIXED_BLOCK, blocks, is_attention, parts, walk
 from blockport.model.config.base import Variant
 from blockport.model.config.mixer import MixerConfig
@@ -27,12 +27,12 @@ _SIZES: dict[str, dict[str, int]] = {
 }
 
 
-def to_native(model: Draft, clues: Clues) -> Draft:
+def to_native(model: Draft, provenance: Provenance) -> Draft:
     """Rewrite `model` in place, and return the settings that the native config has no place for."""
     model.drop("type", "Without effect.")
     model.default("hidden_size", 1024)
     model.default("embeddings.vocab_size", 49152)
-    _name_blocks(model, clues)
+    _name_blocks(model, provenance)
     for _, section in list(walk(model)):
         _drop_unset(section)
     extras = _take_extras(model)
@@ -47,12 +47,12 @@ def to_native(model: Draft, clues: Clues) -> Draft:
             )
         block.drop("type", "There is only one type of block.")
         for prefix, mixer in parts(block.child("mixer")):
-            _mixer(mixer, (name, prefix), clues)
-        _mlp(block.section("mlp"), clues)
+            _mixer(mixer, (name, prefix), provenance)
+        _mlp(block.section("mlp"), provenance)
     return extras
 
 
-def _name_blocks(model: Draft, clues: Clues) -> None:
+def _name_blocks(model: Draft, provenance: Provenance) -> None:
     named = {name: block.tree for name, block in blocks(model)}
     decoder = model.detach("decoder")
     if "blocks" not in decoder and decoder.get("type") != "pattern":
@@ -64,7 +64,7 @@ def _name_blocks(model: Draft, clues: Clues) -> None:
         )
     model.tree["blocks"] = dict(named)
     decoder.rename({"pattern": "block_pattern", "num_blocks": "num_blocks"}, model)
-    if len(named) == 1 or clues.partial:
+    if len(named) == 1 or provenance.partial:
         model.default("block_pattern", list(named))
     model.default("num_blocks", 12)
     depth, pattern = model.count("num_blocks", 12, 0, MAX_BLOCKS), model.typed("block_pattern", list, [])
@@ -118,9 +118,9 @@ def _take_extras(model: Draft) -> Draft:
     return extras
 
 
-def _guess_type(section: Draft, family: type[Variant], usual: str, clues: Clues) -> str:
+def _guess_type(section: Draft, family: type[Variant], usual: str, provenance: Provenance) -> str:
     """A partial config may set fields of a type that only the pretrained model names."""
-    if clues.partial and "type" not in section:
+    if provenance.partial and "type" not in section:
         fitting = [name for name, variant in family.variants.items() if set(section) <= variant.model_fields.keys()]
         fitting.sort(key=lambda name: family.variants[name] not in V0_4.fields)
         usual = usual if usual in fitting or not fitting else fitting[0]
@@ -128,8 +128,8 @@ def _guess_type(section: Draft, family: type[Variant], usual: str, clues: Clues)
     return section.typed("type", str, usual)
 
 
-def _mixer(mixer: Draft, place: tuple[str, str], clues: Clues) -> None:
-    kind = _guess_type(mixer, MixerConfig, "attention", clues)
+def _mixer(mixer: Draft, place: tuple[str, str], provenance: Provenance) -> None:
+    kind = _guess_type(mixer, MixerConfig, "attention", provenance)
     for key, value in _SIZES.get(kind, {}).items():
         mixer.default(key, value)
     if kind in FUSED_LAYERS:
@@ -140,37 +140,37 @@ def _mixer(mixer: Draft, place: tuple[str, str], clues: Clues) -> None:
     if kind == "discrete_mamba_2" and mixer.get("z_layer.bias.enabled") is False:
         mixer.set("z_layer.bias.enabled", True, "Without a fused bias, the gate has one of its own: z_bias.")
     if kind == "stochastic":
-        clues.mixer_names.append(list(mixer.section("mixers")))
+        provenance.mixer_names.append(list(mixer.section("mixers")))
     if is_attention(mixer):
         if not mixer.typed("causal", bool, True):
             raise mixer.refuse("causal", "only causal language models can be converted", UNSUPPORTED)
         mixer.drop("causal", "Attention is always causal.")
-        _rotary(mixer.section("rotary"), place, clues)
+        _rotary(mixer.section("rotary"), place, provenance)
 
 
-def _rotary(rotary: Draft, place: tuple[str, str], clues: Clues) -> None:
+def _rotary(rotary: Draft, place: tuple[str, str], provenance: Provenance) -> None:
     interleaved = not rotary.typed("triton", bool, True) or rotary.typed("complex_format", bool, False)
     layout = rotary.sources("triton", "complex_format")
     rotary.drop(["triton", "complex_format"], DEFAULT)
-    if _guess_type(rotary, RotaryConfig, "none", clues) == "none":
+    if _guess_type(rotary, RotaryConfig, "none", provenance) == "none":
         known = {key for variant in RotaryConfig.variants.values() for key in variant.model_fields}
         rotary.drop(known - {"type"}, "There is no rotary.")
         rotary.log.drop(layout, "There is no rotary.")
     elif interleaved:
         reason = "The query and key rows are reordered to the one rotary layout that remains."
         rotary.log.keep(layout, TENSORS, reason)
-        clues.interleaved.add(place)
+        provenance.interleaved.add(place)
         rotary.log.note(
             "The source pairs neighbouring channels for rotary (`triton: false`). Its query and key rows are "
             "reordered, head by head, to pair each channel with the one half a head away, as every target does."
         )
 
 
-def _mlp(mlp: Draft, clues: Clues, usual: str = "mlp") -> None:
-    kind = _guess_type(mlp, MLPBaseConfig, usual, clues)
+def _mlp(mlp: Draft, provenance: Provenance, usual: str = "mlp") -> None:
+    kind = _guess_type(mlp, MLPBaseConfig, usual, provenance)
     if kind == "hybrid_moe":
-        _mlp(mlp.section("dense"), clues)
-        _mlp(mlp.section("routed"), clues, "moe")
+        _mlp(mlp.section("dense"), provenance)
+        _mlp(mlp.section("routed"), provenance, "moe")
         return
     mlp.default("intermediate_size", 4096)
     if kind == "moe":

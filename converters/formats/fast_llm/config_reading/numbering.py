@@ -3,18 +3,18 @@
 from blockport.converters.core.draft import Draft
 from blockport.converters.core.option_names import option
 from blockport.converters.formats.fast_llm.versions import eras
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 
 
-def block_numbers(transformer: Draft, ssm: Draft | None, depth: int, extra: int, clues: Clues) -> list[int]:
+def block_numbers(transformer: Draft, ssm: Draft | None, depth: int, extra: int, provenance: Provenance) -> list[int]:
     """Blocks count from 1. Those of the extra heads at first all had the last block's number, and later counted on."""
     change = eras.HEADS_NUMBERED if ssm is None else eras.PARALLEL_SSM
-    if clues.latest < change or (ssm is not None and "normalization" in ssm):
+    if provenance.latest < change or (ssm is not None and "normalization" in ssm):
         repeats = True
-    elif clues.earliest >= change:
+    elif provenance.earliest >= change:
         repeats = False
-    elif clues.code_date is not None:
-        repeats = clues.code_date < change
+    elif provenance.code_date is not None:
+        repeats = provenance.code_date < change
     else:
         repeats = False
         if transformer.get("window_size") and depth < transformer.count("max_window_layers", 0, 0) <= depth + extra:
@@ -37,16 +37,16 @@ def layer_scales(transformer: Draft, count: int) -> list[float | None]:
     return [None if scale == 1 else scale for scale in scales]
 
 
-def is_windowed(section: Draft, number: int, clues: Clues) -> bool:
-    if section.get("window_size") is None and not clues.partial:
+def is_windowed(section: Draft, number: int, provenance: Provenance) -> bool:
+    if section.get("window_size") is None and not provenance.partial:
         return False
     if number >= section.count("max_window_layers", 0, 0):
         return True
-    if clues.partial and "num_layers" not in section:
+    if provenance.partial and "num_layers" not in section:
         raise section.refuse(
             "max_window_layers", "it becomes a pattern of blocks", "To place them, add transformer.num_layers"
         )
-    flash = clues.half_precision and section.typed("use_flash_attention", bool, True)
+    flash = provenance.half_precision and section.typed("use_flash_attention", bool, True)
     section.log.warn(
         "max_window_layers took effect only under flash attention, which needs a 16-bit training_dtype. "
         + (

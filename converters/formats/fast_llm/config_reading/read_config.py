@@ -8,7 +8,7 @@ from blockport.converters.core.draft import Draft
 from blockport.converters.core.log import TENSORS, ConversionLog
 from blockport.converters.formats.fast_llm.config_reading import from_0_2, from_0_3, from_0_4, from_2024, layer_ranges
 from blockport.converters.formats.fast_llm.versions import eras
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.converters.formats.fast_llm.versions.shared_tables import (
     share_among_blocks,
     share_within_stochastic_mixers,
@@ -26,54 +26,54 @@ class Reading:
     trace: Draft
     """This holds all settings, including the extras, at their native paths."""
     extras: Draft
-    clues: Clues
+    provenance: Provenance
 
 
-def read_config(base_model: Mapping[str, Any], clues: Clues, log: ConversionLog, prefix: str = "") -> Reading:
+def read_config(base_model: Mapping[str, Any], provenance: Provenance, log: ConversionLog, prefix: str = "") -> Reading:
     """`prefix` is the path of `base_model` in its file, where messages should show it."""
-    if clues.model_type not in _MODEL_TYPES:
+    if provenance.model_type not in _MODEL_TYPES:
         raise ConfigError(
-            f"{clues.name}: expected a text model, gpt or hybrid_ssm, found {clues.model_type!r:.80}. "
+            f"{provenance.name}: expected a text model, gpt or hybrid_ssm, found {provenance.model_type!r:.80}. "
             "Name the checkpoint or config of a text model."
         )
     model = Draft.read(base_model, log, prefix)
-    old_version = clues.version is not None and not clues.version.startswith(("0.3", "0.4"))
+    old_version = provenance.version is not None and not provenance.version.startswith(("0.3", "0.4"))
 
     if flat := from_2024.is_flat(model):
         from_2024.nest(model)
     if flat or old_version or from_0_2.is_0_2(model):
         layer_ranges.hoist_default(model)
-        clues.era = "2024 (flat)" if flat else "0.1" if from_2024.has_old_names(model) else "0.2"
-        if clues.written_by_fast_llm and (flat or (clues.version or "").startswith("0.1")):
-            clues.era = clues.era if flat else "0.1"
-            clues.until(eras.FROZEN_GROUPS)
-        clues.until(eras.SPLIT_CONFIG + eras.DAY)
+        provenance.era = "2024 (flat)" if flat else "0.1" if from_2024.has_old_names(model) else "0.2"
+        if provenance.written_by_fast_llm and (flat or (provenance.version or "").startswith("0.1")):
+            provenance.era = provenance.era if flat else "0.1"
+            provenance.until(eras.FROZEN_GROUPS)
+        provenance.until(eras.SPLIT_CONFIG + eras.DAY)
         from_2024.rename(model)
-        model = from_0_2.to_0_3(model, clues)
+        model = from_0_2.to_0_3(model, provenance)
         from_0_3.rename_sections(model)
-    elif from_0_3.is_early(model) or _dated_early(model, clues):
-        clues.era = "0.3 (early)"
-        clues.since(eras.SPLIT_CONFIG)
-        clues.until(eras.SECTIONS_RENAMED)
-        share_among_blocks(model, clues)
+    elif from_0_3.is_early(model) or _dated_early(model, provenance):
+        provenance.era = "0.3 (early)"
+        provenance.since(eras.SPLIT_CONFIG)
+        provenance.until(eras.SECTIONS_RENAMED)
+        share_among_blocks(model, provenance)
         from_0_3.rename_sections(model)
     else:
-        from_0_3.date_by_keys(model, clues)
-        from_0_3.flatten_head(model, clues)
-        from_0_3.settle_mamba(model, clues)
-        from_0_3.settle_changed_defaults(model, clues)
-        if clues.written_by_fast_llm:  # A training config stays as it is meant, and its target warns of the fault.
-            share_within_stochastic_mixers(model, clues)
-    extras = from_0_4.to_native(model, clues)
+        from_0_3.date_by_keys(model, provenance)
+        from_0_3.flatten_head(model, provenance)
+        from_0_3.settle_mamba(model, provenance)
+        from_0_3.settle_changed_defaults(model, provenance)
+        if provenance.written_by_fast_llm:  # A training config stays as it is meant, and its target warns of the fault.
+            share_within_stochastic_mixers(model, provenance)
+    extras = from_0_4.to_native(model, provenance)
 
     try:
-        config = ModelConfig.parse(model.plain(), partial=clues.partial).resolve(partial=clues.partial)
+        config = ModelConfig.parse(model.plain(), partial=provenance.partial).resolve(partial=provenance.partial)
     except InvalidConfigError as error:
         raise model.restate(error) from None
-    _warn_of_shared_experts(config, clues, log)
+    _warn_of_shared_experts(config, provenance, log)
     _trace_extras(extras)
     model.merge(extras)
-    return Reading(config, model, extras, clues)
+    return Reading(config, model, extras, provenance)
 
 
 def _trace_extras(extras: Draft) -> None:
@@ -85,21 +85,21 @@ def _trace_extras(extras: Draft) -> None:
         log.keep(sources, TENSORS, "The adapters are merged into the weights.")
 
 
-def _dated_early(model: Draft, clues: Clues) -> bool:
+def _dated_early(model: Draft, provenance: Provenance) -> bool:
     """A config that only has a decoder has no key that tells early 0.3 from later versions."""
     if any(key in model for key in ("embeddings", "head", "hidden_size", "tied_embedding_weight")):
         return False
-    return clues.code_date is not None and clues.code_date < eras.SECTIONS_RENAMED
+    return provenance.code_date is not None and provenance.code_date < eras.SECTIONS_RENAMED
 
 
-def _warn_of_shared_experts(config: ModelConfig, clues: Clues, log: ConversionLog) -> None:
+def _warn_of_shared_experts(config: ModelConfig, provenance: Provenance, log: ConversionLog) -> None:
     mlps = [leaf for block in config.blocks.values() if block.mlp for leaf in block.mlp.leaves().values()]
     for mlp in mlps:
         if not isinstance(mlp, MoEConfig) or not mlp.shared_experts:
             continue
         if mlp.routing == "sinkhorn":
             log.warn("Under sinkhorn routing Fast-LLM never runs the shared experts. They are kept, and stay unused.")
-        elif clues.era != "0.4":
+        elif provenance.era != "0.4":
             log.warn(
                 "Shared experts never ran as written in this version of Fast-LLM: its code swaps two arguments. They "
                 "are read as intended, each added with weight 1, which may not be what the model computed in training."

@@ -29,7 +29,7 @@ from blockport.converters.formats.fast_llm.metadata import (
 )
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable
 from blockport.converters.formats.fast_llm.versions import eras
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.converters.io.files import ONE_SAVE
 from blockport.converters.io.source import Source
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
@@ -53,8 +53,8 @@ class _Candidate:
 
     @property
     def days(self) -> tuple[date, date]:
-        clues = self.reading.clues
-        return max(self.revisions[0].days[0], clues.earliest), min(self.revisions[-1].days[1], clues.latest)
+        provenance = self.reading.provenance
+        return max(self.revisions[0].days[0], provenance.earliest), min(self.revisions[-1].days[1], provenance.latest)
 
     def covers(self, day: date) -> bool:
         return any(revision.days[0] <= day <= revision.days[1] for revision in self.revisions)
@@ -144,12 +144,12 @@ def _require_sibling(header: Contents, path: Source, rank: int, metadata: Metada
 def _readings(metadata: Metadata, code_date: date | None, stacked: bool) -> list[Reading]:
     """Read the config once, or in two ways where only the shards' length can say which mixer a name means."""
 
-    def clues(**limits: date) -> Clues:
-        made = metadata.clues(code_date, **limits)
+    def provenance(**limits: date) -> Provenance:
+        made = metadata.provenance(code_date, **limits)
         made.until(eras.FROZEN_GROUPS + eras.DAY) if stacked else made.since(eras.FROZEN_GROUPS + eras.DAY)
         return made
 
-    first = clues()
+    first = provenance()
     try:
         return [read_config(metadata.base_model, first, ConversionLog(metadata.name))]
     except AmbiguousCheckpointError:
@@ -159,7 +159,7 @@ def _readings(metadata: Metadata, code_date: date | None, stacked: bool) -> list
     readings, errors = [], []
     for limits in ({"latest": change - eras.DAY}, {"earliest": change}):
         try:
-            readings.append(read_config(metadata.base_model, clues(**limits), ConversionLog(metadata.name)))
+            readings.append(read_config(metadata.base_model, provenance(**limits), ConversionLog(metadata.name)))
         except ConfigError as error:
             errors.append(error)
     if not readings:
@@ -172,19 +172,19 @@ def _layouts(
 ) -> Iterator[tuple[Revision, Layout]]:
     """Yield the layouts that give every shard its length. Why each other one does not is added to `misfits`."""
     peft = reading.extras.copy().section("peft")
-    if peft.get("type") == "lora" and not reading.clues.legacy:
+    if peft.get("type") == "lora" and not reading.provenance.legacy:
         raise CheckpointError(
             f"{metadata.name}: from 0.3 on, Fast-LLM's LoRA layers cannot run, so this is not a trained model. "
             "Convert the model that the run started from."
         )
     parallelism = Parallelism.of(metadata, reading.extras.typed("embeddings.vocab_parallel", bool, True))
     misfits.append(f"{metadata.name}: expected keys and shards of one era of Fast-LLM, found a mixture.")
-    config, clues = reading.config, reading.clues
-    orders = _stated_mixer_order(metadata, clues) or possible_mixer_orders(config, clues)
-    revisions = [Revision.DECAY_REORDERED] if metadata.own_shards else possible_revisions(clues)
+    config, provenance = reading.config, reading.provenance
+    orders = _stated_mixer_order(metadata, provenance) or possible_mixer_orders(config, provenance)
+    revisions = [Revision.DECAY_REORDERED] if metadata.own_shards else possible_revisions(provenance)
     for revision, mixer_order in product(revisions, orders):
         try:
-            layout = make_layout(config, Rules(revision, config, clues, peft, mixer_order), parallelism)
+            layout = make_layout(config, Rules(revision, config, provenance, peft, mixer_order), parallelism)
         except IndivisibleError as error:
             misfits.append(f"{metadata.name}: {error}.")
             continue
@@ -194,10 +194,10 @@ def _layouts(
             yield revision, layout
 
 
-def _stated_mixer_order(metadata: Metadata, clues: Clues) -> list[tuple[str, ...]]:
+def _stated_mixer_order(metadata: Metadata, provenance: Provenance) -> list[tuple[str, ...]]:
     """Fast-LLM ignores what people add under `metadata`, so that is where they can state the order."""
-    stated, names = metadata.free_form.get(_MIXER_ORDER), sorted(set(chain(*clues.mixer_names)))
-    if stated is None or clues.era == "0.4":
+    stated, names = metadata.free_form.get(_MIXER_ORDER), sorted(set(chain(*provenance.mixer_names)))
+    if stated is None or provenance.era == "0.4":
         return []
     if not isinstance(stated, list) or sorted(map(str, stated)) != names:
         raise CheckpointError(

@@ -14,7 +14,7 @@ from blockport.converters.core.draft import Draft
 from blockport.converters.formats.fast_llm.named import LORA_DOWN, LORA_UP
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Parameter, Spelling
 from blockport.converters.formats.fast_llm.versions import eras
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.model.config import DiscreteMamba2Config, Mamba2Config, ModelConfig, StochasticMixerConfig
 
 SSMS = ("mamba", "mamba_2", "discrete_mamba_2")
@@ -44,44 +44,53 @@ class Revision(IntEnum):
         }[self]
 
 
-def possible_revisions(clues: Clues) -> list[Revision]:
+def possible_revisions(provenance: Provenance) -> list[Revision]:
     return [
         revision
         for revision in Revision
-        if clues.legacy == (revision < Revision.VERSION_0_3)
-        and revision.days[0] <= clues.latest
-        and clues.earliest <= revision.days[1]
+        if provenance.legacy == (revision < Revision.VERSION_0_3)
+        and revision.days[0] <= provenance.latest
+        and provenance.earliest <= revision.days[1]
     ]
 
 
-def possible_mixer_orders(config: ModelConfig, clues: Clues) -> list[tuple[str, ...]]:
+def possible_mixer_orders(config: ModelConfig, provenance: Provenance) -> list[tuple[str, ...]]:
     """List the orders in which stochastic mixers may have been declared.
 
     Until January 2026 the order was the training config's, which saving loses, because it sorts the keys.
     """
     stochastic = [block.mixer for block in config.blocks.values() if isinstance(block.mixer, StochasticMixerConfig)]
-    if not stochastic or (clues.code_date or clues.earliest) > eras.MAPPINGS_SORTED or clues.era == "0.4":
+    if (
+        not stochastic
+        or (provenance.code_date or provenance.earliest) > eras.MAPPINGS_SORTED
+        or provenance.era == "0.4"
+    ):
         return [()]
-    return list(islice(permutations(sorted(set(chain(*clues.mixer_names)))), _MAX_ORDERS))
+    return list(islice(permutations(sorted(set(chain(*provenance.mixer_names)))), _MAX_ORDERS))
 
 
 class Rules:
     """The rules say what one revision does with each parameter of a model."""
 
     def __init__(
-        self, revision: Revision, config: ModelConfig, clues: Clues, peft: Draft, mixer_order: tuple[str, ...] = ()
+        self,
+        revision: Revision,
+        config: ModelConfig,
+        provenance: Provenance,
+        peft: Draft,
+        mixer_order: tuple[str, ...] = (),
     ) -> None:
         self.revision = revision
-        self._config, self._clues, self._peft = config, clues, peft
+        self._config, self._provenance, self._peft = config, provenance, peft
         self._specs = config.tensors()
         self._uses = {use.path: use for use in config.uses()}
         # July's fused dt rows lie exactly where August's separate ones do, so one spelling serves for both.
         spelling = Spelling(
-            numbered=clues.legacy or clues.era == "0.3 (early)",
-            attention="self_attn" if clues.legacy else "mixer",
+            numbered=provenance.legacy or provenance.era == "0.3 (early)",
+            attention="self_attn" if provenance.legacy else "mixer",
             loose_ssm=revision < Revision.SPLIT_CONFIG,
             loose_in_proj=revision < Revision.PARALLEL_SSM,
-            heads_own_blocks=clues.heads_own_blocks,
+            heads_own_blocks=provenance.heads_own_blocks,
             mixer_order=mixer_order,
         )
         self.table = FastLLMTable(config, spelling)
@@ -140,7 +149,7 @@ class Rules:
         if parameter.owner == "block":
             return False
         use = self._uses[_block_path(parameter)]
-        mixer, scales = use.config.mixer, self._clues.ssm_layer_scales or []
+        mixer, scales = use.config.mixer, self._provenance.ssm_layer_scales or []
         number = min(use.index + 1, len(self._config.layout))  # The extra heads' blocks had the last one's number.
         if mixer is None or (mixer.lr_scale and scales[number : number + 1] != [0]):
             return False

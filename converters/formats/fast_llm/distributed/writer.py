@@ -10,7 +10,7 @@ from blockport.converters.formats.fast_llm.distributed.layout import MAX_RANKS, 
 from blockport.converters.formats.fast_llm.distributed.revisions import Revision, Rules
 from blockport.converters.formats.fast_llm.metadata import METADATA_FILE, OWN_SHARDS_KEY, WEIGHTS
 from blockport.converters.formats.fast_llm.versions.dialects import V0_4
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.converters.formats.fast_llm.writer import describe, export, header_copy
 from blockport.converters.io.documents import dump_yaml
 from blockport.converters.tensors.dtypes import FLOAT32
@@ -29,7 +29,7 @@ def write_resumable(checkpoint: Checkpoint) -> Output:
         f"To resume, make this folder <run.experiment_dir>/checkpoint/{step} and start Fast-LLM 0.4, of 2026-06-19 or "
         "later, with the migrated training config. It may use any number of GPUs and any parallelism."
     )
-    rules = Rules(Revision.DECAY_REORDERED, config, Clues(checkpoint.log.name, era="0.4"), settings.new())
+    rules = Rules(Revision.DECAY_REORDERED, config, Provenance(checkpoint.log.name, era="0.4"), settings.new())
     tensors = {name: tensor.cast(FLOAT32) for name, tensor in export(checkpoint, rules.table).items()}
     frozen = {parameter.stored for parameter in rules.parameters() if rules.is_frozen(parameter)}
     idle = [f"{name}/{shard}" for name in frozen for shard in checkpoint.moments]

@@ -30,7 +30,7 @@ DAY = timedelta(days=1)
 
 
 @dataclass
-class Clues:
+class Provenance:
     """This is what is known about the code that wrote a config. Reading the config adds to it."""
 
     name: str

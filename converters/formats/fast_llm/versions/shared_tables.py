@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from blockport.converters.core.draft import Draft, leaves
 from blockport.converters.formats.fast_llm.versions import eras
-from blockport.converters.formats.fast_llm.versions.eras import Clues
+from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.converters.formats.fast_llm.versions.sections import blocks, is_attention
 from blockport.model.config.base import dotted
 
 
-def share_among_blocks(model: Draft, clues: Clues) -> None:
+def share_among_blocks(model: Draft, provenance: Provenance) -> None:
     """Give all blocks the last one's rotary and window, since early 0.3 had one of each for the whole model."""
-    for key, group in _groups({name: block.section("mixer") for name, block in blocks(model)}, clues):
+    for key, group in _groups({name: block.section("mixer") for name, block in blocks(model)}, provenance):
         if key == "rotary" and _differ_in_head_size(group):
             raise model.refuse(
                 "decoder.blocks",
@@ -28,21 +28,21 @@ def share_among_blocks(model: Draft, clues: Clues) -> None:
                 )
 
 
-def share_within_stochastic_mixers(model: Draft, clues: Clues) -> None:
+def share_within_stochastic_mixers(model: Draft, provenance: Provenance) -> None:
     """Give the main part of a stochastic mixer the last part's rotary and window, as later versions do."""
     for name, block in blocks(model):
         mixer = block.section("mixer")
         if mixer.get("type") != "stochastic":
             continue
         parts = mixer.section("mixers")
-        order = sorted(parts) if clues.era == "0.4" else list(parts)
+        order = sorted(parts) if provenance.era == "0.4" else list(parts)
         main = mixer.typed("main_mixer_name", str, min(order, default=""))
-        for key, group in _groups({part: parts.child(part) for part in order}, clues):
+        for key, group in _groups({part: parts.child(part) for part in order}, provenance):
             if main not in group or (key == "rotary" and _differ_in_head_size(group)):
                 continue
             last = list(group)[-1]
             differ = any(part.get(key) != group[main].get(key) for part in group.values())
-            if differ and (clues.code_date or clues.earliest) <= eras.MAPPINGS_SORTED:
+            if differ and (provenance.code_date or provenance.earliest) <= eras.MAPPINGS_SORTED:
                 model.log.warn(
                     f"The attention mixers of block `{name}` differ in {key}, and Fast-LLM used the last one's. Saving "
                     f"sorts `mixers`, so in a run from before {eras.MAPPINGS_SORTED} another may have been last: if "
@@ -56,12 +56,14 @@ def share_within_stochastic_mixers(model: Draft, clues: Clues) -> None:
                 )
 
 
-def _groups(mixers: dict[str, Draft], clues: Clues) -> Iterator[tuple[str, dict[str, Draft]]]:
+def _groups(mixers: dict[str, Draft], provenance: Provenance) -> Iterator[tuple[str, dict[str, Draft]]]:
     """Yield each shared setting with its mixers. Flash attention needs no mask, so it keeps its own window."""
     attention = {name: mixer for name, mixer in mixers.items() if is_attention(mixer)}
     if rotated := {name: mixer for name, mixer in attention.items() if mixer.get("rotary.type", "none") != "none"}:
         yield "rotary", rotated
-    if masked := {name: mixer for name, mixer in attention.items() if not (clues.half_precision and may_flash(mixer))}:
+    if masked := {
+        name: mixer for name, mixer in attention.items() if not (provenance.half_precision and may_flash(mixer))
+    }:
         yield "window_size", masked
 
 

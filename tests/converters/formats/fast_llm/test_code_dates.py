@@ -30,7 +30,7 @@ AUGUST = {**SEPTEMBER, "normalization": {"type": "layer_norm"}}
 
 def read(document, code_date=None):
     found = parse_metadata(document, "metadata.yaml")
-    return read_config(found.base_model, found.clues(code_date), ConversionLog("metadata.yaml"))
+    return read_config(found.base_model, found.provenance(code_date), ConversionLog("metadata.yaml"))
 
 
 def with_extra_heads(ssm=None, typed=True, **transformer):
@@ -47,9 +47,9 @@ def flatten(source, folder, revision):
     document, tensors = metadata(source), stored(source)
     found = parse_metadata(document, "metadata.yaml")
     names = [key.removesuffix("/weights") for key in tensors]
-    reading = read_config(found.base_model, found.clues(None, tensor_names=names), ConversionLog("metadata.yaml"))
+    reading = read_config(found.base_model, found.provenance(None, tensor_names=names), ConversionLog("metadata.yaml"))
     layout = make_layout(
-        reading.config, Rules(revision, reading.config, reading.clues, reading.extras.new()), Parallelism()
+        reading.config, Rules(revision, reading.config, reading.provenance, reading.extras.new()), Parallelism()
     )
     parts = []
     for _, group in layout.groups(0, frozen=True):
@@ -93,7 +93,7 @@ def test_an_extra_ssm_head_was_frozen_with_the_last_block():
     document = with_extra_heads({**AUGUST, "per_layer_lr_scale": [1, 1, 0, 1, 1]})
     document["config"]["base_model"]["hybrid_block_layout"] = ["m2"]
     reading = read(document)
-    rules = Rules(Revision.FROZEN_GROUPS, reading.config, reading.clues, reading.extras.new())
+    rules = Rules(Revision.FROZEN_GROUPS, reading.config, reading.provenance, reading.extras.new())
     assert {parameter.layer for parameter in rules.parameters() if rules.is_frozen(parameter)} == {2, 4, 6}
 
 
@@ -204,5 +204,5 @@ def test_every_order_of_the_parts_of_all_stochastic_mixers_is_a_candidate():
     decoder = {"type": "pattern", "blocks": blocks, "pattern": ["x", "y"]}
     base_model = {"decoder": decoder, "head": {"type": "language_model_head"}}
     reading = read({"fast_llm_version": "0.3.0", "config": {"base_model": base_model}})
-    orders = possible_mixer_orders(reading.config, reading.clues)
+    orders = possible_mixer_orders(reading.config, reading.provenance)
     assert sorted(map("".join, orders)) == ["abc", "acb", "bac", "bca", "cab", "cba"]

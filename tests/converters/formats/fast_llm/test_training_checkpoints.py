@@ -40,9 +40,11 @@ def test_layouts_equal_those_of_fast_llms_own_code(revision):
     for case in cases:
         found = parse_metadata(case["metadata"], case["name"])
         reading = read_config(
-            found.base_model, found.clues(date.fromisoformat(case["date"])), ConversionLog(case["name"])
+            found.base_model, found.provenance(date.fromisoformat(case["date"])), ConversionLog(case["name"])
         )
-        rules = Rules(revision, reading.config, reading.clues, reading.extras.section("peft"), tuple(case["mixers"]))
+        rules = Rules(
+            revision, reading.config, reading.provenance, reading.extras.section("peft"), tuple(case["mixers"])
+        )
         parallelism = Parallelism.of(found, reading.extras.get("embeddings.vocab_parallel", True))
         layout = make_layout(reading.config, rules, parallelism)
         ranks = [
