@@ -28,6 +28,7 @@ ROOT = Path(blockport.__file__).parents[2]
 # The manual shows these in use without importing them.
 USED_IN_THE_MANUAL = [
     "blockport.model.cache.Cache",
+    "blockport.model.config.TrainingOnly",
     "blockport.model.context.Context",
     "blockport.model.kernels.Backend",
     "blockport.model.kernels.Declined",
