@@ -1,6 +1,6 @@
 """These rewrites fold a constant factor or offset into the weights, for targets that have no setting for it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from blockport.converters.core.checkpoint import Checkpoint, Weights
@@ -10,8 +10,14 @@ from blockport.converters.rewrites.common import OUTPUT, POSITIONS, WORDS, absor
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.model.config import AttentionConfig, BlockConfig
 from blockport.model.config.base import dotted
-from blockport.model.config.initialization import ONES
-from blockport.model.config.normalization import NO_NORM, FixedRMSNormConfig, RMSNormConfig, WeightedNormConfig
+from blockport.model.config.initialization import ONES, ZEROS
+from blockport.model.config.normalization import (
+    NO_NORM,
+    FixedRMSNormConfig,
+    GatedRMSNormConfig,
+    RMSNormConfig,
+    WeightedNormConfig,
+)
 
 
 def fold_logit_scale(checkpoint: Checkpoint) -> Checkpoint:
@@ -123,16 +129,26 @@ def fold_score_scales(checkpoint: Checkpoint, scales: Mapping[SettingPath, float
 
 def fold_zero_centring(checkpoint: Checkpoint) -> Checkpoint:
     """Add one to the weights of each zero-centred norm, which makes it an ordinary norm."""
-    marker = ONES.replace()
+    return _set_zero_centring(checkpoint, lambda _: True, centred=False)
 
-    def uncentre(section: Any) -> Any:
-        if isinstance(section, WeightedNormConfig) and section.zero_centered:
-            return section.replace(zero_centered=False, weight=section.weight.replace(initialization=marker))
+
+def zero_centre_norms(checkpoint: Checkpoint) -> Checkpoint:
+    """Make every norm zero-centred but the gated ones, which become ordinary. This undoes `fold_zero_centring`."""
+    checkpoint = _set_zero_centring(checkpoint, lambda norm: isinstance(norm, GatedRMSNormConfig), centred=False)
+    return _set_zero_centring(checkpoint, lambda norm: not isinstance(norm, GatedRMSNormConfig), centred=True)
+
+
+def _set_zero_centring(checkpoint: Checkpoint, chosen: Callable[[Any], bool], *, centred: bool) -> Checkpoint:
+    marker = (ZEROS if centred else ONES).replace()
+
+    def switch(section: Any) -> Any:
+        if isinstance(section, WeightedNormConfig) and section.zero_centered != centred and chosen(section):
+            return section.replace(zero_centered=centred, weight=section.weight.replace(initialization=marker))
         return section
 
-    config = transform(checkpoint.config, uncentre)
+    config = transform(checkpoint.config, switch)
     # Only the config knows the names of its tensors, so those of the changed norms are found by their marker.
     if not (names := [name for name, spec in config.tensors().items() if spec.initialization is marker]):
         return checkpoint
-    changed = {name: checkpoint.tensors[name].affine(shift=1) for name in names}
-    return absorb(checkpoint, "zero-centred norms", config, changed)
+    changed = {name: checkpoint.tensors[name].affine(shift=-1 if centred else 1) for name in names}
+    return absorb(checkpoint, "norms that are not zero-centred" if centred else "zero-centred norms", config, changed)

@@ -16,9 +16,10 @@ _FOLDS = {
 }
 
 
-def simplify(checkpoint: Checkpoint) -> Checkpoint:
-    """Apply the rewrites that every family needs."""
-    return scales.fold_zero_centring(drop_fillers(drop_unused_blocks(unshare(checkpoint))))
+def simplify(checkpoint: Checkpoint, *, zero_centred: bool) -> Checkpoint:
+    """Apply the rewrites that every family needs, and bring the norms into the form that the family stores."""
+    checkpoint = drop_fillers(drop_unused_blocks(unshare(checkpoint)))
+    return scales.zero_centre_norms(checkpoint) if zero_centred else scales.fold_zero_centring(checkpoint)
 
 
 def remove_differences(checkpoint: Checkpoint, found: Sequence[Difference]) -> Checkpoint:

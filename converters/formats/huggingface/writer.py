@@ -6,7 +6,6 @@ model, so a setting that a family knows nothing of is refused and never dropped.
 
 import json
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, arrange_hub_layout, main_dtype
@@ -53,10 +52,13 @@ class Writer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._tried: dict[str, Output | UnfitError] = {}
+        self._simplified: dict[bool, Checkpoint] = {}
 
-    @cached_property
-    def _simple(self) -> Checkpoint:
-        return adapt.simplify(self._checkpoint.fork())
+    def _simple(self, family: Family) -> Checkpoint:
+        centred = family.norm.get("zero_centered") is True
+        if centred not in self._simplified:
+            self._simplified[centred] = adapt.simplify(self._checkpoint.fork(), zero_centred=centred)
+        return self._simplified[centred]
 
     def write(self, model_type: str | None) -> Output:
         """As this type or, without one, as the simplest stock type that is exact, or else in the native format."""
@@ -75,7 +77,7 @@ class Writer:
     def _try(self, family: Family) -> Output | UnfitError:
         if family.name not in self._tried:
             try:
-                self._tried[family.name] = _output(family, _fit(family, self._simple))
+                self._tried[family.name] = _output(family, _fit(family, self._simple(family)))
             except UnfitError as error:
                 self._tried[family.name] = error
         return self._tried[family.name]

@@ -45,6 +45,7 @@ REWRITES = {
     "fold_residual_scales": scales.fold_residual_scales,
     "fold_score_scales": lambda checkpoint: scales.fold_score_scales(checkpoint, dict.fromkeys(MIXERS, 0.2)),
     "fold_zero_centring": scales.fold_zero_centring,
+    "zero_centre_norms": scales.zero_centre_norms,
     "to_implicit_spelling": lambda checkpoint: spelling.to_implicit_spelling(checkpoint, "target"),
 }
 

@@ -1,7 +1,8 @@
 """This module describes the tensors of a Hugging Face folder as arrangements of the native ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, Self
 
 from blockport.converters.core.table import Piece, Table
@@ -16,7 +17,19 @@ class Half:
     index: int
 
 
-Module = Mapping[str, str | Half | tuple[str | Half, ...]]
+@dataclass(frozen=True)
+class Rows:
+    """This picks a run of entries along the first axis of a native tensor."""
+
+    name: str
+    start: int
+    count: int
+    shape: tuple[int, ...] | None = None
+    """The stored tensor has this shape, if it has axes of size 1 that the native one lacks."""
+
+
+Part = str | Half | Rows
+Module = Mapping[str, Part | tuple[Part, ...]]
 """This maps stored names, where `{e}` counts experts, to native parts. A layer stands for its weight and bias."""
 
 GATE, UP = Half("layer_1", 0), Half("layer_1", 1)
@@ -41,6 +54,20 @@ def under(prefix: str, module: Module) -> Module:
     return {f"{prefix}.{name}": parts for name, parts in module.items()}
 
 
+def runs(name: str, *sizes: int) -> list[Rows]:
+    """Cut a native layer into consecutive runs of rows."""
+    return [Rows(name, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
+
+
+def by_head(heads: int, parts: Sequence[Rows]) -> tuple[Rows, ...]:
+    """Interleave these parts: the first head's rows of each, then the second head's, and so on."""
+    return tuple(
+        Rows(part.name, part.start + head * part.count // heads, part.count // heads)
+        for head in range(heads)
+        for part in parts
+    )
+
+
 def ssm(*inputs: str) -> Module:
     """Describe any state-space mixer, given the order of the rows of its input projection."""
     return {
@@ -58,14 +85,17 @@ SSD = ssm("z", "x", "b", "c", "dt")
 class Names:
     """This is one spelling of a family's tensors. The defaults are Llama's."""
 
-    modules: Mapping[str, Module]
-    """The key is the native type of a mixer or an MLP, or `ungated` or `shared` if such an MLP has other names."""
+    modules: Mapping[str, Module | Callable[[Any], Module]]
+    """The key is the native type of a mixer or an MLP, or `ungated` or `shared` if such an MLP has other names. Where
+    the arrangement depends on sizes, the value is a function of the native section."""
     root: str = "model."
     embeddings: str = "embed_tokens"
     layers: str = "layers"
     final_norm: str = "norm"
     head: str = "lm_head"
     norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
+    post_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
+    """These norms are on the outputs of the mixer and the MLP, in a block that has such norms."""
     others: Mapping[str, str] = field(default_factory=dict)
     """These are further tensors below the root."""
     transposed: bool = False
@@ -74,8 +104,12 @@ class Names:
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
 
-    def with_modules(self, **modules: Module) -> Self:
+    def with_modules(self, **modules: Module | Callable[[Any], Module]) -> Self:
         return replace(self, modules={**self.modules, **modules})
+
+    def module(self, kind: str, section: object) -> Module:
+        module = self.modules.get(kind, {})
+        return module(section) if callable(module) else module
 
     @property
     def words(self) -> str:
@@ -103,26 +137,27 @@ class HubTable(Table):
         self.add(names.output, "head.output_weights")
 
     def _block(self, stored: str, native: str, block: BlockConfig) -> None:
-        modules = self._names.modules
-        for name, norm in zip(self._names.norms, ("norm_1", "norm_2"), strict=True):
+        names = self._names
+        norms = ("norm_1", "norm_2", "post_mixer_norm", "post_mlp_norm")
+        for name, norm in zip((*names.norms, *names.post_norms), norms, strict=True):
             self.add_below(stored + name, native + norm)
         for prefix, mixer in block.mixer.leaves().items() if block.mixer else ():
-            module = modules.get(getattr(mixer, "type", ""), {})
+            module = names.module(getattr(mixer, "type", ""), mixer)
             module = {name.replace(".", f".{prefix}", 1): parts for name, parts in module.items()}
             self._module(stored, f"{native}mixer.{prefix}", module, 1)
         for prefix, mlp in block.mlp.leaves().items() if block.mlp else ():
             if isinstance(mlp, MoEConfig):
-                self._module(stored, f"{native}mlp.{prefix}", modules.get("moe", {}), mlp.experts)
+                self._module(stored, f"{native}mlp.{prefix}", names.module("moe", mlp), mlp.experts)
             else:
                 kind = "shared" if prefix else "mlp" if mlp.gated else "ungated"
-                self._module(stored, f"{native}mlp.{prefix}", modules.get(kind) or modules.get("mlp", {}), 1)
+                self._module(stored, f"{native}mlp.{prefix}", names.module(kind, mlp) or names.module("mlp", mlp), 1)
 
     def _module(self, stored: str, native: str, module: Module, experts: int) -> None:
         for name, entry in module.items():
             parts = entry if isinstance(entry, tuple) else (entry,)
             count = experts if "{e}" in name else 1
             for suffix in ("", ".weight", ".bias"):
-                paths = [native + (part.name if isinstance(part, Half) else part) + suffix for part in parts]
+                paths = [native + (part if isinstance(part, str) else part.name) + suffix for part in parts]
                 # A part's own name is for when the fused layer lacks it, as with the discrete mixer's `z_bias`.
                 if any(path not in self.shapes or path in self._whole for path in paths):
                     continue
@@ -132,9 +167,15 @@ class HubTable(Table):
                     ]
                     transposed = self._names.transposed and suffix == ".weight"
                     self.add(stored + name.replace("{e}", str(expert)) + suffix, *rows, transposed=transposed)
+                if isinstance(first := parts[0], Rows):
+                    link = self.links[stored + name + suffix]
+                    shape = first.shape or (link.shape[0], *self.shapes[paths[0]][1:])
+                    self.links[link.stored] = replace(link, shape=shape)
                 self._whole.update(path for path, part in zip(paths, parts, strict=True) if isinstance(part, str))
 
-    def _rows(self, path: str, part: str | Half, expert: int, name: str, count: int) -> str | Piece:
+    def _rows(self, path: str, part: Part, expert: int, name: str, count: int) -> str | Piece:
+        if isinstance(part, Rows):
+            return replace(self.whole(path), start=part.start, rows=part.count)
         if isinstance(part, Half):
             return self.whole(path).part(expert, count).part(part.index, 2)
         return self.whole(path).part(expert, count) if "{e}" in name else path
