@@ -8,6 +8,7 @@ from markupsafe import Markup, escape
 
 MIXERS = {
     "attention": "Attention",
+    "latent_attention": "Latent attention",
     "mamba": "Mamba 1",
     "mamba_2": "Mamba 2 (Fast-LLM)",
     "discrete_mamba_2": "Discrete Mamba 2",

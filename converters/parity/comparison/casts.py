@@ -22,7 +22,7 @@ from blockport.converters.runtime.weights import is_zero, read_rows, row_ranges
 from blockport.converters.tensors.dtypes import FLOAT32, DType
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Held
-from blockport.model.config import AttentionConfig
+from blockport.model.config.latent_attention import AnyAttentionConfig
 
 _SAMPLE_VALUES = 1 << 14
 _STRIP_VALUES = 1 << 18
@@ -116,7 +116,7 @@ def _ratios(first: Part[C], second: Part[C], others: Sequence[float]) -> list[fl
     def factors(part: Part[C]) -> dict[str, float]:
         found = {path.rpartition(".")[2]: value for path, value in _settings(part).items() if path.endswith(_FACTORS)}
         mixer = getattr(part.config, "mixer", None)
-        return found | ({"scores": mixer.score_scale} if isinstance(mixer, AttentionConfig) else {})
+        return found | ({"scores": mixer.score_scale} if isinstance(mixer, AnyAttentionConfig) else {})
 
     mine, theirs = factors(first), factors(second)
     pairs = [(mine.get(name, 1.0), theirs.get(name, 1.0)) for name in mine | theirs]

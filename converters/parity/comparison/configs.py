@@ -10,7 +10,7 @@ from blockport.converters.parity.comparison.thresholds import differing_threshol
 from blockport.converters.parity.execution import parts
 from blockport.converters.parity.execution.parts import Sublayer
 from blockport.converters.rewrites.common import WORDS
-from blockport.model.config import AttentionConfig
+from blockport.model.config.latent_attention import AnyAttentionConfig
 
 _DECISIVE = ("mixer.window_size", "mixer.rotary.theta", "mlp.activation", "mlp.experts_per_token")
 """A change in one of these settings always changes the model. A change of scale or layout may be undone by weights."""
@@ -58,7 +58,7 @@ def _compare(first: Sublayer, second: Sublayer, findings: Findings) -> list[str]
     settings = differing_settings(first, second)
     decisive = [path for each in settings if (path := each.partition(":")[0]) in _DECISIVE]
     # One kind of SSM may be rewritten as another, but none as attention.
-    if isinstance(first.config.mixer, AttentionConfig) != isinstance(second.config.mixer, AttentionConfig):
+    if isinstance(first.config.mixer, AnyAttentionConfig) != isinstance(second.config.mixer, AnyAttentionConfig):
         decisive.append("mixer.type")
     if decisive := decisive + differing_thresholds(first, second):
         findings.fail(Location.of(first), f"{decisive[0]} is not the same", lambda: ([], settings))

@@ -13,7 +13,8 @@ from blockport.converters.parity.execution.expert_routing import FEWEST_TOKENS
 from blockport.converters.parity.execution.parts import Sublayer
 from blockport.converters.runtime.text import holds_tokenizer, load_tokenizer
 from blockport.errors import BlockportError
-from blockport.model.config import AttentionConfig, MixerConfig, ModelConfig, MoEConfig
+from blockport.model.config import MixerConfig, ModelConfig, MoEConfig
+from blockport.model.config.latent_attention import AnyAttentionConfig
 from blockport.model.config.rotary import ScaledRotaryConfig, ThetaRotaryConfig
 
 LONGEST_SEQUENCE = 1024
@@ -63,7 +64,7 @@ def _spans(config: ModelConfig, windows: bool) -> Iterator[tuple[int, str]]:
     """Yield each length that a sequence should exceed, with what it is the length of."""
     for mixer in _mixers(config):
         yield getattr(getattr(mixer, "convolution_layer", None), "kernel_size", 0), "convolution"
-        if not isinstance(mixer, AttentionConfig):
+        if not isinstance(mixer, AnyAttentionConfig):
             yield max(_KERNEL_CHUNK, getattr(mixer, "chunk_size", 0)), "chunk"
         elif windows and mixer.window_size:
             yield mixer.window_size, "window"
@@ -141,8 +142,8 @@ def every_expert(hidden: Tensor, sublayer: Sublayer) -> Trial:
     return Trial("when every expert is given tokens", _resample(hidden, length), round_robin=True)
 
 
-def _attention(sublayers: Sequence[Sublayer]) -> list[AttentionConfig]:
-    return [mixer for each in sublayers for mixer in each.config.all_mixers if isinstance(mixer, AttentionConfig)]
+def _attention(sublayers: Sequence[Sublayer]) -> list[AnyAttentionConfig]:
+    return [mixer for each in sublayers for mixer in each.config.all_mixers if isinstance(mixer, AnyAttentionConfig)]
 
 
 def windows(sublayers: Sequence[Sublayer]) -> list[list[int | None]]:

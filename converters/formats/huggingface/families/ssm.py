@@ -126,11 +126,6 @@ MAMBA2 = Family(
 )
 
 
-def _with_and_without_experts(mixers: dict[str, Template], dense: Template, sparse: Template, **block: Any) -> Any:
-    mlps = {"": dense, "_experts": sparse}
-    return {name + end: {"mixer": mixer, "mlp": mlps[end], **block} for name, mixer in mixers.items() for end in mlps}
-
-
 def _read_jamba_layout(keys: Keys) -> list[str]:
     count = layouts.depth(keys, 32)
     several = keys.count("num_experts", 16) > 1
@@ -167,7 +162,7 @@ JAMBA = Family(
     architecture="JambaForCausalLM",
     model=model(4096, 65536),
     norm=_JAMBA_NORM,
-    blocks=_with_and_without_experts(
+    blocks=parts.with_and_without_experts(
         {
             "attention": attention(32, 8),
             "mamba": parts.mamba_1(
@@ -291,7 +286,7 @@ GRANITE = Family(
         ),
     },
     norm=_JAMBA_NORM,
-    blocks=_with_and_without_experts(
+    blocks=parts.with_and_without_experts(
         {
             "attention": attention(32, None, _ATTENTION_BIAS, rotary=_GRANITE_ROTARY, softmax_scale=_GRANITE_SCALE),
             "mamba": _hybrid_ssd(_JAMBA_NORM),

@@ -54,6 +54,34 @@ def listed(name: str, meanings: Mapping[str, str], otherwise: Callable[[Keys, in
     return Layout(read, lambda layers: {DEPTH: len(layers), name: [words[block] for block in layers]})
 
 
+def linear_or_full(linear: str, full: str) -> dict[str, str]:
+    """Give the words of `layer_types`, the present ones and the older ones, to a hybrid's two kinds of block."""
+    return {"linear_attention": linear, "full_attention": full, "mamba": linear, "attention": full}
+
+
+def with_experts(
+    mixers: Layout, read: Callable[[Keys, int], list[bool]], write: Callable[[list[bool]], Mapping[str, Any]]
+) -> Layout:
+    """Add to a layout of mixers the keys that say which layers have experts."""
+
+    def read_both(keys: Keys) -> list[str]:
+        layers = mixers.read(keys)
+        return [name + "_experts" * sparse for name, sparse in zip(layers, read(keys, len(layers)), strict=True)]
+
+    def write_both(layers: list[str]) -> dict[str, Any]:
+        sparse = [name.endswith("_experts") for name in layers]
+        return {**mixers.write([name.removesuffix("_experts") for name in layers]), **write(sparse)}
+
+    return Layout(read_both, write_both)
+
+
+def places(keys: Keys, name: str) -> list[int]:
+    numbers = keys.typed(name, list, [])
+    if any(type(number) is not int for number in numbers):
+        raise keys.refuse(name, f"expected a list of layer numbers, found {numbers!r:.80}")
+    return numbers
+
+
 def indexed(name: str, chosen: str, others: str, default: int, depth_key: str = DEPTH) -> Layout:
     """Describe a key that lists the numbers of the `chosen` layers, among `others`."""
 
@@ -79,6 +107,6 @@ def periodic(keys: Keys, prefix: str, period: int, offset: int, count: int) -> l
 
 def period_of(prefix: str, marked: list[bool]) -> dict[str, int]:
     """Find the period and offset that give these layers, if any do."""
-    places = [index for index, mark in enumerate(marked) if mark] or [len(marked)]
-    period = max(places[1] - places[0] if len(places) > 1 else len(marked), places[0] + 1)
-    return {f"{prefix}_period": period, f"{prefix}_offset": places[0]}
+    indices = [index for index, mark in enumerate(marked) if mark] or [len(marked)]
+    period = max(indices[1] - indices[0] if len(indices) > 1 else len(marked), indices[0] + 1)
+    return {f"{prefix}_period": period, f"{prefix}_offset": indices[0]}

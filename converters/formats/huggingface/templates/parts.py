@@ -1,7 +1,7 @@
 """These are the templates of layers that several families have."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from blockport.converters.formats.huggingface.templates.keys import Keys, Place, Setting, Template, key, named
@@ -78,6 +78,14 @@ def experts(size: int, count: Setting, routing: str) -> Template:
         "routing": routing,
         "auxiliary_loss_coefficient": key("router_aux_loss_coef", 0.001, nullable=True),
     }
+
+
+def with_and_without_experts(
+    mixers: Mapping[str, Template], dense: Template, sparse: Template, **block: Any
+) -> dict[str, Template]:
+    """Make two blocks of each mixer. The name of the one with the `sparse` MLP ends in `_experts`."""
+    mlps = {"": dense, "_experts": sparse}
+    return {name + end: {"mixer": mixer, "mlp": mlps[end], **block} for name, mixer in mixers.items() for end in mlps}
 
 
 def expanded(name: str, hidden_size: int, hidden_key: str = "hidden_size", default: int = 2) -> Setting:
