@@ -14,6 +14,7 @@ from blockport.converters.formats import native
 from blockport.converters.formats.fast_llm.config_reading.read_config import read_config
 from blockport.converters.formats.fast_llm.config_writing.write_config import DIALECTS, Spelled, write_config
 from blockport.converters.formats.fast_llm.metadata import CARRIED_KEY
+from blockport.converters.formats.fast_llm.versions import eras
 from blockport.converters.formats.fast_llm.versions.dialects import SPLIT, V0_3, V0_4, Dialect
 from blockport.converters.formats.fast_llm.writer import VERSIONS, model_type
 from blockport.converters.operations.migration import training_keys
@@ -21,6 +22,7 @@ from blockport.converters.operations.migration.options import MigrateOptions
 from blockport.converters.operations.migration.outcome import Outcome
 from blockport.converters.operations.migration.overrides import Overrides
 from blockport.converters.operations.migration.partial import keep_stated
+from blockport.converters.operations.migration.pretrained import Pretrained
 from blockport.converters.operations.migration.shapes import Source
 from blockport.converters.tensors.dtypes import FLOAT32
 from blockport.converters.tensors.lazy import LazyTensor
@@ -43,7 +45,7 @@ def migrate_model(source: Source, options: MigrateOptions, overrides: Overrides 
     """Migrate the model, and leave the rest of the document as it is. A partial config for 0.4 needs `overrides`."""
     if overrides:
         source = replace(source, model=replace(source.model, base_model=overrides.with_implied_keys()))
-    checkpoint, runtime = _read(source, options)
+    checkpoint, runtime = _read(source, options, overrides.pretrained if overrides else None)
     dialect = DIALECTS.get(options.to)
     try:
         if dialect:
@@ -64,7 +66,7 @@ def migrate_model(source: Source, options: MigrateOptions, overrides: Overrides 
     return Outcome(checkpoint.origin, document, changes, result.to_do, [*log.notes], log.warnings + cautions)
 
 
-def _read(source: Source, options: ReadOptions) -> tuple[Checkpoint, Draft]:
+def _read(source: Source, options: ReadOptions, pretrained: Pretrained | None) -> tuple[Checkpoint, Draft]:
     """Return the model as a checkpoint of placeholder tensors, and the keys of its section beside `base_model`."""
     name, model = source.model.name, source.model
     if source.kind == "native":
@@ -80,7 +82,10 @@ def _read(source: Source, options: ReadOptions) -> tuple[Checkpoint, Draft]:
     else:
         log = ConversionLog(name)
         prefix = "" if source.kind == "base_model" else f"{source.prefix}base_model."
-        reading = read_config(model.base_model, source.provenance(options), log, prefix)
+        provenance = source.provenance(options)
+        if pretrained and pretrained.has_mamba and "decoder" in model.base_model:
+            provenance.since(eras.MAMBA_1_REMOVED)  # The config's `mamba` is the checkpoint's.
+        reading = read_config(model.base_model, provenance, log, prefix)
         if reading.extras.get("peft.type") != "lora":
             reading.extras.drop("peft", "It is the default.")
         sections = {

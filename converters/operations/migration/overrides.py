@@ -16,6 +16,10 @@ from blockport.converters.operations.migration.pretrained import FIXED_FORMATS, 
 
 _LETTERS = {"attention": "t", "mamba": "m2"}
 _DEFAULT_TYPES = ("attention", "mlp", "decoder", "layer_norm", "rms_norm", "none")
+_SWITCHES = {
+    "tie_word_embeddings": "tied_embedding_weight",
+    "use_position_embeddings": "embeddings.position_embeddings.enabled",
+}
 _PREFIX = "model.base_model."
 
 
@@ -51,11 +55,13 @@ class Overrides:
         if model and model.layout:
             layout = repeat(model.layout, stated.count("transformer.num_layers", len(model.layout), 1, 1 << 16))
             letters = [_LETTERS.get(model.mixer_type(name), "t") for name in layout]
-            facts |= {"transformer.num_layers": len(layout), "transformer.hidden_size": model.hidden_size}
+            outer = Draft.of(model.outer, stated.log)
+            facts |= {"transformer.num_layers": len(layout), "transformer.hidden_size": outer.get("hidden_size")}
+            facts |= {old: outer.get(new, False) for old, new in _SWITCHES.items() if model.is_complete}
             for block in (Draft.of(model.blocks[name], stated.log) for name in dict.fromkeys(layout)):
                 facts["transformer.num_experts"] = block.get("mlp.experts")
                 if block.get("mixer.type") == "mamba":
-                    facts |= {"hybrid_block_layout": letters, "ssm.d_xb": block.get("mixer.d_xb", model.hidden_size)}
+                    facts |= {"hybrid_block_layout": letters, "ssm.d_xb": block.get("mixer.d_xb")}
                     facts["ssm.dt_rank"] = block.get("mixer.dt_rank")
         return {key: value for key, value in facts.items() if value is not None and key not in stated}
 
@@ -65,6 +71,7 @@ class Overrides:
         _forget(base_model, {_PREFIX + key for key in implied})
         pattern = base_model.typed("decoder.pattern", list, [FIXED_BLOCK])
         kinds = {name: block.get("mixer.type") for name, block in blocks(base_model)}
+        self._unset_scales(base_model)
         keep_stated(base_model)
         if self.pretrained is None:
             return self._list_unplaced(base_model, implied)
@@ -79,6 +86,15 @@ class Overrides:
             to_do = self._move(decoder, pattern, kinds, self.pretrained)
         self.has_adapted = decoder.plain() != before
         return to_do
+
+    def _unset_scales(self, base_model: Draft) -> None:
+        """Write out a learning-rate scale that the config sets to null, since the checkpoint's own may be 0."""
+        for _, block in blocks(base_model):
+            experts = block.get("mlp.type") == "moe"
+            in_mlp = ["mlp.layer_1.lr_scale", "mlp.layer_2.lr_scale"] if experts else ["mlp.lr_scale"]
+            for old, paths in (("transformer.per_layer_lr_scale", ["lr_scale"]), ("transformer.mlp_lr_scale", in_mlp)):
+                for path in paths if old in self.stated else ():
+                    block.default(path, None, "It overrides any scale that the pretrained model has.", [_PREFIX + old])
 
     def _list_unplaced(self, base_model: Draft, implied: dict[str, Any]) -> dict[str, str]:
         remedy = f"Migrate the old config again with {option('pretrained')}, naming the converted checkpoint."
@@ -131,7 +147,7 @@ class Overrides:
         else:
             decoder.set("type", "pattern", "0.4 reads named blocks only under this type.")
             for each in distinct:
-                block = each.whole(model) if each in copies else each.settings
+                block = each.whole(model) if each in copies else each.settings.copy()
                 block.default("mixer.type", model.mixer_type(each.own))
                 decoder.section("blocks").tree[names[each.identity]] = _explained(block, each.own)
             layout = [names[variants[pair].identity] for pair in pairs]

@@ -40,7 +40,8 @@ class Pretrained:
     """Each layer has the name of its block."""
     blocks: dict[str, dict[str, Any]]
     is_fixed: bool
-    hidden_size: int | None
+    outer: dict[str, Any]
+    """These are the settings outside the decoder."""
     is_complete: bool = True
     """Without this, the blocks give only the types of their mixers."""
     needs_conversion: bool = False
@@ -48,6 +49,10 @@ class Pretrained:
     distributed: dict[str, Any] = field(default_factory=dict)
     world_size: int | None = None
     """A checkpoint that a trainer saved to resume from records this number of GPUs."""
+
+    @property
+    def has_mamba(self) -> bool:
+        return "mamba" in map(self.mixer_type, self.blocks)
 
     def mixer_type(self, name: str) -> str:
         return str(Draft.of(self.blocks.get(name, {}), ConversionLog("")).get("mixer.type", "attention"))
@@ -77,7 +82,7 @@ def read_pretrained(folder: Source, options: ReadOptions) -> Pretrained:
     with suppress(BlockportError):  # A folder that holds a config alone serves a run that starts from scratch.
         whole = _converted(folder, options)
         named = {own: whole.blocks[other] for own, other in zip(model.layout, whole.layout, strict=False)}
-        return replace(model, blocks=named)
+        return replace(model, blocks=named, outer=whole.outer)
     return replace(model, is_complete=False)
 
 
@@ -114,7 +119,7 @@ def _describe(name: str, base_model: dict[str, Any], folder: Source) -> Pretrain
         raise model.refuse("decoder.pattern", f"there is no block `{missing[0]}`", "Restore the checkpoint from a copy")
     depth = model.count("decoder.num_blocks", 12, 0, MAX_BLOCKS)
     layout = repeat(pattern or [FIXED_BLOCK], depth)
-    return Pretrained(name, layout, named, not pattern, model.count("hidden_size", 0, least=0) or None)
+    return Pretrained(name, layout, named, not pattern, {key: model.get(key) for key in model if key != "decoder"})
 
 
 def repeat(pattern: list[str], depth: int) -> list[str]:

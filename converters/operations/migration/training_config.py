@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from blockport.converters.core.draft import Draft
+from blockport.converters.core.draft import Draft, leaves
 from blockport.converters.core.log import ConversionLog
 from blockport.converters.core.report import Origin
 from blockport.converters.io.source import Source as Folder
@@ -70,8 +70,9 @@ def _migrate_with_pretrained(
     outcome.warnings += filter(None, [unread])
 
     old = was_old or is_old(written, outcome.origin.era)
-    blocks = [outcome.document.get("model"), model.blocks if model else None]
-    config = TrainingConfig(draft_of(outcome.document, name), files, old, has_mamba="'type': 'mamba'" in str(blocks))
+    settings = draft_of(outcome.document, name)
+    types = [leaf.value for path, leaf in leaves(settings.node("model") or {}) if path[-1:] == ("type",)]
+    config = TrainingConfig(settings, files, old, has_mamba="mamba" in types or bool(model and model.has_mamba))
     with config.attempt("pretrained"):
         migrate_pretrained(config, model, options.pretrained)
     return outcome, config, model

@@ -31,7 +31,7 @@ def migrate_pretrained(config: TrainingConfig, model: Pretrained | None, path: s
     reason = f"0.4 has no format {stated}."
     if path is not None and model is not None:
         settings.set("pretrained.path", path, "This is the migrated checkpoint.")
-        name, reason = model.format, "This is the format of the migrated checkpoint."
+        name, reason = model.format, "This is the format in which 0.4 loads that checkpoint."
         if settings.get("pretrained.optimizer_state") and not model.has_optimizer:
             settings.set("pretrained.optimizer_state", False, "The migrated checkpoint has no optimizer state.")
             config.log.warn("pretrained.optimizer_state is now false, since that checkpoint holds weights alone.")
