@@ -7,7 +7,7 @@ must have both.
 from blockport.converters.core.checkpoint import Checkpoint, Dropped
 from blockport.converters.rewrites.common import reconfigure, with_config
 from blockport.converters.rewrites.sharing import unshare
-from blockport.model.config import AttentionConfig, BlockConfig, MLPConfig
+from blockport.model.config import AttentionConfig, BlockConfig, MLPConfig, ParallelMixerConfig
 
 _FILLER_SIZE = 16
 _MAX_FILLER_BYTES = 16 << 20
@@ -80,7 +80,7 @@ def _is_filler(checkpoint: Checkpoint, block: BlockConfig, paths: list[str], par
     section = getattr(block, part)
     if not (block.mixer and block.mlp and isinstance(section, AttentionConfig | MLPConfig)) or section.lr_scale:
         return False
-    if getattr(section, "post_norm", None) or getattr(block, f"post_{part}_normalization"):
+    if block.input_block or getattr(section, "post_norm", None) or getattr(block, f"post_{part}_normalization"):
         return False
     modules = section.output_modules if isinstance(section, AttentionConfig) else (section.output_module,)
     last = tuple(f"{path}.{part}.{module}." for path in paths for module in modules)
@@ -93,11 +93,40 @@ def _is_filler(checkpoint: Checkpoint, block: BlockConfig, paths: list[str], par
         return not any(evaluator.bits(tensor).any() for tensor in tensors)
 
 
+def name_parallel_mixers_by_type(checkpoint: Checkpoint) -> Checkpoint:
+    """Name each of a block's parallel mixers for its type, if no two have the same, as the families expect."""
+    config, trace = checkpoint.config, checkpoint.trace
+    blocks, renamed = dict(config.blocks), {}
+    for name, block in config.blocks.items():
+        if not isinstance(mixer := block.mixer, ParallelMixerConfig):
+            continue
+        kinds = {old: str(getattr(each, "type", old)) for old, each in mixer.mixers.items()}
+        if len(set(kinds.values())) < len(kinds) or all(old == new for old, new in kinds.items()):
+            continue
+        mixers = {kinds[old]: mixer.mixers[old] for old in sorted(kinds, key=kinds.__getitem__)}
+        blocks[name], trace = block.replace(mixer=mixer.replace(mixers=mixers)), trace.copy()
+        traced = trace.child("blocks").child(name).child("mixer")
+        traced.tree["mixers"] = {kinds[old]: node for old, node in traced.child("mixers").tree.items()}
+        for prefix in {f"{use.owner}.mixer.mixers" for use in config.uses() if use.name == name}:
+            for old, new in kinds.items():
+                keys = mixer.mixers[old].tensors(config.hidden_size)
+                renamed |= {f"{prefix}.{old}.{key}": f"{prefix}.{new}.{key}" for key in keys}
+    if not renamed:
+        return checkpoint
+    tensors, *moments = (
+        {renamed.get(name, name): tensor for name, tensor in each.items()}
+        for each in (checkpoint.tensors, *checkpoint.moments.values())
+    )
+    twins = dict(zip(checkpoint.moments, moments, strict=True))
+    return checkpoint.replace(config=config.replace(blocks=blocks), tensors=tensors, moments=twins, trace=trace)
+
+
 def split_blocks(checkpoint: Checkpoint) -> Checkpoint:
     """Make two blocks of each that has both a mixer and an MLP."""
     config = checkpoint.config
     whole = [name for name, block in config.blocks.items() if block.mixer and block.mlp]
-    if not whole or config.prediction_blocks or any(block.output_scale.enabled for block in config.blocks.values()):
+    indivisible = any(block.output_scale.enabled or block.input_block for block in config.blocks.values())
+    if not whole or config.prediction_blocks or indivisible:
         return checkpoint
     checkpoint = unshare(checkpoint)
     config = checkpoint.config

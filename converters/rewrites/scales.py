@@ -108,7 +108,7 @@ def fold_score_scales(checkpoint: Checkpoint, scales: Mapping[SettingPath, float
     changes: dict[SettingPath, float] = {}
     for path, scale in scales.items():
         mixer = setting_at(config, path)
-        if not isinstance(mixer, AttentionConfig) or mixer.convolution_layer:
+        if not isinstance(mixer, AttentionConfig) or mixer.convolution_layer or path[2] == "input_block":
             continue
         factor, norm = mixer.score_scale / scale, mixer.query_norm
         if isinstance(norm, WeightedNormConfig):

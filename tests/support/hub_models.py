@@ -53,6 +53,46 @@ _NEMOTRON = {
 _MAMBA2 = {**_MAMBA, "num_heads": 6, "head_dim": 16, "n_groups": 2, "chunk_size": 8}
 _STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 16}
 _WINDOWS = {"use_sliding_window": True, "sliding_window": 5}
+_LFM2 = {
+    **_ATTENTION,
+    "layer_types": ["conv", "full_attention", "conv"],
+    "conv_L_cache": 5,
+    "norm_eps": 0.02,
+    "rope_theta": 500.0,
+}
+_FALCON_H1 = {
+    **_LLAMA,
+    **_SSD,
+    **dict.fromkeys(("attention_bias", "mlp_bias", "mamba_proj_bias", "mamba_rms_norm"), True),
+    "num_hidden_layers": 2,
+    "mamba_d_ssm": 60,
+    "embedding_multiplier": 1.7,
+    "lm_head_multiplier": 0.8,
+    "key_multiplier": 0.6,
+    "attention_in_multiplier": 1.2,
+    "attention_out_multiplier": 0.9,
+    "ssm_in_multiplier": 0.7,
+    "ssm_out_multiplier": 1.3,
+    "ssm_multipliers": [0.5, 1.1, 1.4, 0.75, 1.6],
+    "mlp_multipliers": [1.5, 0.4],
+}
+_ZAMBA2 = {
+    **_SIZES,
+    **_SSM,
+    "num_hidden_layers": 4,
+    "layers_block_type": ["hybrid", "mamba", "hybrid", "hybrid"],
+    "num_attention_heads": 8,
+    "intermediate_size": 40,
+    "n_mamba_heads": 6,
+    "mamba_ngroups": 2,
+    "chunk_size": 8,
+    "time_step_min": 0.04,
+    "num_mem_blocks": 2,
+    "adapter_rank": 5,
+    "use_shared_attention_adapter": True,
+    "use_mem_rope": True,
+    "rope_theta": 300.0,
+}
 
 MODELS = {
     "llama": _LLAMA,
@@ -98,12 +138,23 @@ MODELS = {
     "granitemoehybrid/dense": {**_GRANITE, "num_local_experts": 0, "mamba_n_groups": 1},
     "nemotron_h": _NEMOTRON,
     "nemotron_h/latent": {**_NEMOTRON, "moe_latent_size": 16, "mlp_bias": True, "norm_topk_prob": False},
+    "lfm2": {**_LFM2, "conv_bias": True, "block_multiple_of": 4, "block_ffn_dim_multiplier": 1.3},
+    "lfm2_moe": {
+        **_LFM2,
+        "num_dense_layers": 1,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 20,
+        "routed_scaling_factor": 1.5,
+    },
+    "falcon_h1": _FALCON_H1,
+    "zamba2": _ZAMBA2,
 }
 
 
 def perturb(model):
     generator = torch.Generator().manual_seed(0)
-    buffers = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    buffers = [buffer for name, buffer in model.named_buffers() if name.endswith(("correction_bias", "expert_bias"))]
     with torch.no_grad():
         for tensor in (*model.parameters(), *buffers):
             tensor.add_(0.15 * torch.randn(tensor.shape, generator=generator))

@@ -6,7 +6,7 @@ from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.formats.huggingface.compare import Difference
 from blockport.converters.rewrites import scales
 from blockport.converters.rewrites.biases import add_zero_biases
-from blockport.converters.rewrites.blocks import drop_fillers, drop_unused_blocks
+from blockport.converters.rewrites.blocks import drop_fillers, drop_unused_blocks, name_parallel_mixers_by_type
 from blockport.converters.rewrites.sharing import unshare
 
 _FOLDS = {
@@ -18,7 +18,7 @@ _FOLDS = {
 
 def simplify(checkpoint: Checkpoint, *, zero_centred: bool) -> Checkpoint:
     """Apply the rewrites that every family needs, and bring the norms into the form that the family stores."""
-    checkpoint = drop_fillers(drop_unused_blocks(unshare(checkpoint)))
+    checkpoint = name_parallel_mixers_by_type(drop_fillers(drop_unused_blocks(unshare(checkpoint))))
     return scales.zero_centre_norms(checkpoint) if zero_centred else scales.fold_zero_centring(checkpoint)
 
 

@@ -21,7 +21,7 @@ def guard_cache(family: Family, config: ModelConfig, keys: Draft) -> None:
             f"The cache of transformers 5 fails for a {family.name} {cause}, so the config turns it off, which makes "
             f"generation slow. If a generation config turns it on, pass use_cache=False. {_native()}"
         )
-    elif setting := _ignored(config):
+    elif setting := _ignored(family, config):
         keys.log.warn(
             f"transformers 5 ignores {setting} when it generates with its cache, so pass use_cache=False. {_native()}"
         )
@@ -33,10 +33,10 @@ def _failure(family: Family, config: ModelConfig) -> str | None:
     return "whose first layer is an MLP" if config.uses()[0].config.mixer is None else None
 
 
-def _ignored(config: ModelConfig) -> str | None:
-    mixers = [block.mixer for block in config.blocks.values()]
+def _ignored(family: Family, config: ModelConfig) -> str | None:
+    mixers = [mixer for block in config.blocks.values() for mixer in block.all_mixers]
     if any(isinstance(mixer, SSDConfig) and (mixer.min_step_size or mixer.max_step_size) for mixer in mixers):
-        return "time_step_limit"
+        return "time_step_min" if family.name == "zamba2" else "time_step_limit"
     return "a window of one token" if any(mixer.window_size == 1 for mixer in attentions(config)) else None
 
 

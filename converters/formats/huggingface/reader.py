@@ -15,9 +15,9 @@ from blockport.converters.core.report import Origin
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried
 from blockport.converters.formats.huggingface.compare import differences
 from blockport.converters.formats.huggingface.families import READABLE, STOCK, mamba_ssm
-from blockport.converters.formats.huggingface.templates.family import Family
+from blockport.converters.formats.huggingface.templates.family import Family, Restored
 from blockport.converters.formats.huggingface.templates.keys import Keys
-from blockport.converters.formats.huggingface.weights import Restored, read_weights, restore
+from blockport.converters.formats.huggingface.weights import read_weights, restore
 from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE, TOKEN_KEYS, parse_carried
 from blockport.converters.io.documents import parse_document, read_document
 from blockport.converters.io.source import Source

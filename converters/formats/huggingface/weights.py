@@ -1,14 +1,13 @@
 """This module reads a Hugging Face folder's weights, and allows for the ways they depart from a family's table."""
 
 import re
-from dataclasses import dataclass
 
 from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, TORCH_FILE, TORCH_INDEX, read_hub_layout
 from blockport.converters.containers.foreign import known_form
 from blockport.converters.core.checkpoint import Dropped, Weights
 from blockport.converters.core.log import ConversionLog
 from blockport.converters.core.table import require_tensors
-from blockport.converters.formats.huggingface.templates.family import Family
+from blockport.converters.formats.huggingface.templates.family import Family, Restored
 from blockport.converters.formats.huggingface.templates.tensors import HubTable, Names
 from blockport.converters.io.files import ONE_SAVE
 from blockport.converters.io.source import Source
@@ -30,15 +29,6 @@ def read_weights(folder: Source, names: list[str]) -> tuple[Weights, list[str]]:
     raise CheckpointError(f"{folder}: expected {SINGLE_FILE}, {TORCH_FILE} or an index of shards, found none. {advice}")
 
 
-@dataclass(frozen=True)
-class Restored:
-    config: ModelConfig
-    """Its head is untied if the stored one proved to differ from the embeddings."""
-    tensors: Weights
-    dropped: tuple[Dropped, ...]
-    as_transformers_reads: bool
-
-
 def restore(family: Family, config: ModelConfig, stored: Weights, log: ConversionLog, where: Source) -> Restored:
     dropped = [
         Dropped(name, "A buffer that the model computes.", stored[name]) for name in stored if _BUFFERS.search(name)
@@ -51,8 +41,11 @@ def restore(family: Family, config: ModelConfig, stored: Weights, log: Conversio
     left_out = {item.name for item in dropped}
     kept = {name: tensor for name, tensor in stored.items() if name not in left_out}
 
-    names, table, tensors = _best_spelling(family, config, kept)
-    usual = True
+    merged = family.merge_copies(config, kept, lambda *pair: where.headers_only or _equal(*pair), log)
+    config, usual = merged.config, merged.as_transformers_reads
+    dropped += merged.dropped
+
+    names, table, tensors = _best_spelling(family, config, merged.tensors)
     if names.words not in tensors and (singular := names.words.replace("embeddings.", "embedding.")) in tensors:
         tensors[names.words], usual = tensors.pop(singular), False
         log.note(f"{singular} was read as {names.words}, which transformers would have left random.")

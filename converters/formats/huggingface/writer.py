@@ -206,7 +206,7 @@ def _warn_of_gaps(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
     if not has_tokenizer(checkpoint.side_files):
         checkpoint.log.warn(f"The output has no tokenizer. Add one with {option('tokenizer')}.")
-    mixers = [leaf for block in config.blocks.values() if block.mixer for leaf in block.mixer.leaves().values()]
+    mixers = [mixer for block in config.blocks.values() for mixer in block.all_mixers]
     carried = Carried.of(checkpoint)
     needs_one = any(isinstance(mixer, AttentionConfig) for mixer in mixers) or carried.model_type is None
     if needs_one and carried.context_length is None and not config.embeddings.position_embeddings.enabled:

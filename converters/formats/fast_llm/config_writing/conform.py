@@ -87,7 +87,9 @@ class Conformer:
 
     def _lacking(self, config: Config, key: str, usual: Any, draft: Draft, path: tuple[str, ...]) -> None:
         value = getattr(config, key)
-        if key in _HANDED_DOWN or key == "a_layer":
+        if key == "a_layer" and (value.input_multiplier, value.output_multiplier) != (1, 1):
+            self.obstacles.append(f"{_place((*path, key))} sets a multiplier, which {self.dialect.name} lacks")
+        elif key in _HANDED_DOWN or key == "a_layer":
             draft.drop(key, "It is written out on each layer instead.")
         elif key in config.training_fields() and value != usual:
             self._lose(draft, key, path)

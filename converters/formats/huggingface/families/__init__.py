@@ -1,6 +1,6 @@
 """This package describes every `model_type` that can be read or written."""
 
-from blockport.converters.formats.huggingface.families import apriel, attention, nemotron, ssm
+from blockport.converters.formats.huggingface.families import apriel, attention, falcon_h1, lfm2, nemotron, ssm, zamba2
 from blockport.converters.formats.huggingface.templates.family import Family
 
 
@@ -23,6 +23,10 @@ STOCK = _by_name(
     ssm.BAMBA,
     ssm.GRANITE,
     nemotron.NEMOTRON_H,
+    lfm2.LFM2,
+    lfm2.LFM2_MOE,
+    falcon_h1.FALCON_H1,
+    zamba2.ZAMBA2,
 )
 """transformers has these types, which are listed simplest first."""
 

@@ -39,7 +39,7 @@ _GPT_MLP = under("mlp", {"c_fc": "layer_1", "c_proj": "layer_2"})
 
 
 def attentions(config: ModelConfig) -> list[AttentionConfig]:
-    return [block.mixer for block in config.blocks.values() if isinstance(block.mixer, AttentionConfig)]
+    return [each for block in config.blocks.values() for each in block.all_mixers if isinstance(each, AttentionConfig)]
 
 
 def _heads_divide_width(config: ModelConfig) -> Iterator[str]:

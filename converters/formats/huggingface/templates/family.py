@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from blockport.converters.core.checkpoint import Weights
+from blockport.converters.core.checkpoint import Dropped, Weights
 from blockport.converters.core.draft import DEFAULT, UNSUPPORTED, Draft, Leaf
 from blockport.converters.core.log import IMPLIED
 from blockport.converters.core.output import UnfitError
@@ -35,6 +35,15 @@ def model(hidden_size: int, vocab_size: int, *, tied: bool = False) -> Template:
     }
 
 
+@dataclass(frozen=True)
+class Restored:
+    config: ModelConfig
+    """It no longer shares the weights whose stored copies proved to differ, such as a tied head."""
+    tensors: Weights
+    dropped: tuple[Dropped, ...]
+    as_transformers_reads: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
@@ -62,6 +71,10 @@ class Family:
     """It is true if transformers obeys `tie_word_embeddings`. If not, a head that is not stored stays random."""
     cache_needs_attention: bool = False
     """The cache of transformers 5 takes its length from an attention layer, and raises if there is none."""
+    merge_copies: Callable[..., Restored] = lambda config, stored, *_: Restored(config, stored, (), True)
+    """It reduces the stored copies of shared blocks to one. It also gets a test of equality, and the log."""
+    screen: Callable[[ModelConfig], Iterator[str]] = lambda _: iter(())
+    """It yields what rules a model out, and is asked before any of the work of fitting it."""
     limits: Callable[[ModelConfig], Iterator[str]] = lambda _: iter(())
     """It yields what the type's keys can state, but transformers will not build."""
     caveats: Callable[[ModelConfig], Iterator[str]] = lambda _: iter(())
@@ -124,7 +137,10 @@ class Family:
 
     def kinds_of(self, config: ModelConfig) -> dict[str, str]:
         """Find the family's block that comes nearest to each of the config's."""
-        return {name: self._kind_of(name, config.blocks[name]) for name in dict.fromkeys(config.layout)}
+        kinds = {name: self._kind_of(name, config.blocks[name]) for name in dict.fromkeys(config.layout)}
+        if obstacles := list(self.screen(config)):
+            raise UnfitError(obstacles)
+        return kinds
 
     def write_blocks(self, config: ModelConfig, native: Draft, keys: Draft) -> None:
         kinds = self.kinds_of(config)
@@ -141,7 +157,9 @@ class Family:
     def _kind_of(self, name: str, block: BlockConfig) -> str:
         kinds = list(self.blocks)
         for part in ("mixer", "mlp"):
-            found = getattr(getattr(block, part), "type", "none")
+            found = getattr(section := getattr(block, part), "type", "none")
+            if section and section.built_in.get(found, type(section)) is not type(section):
+                found = f"your own {found}"
             offered = {kind: self.blocks[kind].get(part, {}).get("type", "none") for kind in kinds}
             if not (kinds := [kind for kind in kinds if offered[kind] == found]):
                 raise NoSuchBlockError(f"blocks.{name}.{part}", found, self.name, dict.fromkeys(offered.values()))

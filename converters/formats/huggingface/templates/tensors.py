@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any, Self
 
 from blockport.converters.core.table import Piece, Table
-from blockport.model.config import BlockConfig, ModelConfig, MoEConfig
+from blockport.model.config import BlockConfig, ModelConfig, MoEConfig, ParallelMixerConfig
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,8 @@ class Names:
     """These are further tensors below the root."""
     transposed: bool = False
     """If set, the matrices of blocks are [in, out]."""
+    link_blocks: Callable[["HubTable", ModelConfig, str], None] | None = None
+    """If layers hold each other's tensors, this links them all. It is given the prefix of their names."""
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
@@ -129,21 +131,24 @@ class HubTable(Table):
         self.add(names.words, "embeddings.word_embeddings_weight")
         for stored, native in names.others.items():
             self.add(root + stored, native)
-        for use in config.uses():
+        if names.link_blocks:
+            names.link_blocks(self, config, root + names.layers)
+        for use in () if names.link_blocks else config.uses():
             place = f"{names.layers}.{use.index}" if use.index < depth else f"mtp_heads.{use.index - depth}"
-            self._block(f"{root}{place}.", f"{use.path}.", use.config)
+            self.add_block(f"{root}{place}.", f"{use.path}.", use.config)
         for index, path in enumerate(config.head_paths()):
             self.add_below(root + names.final_norm.format(head=index), f"{path}.final_norm")
         self.add(names.output, "head.output_weights")
 
-    def _block(self, stored: str, native: str, block: BlockConfig) -> None:
+    def add_block(self, stored: str, native: str, block: BlockConfig) -> None:
         names = self._names
         norms = ("norm_1", "norm_2", "post_mixer_norm", "post_mlp_norm")
         for name, norm in zip((*names.norms, *names.post_norms), norms, strict=True):
             self.add_below(stored + name, native + norm)
         for prefix, mixer in block.mixer.leaves().items() if block.mixer else ():
             module = names.module(getattr(mixer, "type", ""), mixer)
-            module = {name.replace(".", f".{prefix}", 1): parts for name, parts in module.items()}
+            if not isinstance(block.mixer, ParallelMixerConfig):
+                module = {name.replace(".", f".{prefix}", 1): parts for name, parts in module.items()}
             self._module(stored, f"{native}mixer.{prefix}", module, 1)
         for prefix, mlp in block.mlp.leaves().items() if block.mlp else ():
             if isinstance(mlp, MoEConfig):
