@@ -19,6 +19,7 @@ from blockport.cli.commands.migrate_config import migrate_config
 from blockport.cli.commands.pull import pull
 from blockport.cli.commands.push import push
 from blockport.cli.commands.ready import ready
+from blockport.cli.commands.record import record
 from blockport.cli.commands.serve import serve
 from blockport.cli.commands.storage import storage
 from blockport.cli.commands.token import token
@@ -34,7 +35,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (inspect, convert, verify, migrate_config, batch, init, generate, serve, worker, ready, push, pull):
+for command in (
+    inspect,
+    convert,
+    verify,
+    record,
+    migrate_config,
+    batch,
+    init,
+    generate,
+    serve,
+    worker,
+    ready,
+    push,
+    pull,
+):
     app.command(cls=Command)(command)
 app.add_typer(token)
 app.add_typer(storage)

@@ -30,6 +30,16 @@ Source = Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint folder,
 Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder to create.")]
 To = Annotated[str, typer.Option("--to", metavar="FORMAT", help=_TO)]
 Verify = Annotated[bool, typer.Option("--verify", help="Compare the logits of source and output before publishing.")]
+Reference = Annotated[
+    str | None,
+    typer.Option("--reference", metavar="FILE", help="Compare with these logits of SRC, as `record` writes them."),
+]
+Judge = Annotated[
+    str | None,
+    typer.Option(
+        "--judge", metavar="PYTHON", help="Load and run the output with Fast-LLM or transformers in this interpreter."
+    ),
+]
 DType = Annotated[
     str | None, typer.Option("--dtype", metavar="D", help="Cast the weights to float32, bfloat16 or float16.")
 ]

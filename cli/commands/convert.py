@@ -17,6 +17,8 @@ def convert(
     destination: options.Destination,
     to: options.To,
     verify: options.Verify = False,
+    reference: options.Reference = None,
+    judge: options.Judge = None,
     device: options.Device = "cpu",
     dtype: options.DType = None,
     max_shard_size: options.MaxShardSize = None,
@@ -37,6 +39,8 @@ def convert(
                 destination,
                 to=to,
                 verify=verify,
+                reference=reference,
+                judge=judge,
                 device=device,
                 dtype=dtype,
                 max_shard_size=max_shard_size,
@@ -52,10 +56,10 @@ def convert(
     except blockport.VerificationError as error:
         report = error.report
     print_json(report) if as_json else print(render_conversion(report))
-    if unchecked := verify and not (dry_run or report.failed or report.verified):
+    if unchecked := verify and not (dry_run or report.failed or report.unfinished or report.verified):
         print(
             f"The output was kept, but the logits check could not be made. {report.checks['logits'].detail} "
             "To check this output, run `blockport verify` on the source and the output.",
             file=sys.stderr,
         )
-    raise typer.Exit(options.EXIT_FAILED if report.failed or unchecked else 0)
+    raise typer.Exit(options.EXIT_FAILED if report.failed or report.unfinished or unchecked else 0)

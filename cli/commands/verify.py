@@ -14,8 +14,10 @@ from blockport.cli.render.text import print_json
 def verify(
     source: options.Source,
     other: Annotated[str | None, typer.Argument(metavar="[OTHER]", help="A checkpoint to compare it with.")] = None,
-    reference: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A safetensors file with `input_ids` and recorded `logits`.")
+    reference: options.Reference = None,
+    judge: Annotated[
+        str | None,
+        typer.Option(metavar="PYTHON", help="Run the last checkpoint with its own code, in this interpreter."),
     ] = None,
     device: options.Device = "cpu",
     kernels: Annotated[
@@ -24,13 +26,20 @@ def verify(
     code_date: options.CodeDate = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check that a checkpoint computes the same logits as another, as transformers, or as recorded ones.
+    """Check that a checkpoint computes the same logits as another, as its own code, or as recorded ones.
 
     It exits with 1 if a check failed, or if one that was asked for could not be made.
     """
     with progress_bars() as progress:
         report = blockport.verify(
-            source, other, reference=reference, device=device, kernels=kernels, code_date=code_date, progress=progress
+            source,
+            other,
+            reference=reference,
+            judge=judge,
+            device=device,
+            kernels=kernels,
+            code_date=code_date,
+            progress=progress,
         )
     print_json(report) if as_json else print(render_verification(report))
     raise typer.Exit(options.EXIT_FAILED if report.failed or report.unfinished else 0)

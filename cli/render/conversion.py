@@ -26,7 +26,7 @@ def render_conversion(report: "ConversionReport") -> str:
     ]
     rows = [(names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else ""), reason) for reason, names in dropped]
     lines += section("Left behind", rows)
-    if report.dry_run or not report.failed:
+    if report.dry_run or not (report.failed or report.unfinished):
         title = "--overwrite would remove" if report.dry_run else "Removed by --overwrite"
         lines += section(title, [(name,) for name in report.replaced])
     lines += [*check_sections(report), *remarks(report.notes, report.warnings), ""]
@@ -34,6 +34,8 @@ def render_conversion(report: "ConversionReport") -> str:
     total = size(sum(report.files.values()))
     if report.failed:
         lines.append("A check failed, so nothing was written.")
+    elif report.unfinished:
+        lines.append("A check that was asked for could not be made, so nothing was written.")
     elif report.dry_run:
         lines.append(f"Dry run: {total} would be written.")
     else:

@@ -144,6 +144,12 @@ class CheckedReport(Record):
     warnings: list[str]
     checks: dict[CheckName, Check]
     environment: Environment
+    reference: PathText | None = Field(default=None, description="The recording that the source was compared with.")
+    judge: PathText | None = Field(default=None, description="The interpreter that was to run the last checkpoint.")
+
+    @property
+    def needs_outside_code(self) -> bool:
+        return self.reference is not None or self.judge is not None
 
     @property
     def failed(self) -> bool:
@@ -166,7 +172,6 @@ class CheckedReport(Record):
 
 class ParityReport(CheckedReport):
     other: Origin | None = None
-    reference: PathText | None = None
     same_folder: bool = Field(default=False, description="Whether `other` is the source's own folder, by any path.")
 
     @property
@@ -177,7 +182,7 @@ class ParityReport(CheckedReport):
     def unfinished(self) -> list[CheckName]:
         """List the checks that were asked for but skipped. A run with such a check has not succeeded."""
         alone = self.other is None and "kernels" not in self.checks
-        asked = {"logits": self.other is not None, "independent": self.reference is not None or alone, "kernels": True}
+        asked = {"logits": self.other is not None, "independent": self.needs_outside_code or alone, "kernels": True}
         return [name for name, check in self.checks.items() if asked.get(name) and check.status == "skipped"]
 
     def _logits_agree(self) -> bool:
@@ -200,6 +205,27 @@ class ConversionReport(CheckedReport):
     )
     seconds: float
     fingerprint: str | None = Field(default=None, description="Of the source's files and the options, in a batch.")
+
+    @property
+    def unfinished(self) -> list[CheckName]:
+        """List the skipped checks of a conversion with a reference or a judge. Such an output is not published."""
+        asked = self.needs_outside_code and not self.dry_run
+        return [name for name, check in self.checks.items() if asked and check.status == "skipped"]
+
+    def _logits_agree(self) -> bool:
+        return self._passed("logits") and not self.unfinished
+
+
+class RecordingReport(Record):
+    """This says which code made a reference file. The file's own metadata holds the last four fields."""
+
+    source: Origin
+    output: PathText
+    inputs: str = Field(description="What the model was run on.")
+    code: str = Field(description="`Fast-LLM` or `transformers`.")
+    version: str
+    device: str
+    dtype: str
 
 
 class MigrationReport(Record):

@@ -5,17 +5,21 @@ from collections.abc import Callable
 from datetime import date
 from pathlib import Path
 
+from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.option_names import option
 from blockport.converters.core.options import Progress, StrPath
 from blockport.converters.core.report import Check, CheckName, ConversionReport, DroppedItem
+from blockport.converters.formats import native
 from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.io.files import SourceFile
 from blockport.converters.io.hub import is_hub_source
 from blockport.converters.io.source import Source
 from blockport.converters.operations.destination import Destination, Folder
 from blockport.converters.operations.environment import describe_environment
 from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import Plan, check_plan, check_written, make_plan
+from blockport.converters.parity.outside.request import NO_OUTSIDE_CODE, OutsideCode
 from blockport.errors import VerificationError, require_torch
 
 _AFTER_A_FAILURE = "Keep the source, and see the report for what each check found."
@@ -27,6 +31,8 @@ def convert(
     *,
     to: str,
     verify: bool = False,
+    reference: StrPath | None = None,
+    judge: StrPath | None = None,
     device: object = "cpu",
     dtype: object = None,
     max_shard_size: int | str | None = None,
@@ -40,6 +46,9 @@ def convert(
     progress: Progress | None = None,
 ) -> ConversionReport:
     """Convert a folder or `hf://owner/name[@revision]`, and return the report that is also stored with the output.
+
+    `reference` is a file of the source's logits, as `record` makes it. `judge` is an interpreter in which the target's
+    own code loads and runs the output. Either implies `verify`, and the output appears only if they agree.
 
     A refusal raises a `BlockportError` and a failed check a `VerificationError`. Neither leaves anything behind.
     """
@@ -61,6 +70,7 @@ def convert(
         progress=progress,
         tokenizer=tokenizer,
         modeling_files=modeling_files,
+        outside=OutsideCode.of(reference, judge),
     )
 
 
@@ -71,10 +81,12 @@ def run_conversion(
     *,
     tokenizer: StrPath | Source | None = None,
     modeling_files: StrPath | None = None,
+    outside: OutsideCode = NO_OUTSIDE_CODE,
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> ConversionReport:
     """Convert with parsed options. Paths are not among those, since a server takes the options from its clients."""
+    options = options.model_copy(update={"verify": options.verify or bool(outside)})
     if options.verify and not dry_run:
         require_torch("Verifying")
     if options.device != "cpu":
@@ -90,7 +102,9 @@ def run_conversion(
         from blockport.converters.operations.supplements import supplement
 
         checkpoint = supplement(checkpoint, tokenizer, options.context_length, modeling_files)
-    return write_checkpoint(checkpoint, destination, options, dry_run=dry_run, progress=progress, started=started)
+    return write_checkpoint(
+        checkpoint, destination, options, outside=outside, dry_run=dry_run, progress=progress, started=started
+    )
 
 
 def write_checkpoint(
@@ -98,6 +112,7 @@ def write_checkpoint(
     destination: Destination,
     options: ConvertOptions,
     *,
+    outside: OutsideCode = NO_OUTSIDE_CODE,
     dry_run: bool = False,
     progress: Progress | None = None,
     started: float | None = None,
@@ -105,7 +120,9 @@ def write_checkpoint(
     started = started or time.monotonic()
     progress = progress or (lambda *_: None)
     plan = make_plan(checkpoint, options)
-    replaced = destination.check(checkpoint.folder, sum(plan.sizes.values()), plan.source_files())
+    outside = outside.for_checkpoint(native=native.SHIM_FILE in plan.files.documents)
+    inputs = {*plan.source_files(), *_check_reference(outside, checkpoint, dry_run)}
+    replaced = destination.check(checkpoint.folder, sum(plan.sizes.values()), inputs)
     _warn_of_tiny_shards(plan, options.max_shard_size)
     why = "This was a dry run." if dry_run else f"Not asked for; {option('verify')} runs it."
     checks: dict[CheckName, Check] = {
@@ -116,10 +133,16 @@ def write_checkpoint(
 
     def conclude(ran_model: bool) -> ConversionReport:
         report = _report(plan, destination.label, options, checks, dry_run, ran_model, time.monotonic() - started)
+        report = report.model_copy(update=outside.labels())
         if report.failed:
             name, check = next((name, check) for name, check in checks.items() if check.status == "failed")
             raise VerificationError(
                 f"The {name} check failed, so nothing was written. {check.detail} {_AFTER_A_FAILURE}", report
+            )
+        if report.unfinished:
+            name = report.unfinished[0]
+            raise VerificationError(
+                f"The {name} check could not be made, so nothing was written. {checks[name].detail}", report
             )
         return ConversionReport.model_validate(dict(report, replaced=replaced)) if replaced else report
 
@@ -130,12 +153,25 @@ def write_checkpoint(
         if ran_model := options.verify and checks["tensors"].status == "passed":
             from blockport.converters.parity.checks import check_conversion
 
-            checks.update(check_conversion(checkpoint, folder, options.device, progress))
+            checks.update(check_conversion(checkpoint, folder, options.device, progress, outside))
         for file in plan.source_files():
             file.require_unchanged()
         report = conclude(ran_model)
         destination.keep_report(report, folder)
     return report
+
+
+def _check_reference(outside: OutsideCode, checkpoint: Checkpoint, dry_run: bool) -> list[SourceFile]:
+    """Refuse a recording that does not suit the source before the output is written, and return its file."""
+    if outside.reference is None:
+        return []
+    if dry_run:  # A dry run does without torch.
+        read_container(outside.reference)
+    else:
+        from blockport.converters.parity.against_recording import read_recording
+
+        read_recording(outside.reference, checkpoint)
+    return [outside.reference.file()]
 
 
 def _warn_of_tiny_shards(plan: Plan, limit: int) -> None:

@@ -6,11 +6,13 @@ from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.option_names import option
 from blockport.converters.core.options import Progress, ReadOptions, StrPath
 from blockport.converters.core.report import Check, CheckName, ParityReport
+from blockport.converters.formats import native
 from blockport.converters.formats.reading import read_checkpoint
-from blockport.converters.io.source import Source, as_source
+from blockport.converters.io.source import Source
 from blockport.converters.operations.environment import describe_environment
 from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import check_plan, make_plan
+from blockport.converters.parity.outside.request import OutsideCode
 from blockport.errors import UsageError, require_torch
 from blockport.model.config.section import known
 
@@ -20,6 +22,7 @@ def verify(
     other: StrPath | Source | None = None,
     *,
     reference: StrPath | Source | None = None,
+    judge: StrPath | None = None,
     device: object = "cpu",
     kernels: bool = False,
     code_date: date | str | None = None,
@@ -27,6 +30,7 @@ def verify(
 ) -> ParityReport:
     """Compare a checkpoint with another one, with transformers, or with logits recorded in the file `reference`.
 
+    `judge` is an interpreter in which the last checkpoint is loaded by its own code, Fast-LLM or transformers.
     With `kernels`, also compare each fast back end with the reference one.
 
     A difference is a `failed` check in the report, and a comparison that could not be made is a `skipped` one.
@@ -34,18 +38,20 @@ def verify(
     """
     options = ReadOptions.parse(code_date=code_date)
     require_torch("Verifying")
+    outside = OutsideCode.of(reference, judge)
     first = read_checkpoint(source, options)
     second = None if other is None else read_checkpoint(other, options)
-    if second is None and reference is None and not kernels and not first.stock:
+    outside = outside.for_checkpoint(native=(second or first).origin.format == native.MODEL_TYPE)
+    if second is None and not outside and not kernels and not first.stock:
         raise UsageError(
             f"There is nothing to compare with, since {source} is not of a stock transformers type. "
-            f"Name another checkpoint, a {option('reference')} file, or {option('kernels')}."
+            f"Name another checkpoint, a {option('reference')} file, a {option('judge')}, or {option('kernels')}."
         )
     from blockport.converters.parity.checks import run_checks
 
-    recording, place = None if reference is None else as_source(reference), str(device or "cpu")
+    place = str(device or "cpu")
     checks: dict[CheckName, Check] = {"tensors": _check_reading([first] if second is None else [first, second])}
-    checks |= run_checks(first, second, reference=recording, kernels=kernels, device=place, progress=progress)
+    checks |= run_checks(first, second, outside=outside, kernels=kernels, device=place, progress=progress)
     one, two = known(first.folder).local, second and known(second.folder).local
     same_folder = bool(one and two and one.samefile(two))
     itself = f"{source} was compared with itself, which says nothing about a conversion. Name its source instead."
@@ -53,6 +59,7 @@ def verify(
         source=first.origin,
         other=second and second.origin,
         reference=None if reference is None else str(reference),
+        judge=None if judge is None else str(judge),
         same_folder=same_folder,
         notes=first.log.notes,
         warnings=first.log.warnings + [itself] * same_folder,

@@ -29,10 +29,17 @@ class Recording:
     ids: Tensor
     logits: list[tuple[int, LazyTensor]]
     """Each entry holds the number of a head and its logits, of shape [token, vocabulary]."""
+    about: dict[str, str]
+    """The file may name the `code`, `version`, `device` and `dtype` that made it."""
+
+    @property
+    def maker(self) -> str | None:
+        return f"{self.about['code']} {self.about.get('version', '')}".strip() if "code" in self.about else None
 
 
 def read_recording(path: Source, checkpoint: Checkpoint) -> Recording:
-    tensors = read_container(path).tensors
+    contents = read_container(path)
+    tensors = contents.tensors
     if not {"input_ids", "logits"} <= tensors.keys():
         raise CheckpointError(
             f"{path}: expected input_ids and logits, found {', '.join(tensors) or 'nothing':.200}. "
@@ -73,7 +80,8 @@ def read_recording(path: Source, checkpoint: Checkpoint) -> Recording:
             logits += [(head, rows.take(range(head, rows.shape[0], count))) for head in range(count)]
         else:
             logits.append((int(match[1] or 0), rows))
-    return Recording(ids, logits)
+    stated = {key: contents.metadata.get(key, "")[:80] for key in ("code", "version", "device", "dtype")}
+    return Recording(ids, logits, {key: text for key, text in stated.items() if text and text.isprintable()})
 
 
 def _precision(logits: LazyTensor) -> torch.dtype:
@@ -85,10 +93,13 @@ def _precision(logits: LazyTensor) -> torch.dtype:
     return torch.float32
 
 
-def check_recording(checkpoint: Checkpoint, recording: Recording, session: Session) -> Check:
+def check_recording(checkpoint: Checkpoint, recording: Recording, session: Session, judged: str | None = None) -> Check:
+    """If a judge has just made the recording, `judged` is what messages call the checkpoint, such as "the output"."""
     config, ids = checkpoint.config, recording.ids
     recorded = {f"head {head}": logits for head, logits in recording.logits}
-    findings = Findings("Our model and the recording", {"the source": checkpoint.tensors, "the recording": recorded})
+    by = f" by {recording.maker}" if recording.maker else ""
+    sides = f"For {judged}, our model and {recording.maker}" if judged else f"Our model and the recording{by}"
+    findings = Findings(sides, {judged or "the source": checkpoint.tensors, "the recording": recorded})
     for head, logits in recording.logits:
         if logits.shape[1] != config.embeddings.vocab_size:
             sizes = f"{config.embeddings.vocab_size} and {logits.shape[1]}"
@@ -118,7 +129,9 @@ def check_recording(checkpoint: Checkpoint, recording: Recording, session: Sessi
     missing = set(range(config.prediction_heads)) - {head for head, _ in recording.logits}
     findings.not_exercised += [f"Prediction head {head}, which was not recorded." for head in sorted(missing)]
     findings.not_exercised += inputs.unreached(config, ids.size(1), windows=True) + unexercised(checkpoint, noisy)
-    detail = "Our logits agree with the recorded ones"
+    detail = f"Our logits agree with the recorded ones{by and f', made{by}'}"
+    if judged:
+        detail = f"{recording.maker} loads {judged} and computes the same"
     if len(heads := {head for head, _ in recording.logits}) > 1:
         detail += f", for {len(heads)} heads"
     if dtype != torch.float32:
@@ -126,7 +139,7 @@ def check_recording(checkpoint: Checkpoint, recording: Recording, session: Sessi
     described = f"The recording's {len(ids)} x {ids.size(1)} tokens"
     check = conclude_end_to_end(findings, noisy, (chunks(*each) for each in recording.logits), f"{detail}.", described)
     stored = checkpoint.tensors[WORDS].dtype
-    if check.status == "failed" and check.max_error is not None and stored.size < dtype.itemsize:
+    if check.status == "failed" and not judged and check.max_error is not None and stored.size < dtype.itemsize:
         hint = f"If the weights were cast to {stored} after the recording, compare with the uncast checkpoint instead."
         return check.model_copy(update={"detail": f"{check.detail} {hint}"})
     return check

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from blockport.converters.operations.inspection import inspect
     from blockport.converters.operations.migration.migrate import migrate_config
     from blockport.converters.operations.models import init, load, save
+    from blockport.converters.operations.recording import record, recording_script
     from blockport.converters.operations.verification import verify
     from blockport.model.config import ModelConfig
 
@@ -46,6 +47,8 @@ __all__ = [
     "inspect",
     "load",
     "migrate_config",
+    "record",
+    "recording_script",
     "save",
     "verify",
 ]
@@ -59,6 +62,8 @@ _HOMES = {
     "init": "converters.operations.models",
     "load": "converters.operations.models",
     "save": "converters.operations.models",
+    "record": "converters.operations.recording",
+    "recording_script": "converters.operations.recording",
     "verify": "converters.operations.verification",
     "ModelConfig": "model.config",
 }

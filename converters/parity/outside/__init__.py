@@ -1,0 +1,1 @@
+"""This package runs a checkpoint in its own code, in another interpreter. Nothing here imports torch."""
