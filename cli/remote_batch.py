@@ -10,7 +10,7 @@ from pathlib import Path
 from blockport.converters.core.options import Progress
 from blockport.converters.core.report import REPORT_FILE, BatchItem, ConversionReport
 from blockport.converters.io.publish import check_destination, staged
-from blockport.converters.operations.batch.task import Converter, Task, TaskProgress, outcome_of, own_files
+from blockport.converters.operations.batch.task import Converter, Task, TaskProgress, evidence_of, outcome_of, own_files
 from blockport.errors import BlockportError
 from blockport.service.client.connection import Client, RemoteError, TransferError
 from blockport.service.client.transfer import pull, push
@@ -39,7 +39,8 @@ def _convert(client: Client, owner: str, task: Task, task_progress: TaskProgress
     try:
         report = _round_trip(client, owner, task, origin, progress)
     except BlockportError as error:
-        return task.item(status="failed", error=str(error), **origin)
+        evidence = evidence_of(error.problem.report if isinstance(error, RemoteError) else None)
+        return task.item(status="failed", error=str(error), **origin, **evidence)
     return task.item(status="converted", destination=task.destination, **outcome_of(report))
 
 

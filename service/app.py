@@ -1,8 +1,10 @@
 """This module assembles the FastAPI application from the routers of each package."""
 
 from fastapi import FastAPI
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import blockport
+from blockport.converters.core.option_names import options_as_fields
 from blockport.service import configs, health, metrics
 from blockport.service.access.gate import Gate
 from blockport.service.access.guard import GUARDED, guard
@@ -23,6 +25,16 @@ Upload a checkpoint, convert it, and download the result with the proof that it 
 2. `POST /v1/conversions` starts a job.
 3. `GET /v1/jobs/{id}` follows the job. Its `result` has the report and the URL of the download.
 """
+
+
+def _naming_fields(app: ASGIApp) -> ASGIApp:
+    """A report words its evidence when it is shown, so every answer is made with options named as fields."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        with options_as_fields():
+            await app(scope, receive, send)
+
+    return answer
 
 
 def create_probes(zoo: Zoo) -> FastAPI:
@@ -50,6 +62,7 @@ def create_app(zoo: Zoo, engine: Engine, gate: Gate, public_url: str | None = No
     app.state.gate = gate
     app.state.public_url = public_url
     app.add_middleware(BodyGuard, zoo.limits, guard)
+    app.add_middleware(_naming_fields)
     problems.install_handlers(app)
     # The Hub's routes come last, since some of them begin with any owner's name.
     for router in (

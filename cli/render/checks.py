@@ -9,10 +9,14 @@ if TYPE_CHECKING:
 
 
 def render_verification(report: "ParityReport") -> str:
-    lines = [*check_sections(report), *remarks(report.notes, report.warnings)]
+    lines = [*check_sections(report), *remarks(report.notes, report.warnings), "", evidence_line(report)]
     if report.unfinished and not report.failed:
         lines += ["", f"Unfinished: {' and '.join(report.unfinished)} did not run. Follow the advice above."]
     return "\n".join(lines).lstrip("\n")
+
+
+def evidence_line(report: "CheckedReport") -> str:
+    return f"Evidence: {report.evidence}. {report.evidence_detail}"
 
 
 def check_sections(report: "CheckedReport") -> list[str]:

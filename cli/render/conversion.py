@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from blockport.cli.render.checks import check_sections
+from blockport.cli.render.checks import check_sections, evidence_line
 from blockport.cli.render.migration import config_changes
 from blockport.cli.render.text import describe_origin, remarks, section
 from blockport.converters.core.display import size
@@ -31,6 +31,7 @@ def render_conversion(report: "ConversionReport") -> str:
         lines += section(title, [(name,) for name in report.replaced])
     lines += [*check_sections(report), *remarks(report.notes, report.warnings), ""]
 
+    lines += [] if report.dry_run else [evidence_line(report)]
     total = size(sum(report.files.values()))
     if report.failed:
         lines.append("A check failed, so nothing was written.")
@@ -40,7 +41,7 @@ def render_conversion(report: "ConversionReport") -> str:
         lines.append(f"Dry run: {total} would be written.")
     else:
         lines.append(
-            f"Wrote {total} in {report.seconds:.1f} s, {'verified' if report.verified else 'unverified'}. "
+            f"Wrote {total} in {report.seconds:.1f} s. "
             f"Its blockport_report.json lists {len(report.config_changes)} config changes and "
             f"{len(report.tensor_moves)} tensor moves."
         )

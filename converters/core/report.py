@@ -2,9 +2,19 @@
 
 import math
 from collections import Counter
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, computed_field
+
+from blockport.converters.core.evidence import (
+    DETAIL_DESCRIPTION,
+    EVIDENCE_DESCRIPTION,
+    Agreement,
+    Evidence,
+    Side,
+    explain_checkpoint,
+    explain_conversion,
+)
 
 REPORT_FILE = "blockport_report.json"
 """A conversion stores its report under this name in its output folder."""
@@ -105,6 +115,19 @@ class Witness(Record):
     device: str | None = None
     dtype: str | None = None
 
+    @property
+    def label(self) -> str:
+        unnamed = "the recording" if self.kind == "reference" else "the judge"
+        return " ".join(filter(None, [self.code, self.version])) if self.code else unnamed
+
+
+class Checksums(Record):
+    """This lists the sha256 of the files that a report is about, by their paths in each checkpoint's folder."""
+
+    source: dict[PathText, str]
+    output: dict[PathText, str] = Field(default={}, description="A conversion's output, or the other checkpoint.")
+    reference: str | None = Field(default=None, description="The sha256 of the recorded logits.")
+
 
 class Check(Record):
     status: Literal["passed", "failed", "skipped"]
@@ -144,6 +167,7 @@ class CheckedReport(Record):
     warnings: list[str]
     checks: dict[CheckName, Check]
     environment: Environment
+    checksums: Checksums | None = Field(default=None, description="It is null if the files were not hashed.")
     reference: PathText | None = Field(default=None, description="The recording that the source was compared with.")
     judge: PathText | None = Field(default=None, description="The interpreter that was to run the last checkpoint.")
 
@@ -163,6 +187,29 @@ class CheckedReport(Record):
     def verified(self) -> bool:
         return self._logits_agree() and not self.failed
 
+    @computed_field(description=EVIDENCE_DESCRIPTION)  # type: ignore[prop-decorator]
+    @property
+    def evidence(self) -> Evidence:
+        if not self.verified:
+            return "failed" if self.failed else "unverified"
+        return "independent" if self._passed("independent") or self.agreeing else "consistent"
+
+    @computed_field(description=DETAIL_DESCRIPTION)  # type: ignore[prop-decorator]
+    @property
+    def evidence_detail(self) -> str:
+        agreed: Agreement = {
+            side: [each.label for each in self.agreeing if each.side == side] for side in get_args(Side)
+        }
+        return (explain_conversion if self.compares_two else explain_checkpoint)(self.evidence, agreed)
+
+    @property
+    def agreeing(self) -> list[Witness]:
+        return [each for check in self.checks.values() for each in check.witnesses if each.status == "passed"]
+
+    @property
+    def compares_two(self) -> bool:
+        return True
+
     def _logits_agree(self) -> bool:
         return self._passed("logits")
 
@@ -179,6 +226,10 @@ class ParityReport(CheckedReport):
         return self.same_folder or self.other == self.source
 
     @property
+    def compares_two(self) -> bool:
+        return self.other is not None and not self.against_itself
+
+    @property
     def unfinished(self) -> list[CheckName]:
         """List the checks that were asked for but skipped. A run with such a check has not succeeded."""
         alone = self.other is None and "kernels" not in self.checks
@@ -186,7 +237,7 @@ class ParityReport(CheckedReport):
         return [name for name, check in self.checks.items() if asked.get(name) and check.status == "skipped"]
 
     def _logits_agree(self) -> bool:
-        if self.other is None or self.against_itself:
+        if not self.compares_two:
             return self._passed("independent")
         return self._passed("logits") and "independent" not in self.unfinished
 
@@ -195,6 +246,7 @@ class ConversionReport(CheckedReport):
     destination: PathText
     target: str
     dry_run: bool
+    options: dict[str, JsonValue] | None = Field(default=None, description="As a request to a server names them.")
     config_changes: list[ConfigChange]
     tensor_moves: list[TensorMove]
     dropped: list[DroppedItem] = Field(description="Source tensors and files that the output does not hold.")
@@ -253,6 +305,8 @@ class BatchItem(Record):
     era: str | None = None
     size: int | None = Field(default=None, description="Of the source's files, in bytes.")
     verified: bool = False
+    evidence: Evidence = Field(default="unverified", description=EVIDENCE_DESCRIPTION)
+    evidence_detail: str | None = Field(default=None, description=f"{DETAIL_DESCRIPTION} It is null without a report.")
     replaced: PathText | None = Field(default=None, description="The earlier output that this one took the place of.")
     error: PathText | None = None
     warnings: list[PathText] = []

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 
-from blockport.converters.core.report import BatchItem, BatchReport
+from blockport.converters.core.report import BatchItem, BatchReport, ConversionReport
 from blockport.converters.io.publish import publish_file
 from blockport.converters.operations.batch.discover import natural_order
+from blockport.converters.operations.batch.task import earlier_report, evidence_of
 
 BATCH_REPORT_FILE = "blockport_batch.json"
 _EARLIER = "This row is from an earlier batch"
@@ -46,6 +47,9 @@ def _still_true(earlier: BatchReport, report: BatchReport) -> Iterator[BatchItem
         warnings = item.warnings
         if (not same_root or earlier.target != report.target) and not any(_EARLIER in each for each in warnings):
             warnings = [*warnings, f"{_EARLIER}, of {earlier.root} to {earlier.target}."]
+        if item.destination and item.evidence_detail is None:  # An earlier release wrote rows without evidence.
+            with suppress(ValueError):
+                item = item.model_copy(update=evidence_of(ConversionReport.model_validate(earlier_report(subject))))
         yield item.model_copy(update={"warnings": warnings, "destination": item.destination and str(subject)})
 
 

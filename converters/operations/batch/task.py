@@ -23,7 +23,7 @@ from blockport.converters.operations.batch.discover import Found
 from blockport.converters.operations.convert import run_conversion
 from blockport.converters.operations.destination import Folder
 from blockport.converters.operations.options import ConvertOptions
-from blockport.errors import BlockportError
+from blockport.errors import BlockportError, VerificationError
 
 _UNFINISHED = "The trainer never finished it: it has no `ok` file. To try it all the same, run `convert` on it."
 
@@ -125,6 +125,11 @@ def describe_output(destination: Path, report: dict[str, Any] | None) -> str | N
     return f"files that no batch wrote: {some(names)}" if names else None
 
 
+def evidence_of(report: ConversionReport | None) -> dict[str, Any]:
+    """Return the fields in which a batch's row says who agreed. A conversion that was refused has no report."""
+    return report.model_dump(include={"verified", "evidence", "evidence_detail"}) if report else {}
+
+
 def outcome_of(report: ConversionReport) -> dict[str, Any]:
     """Return the fields that a batch's row takes from the report of its conversion."""
     # The source may be deleted next, so the row warns of weight files beside it that the output lacks.
@@ -133,7 +138,7 @@ def outcome_of(report: ConversionReport) -> dict[str, Any]:
     return {
         "format": report.source.format,
         "era": report.source.era,
-        "verified": report.verified,
+        **evidence_of(report),
         "warnings": report.warnings + lacking,
     }
 
@@ -155,10 +160,11 @@ def perform(task: Task, progress: Progress) -> BatchItem:
     try:
         report = run_conversion(source, destination, task.options, dry_run=task.dry_run, progress=progress)
     except BlockportError as error:
+        failure = {"error": str(error), **evidence_of(error.report if isinstance(error, VerificationError) else None)}
         with suppress(BlockportError):  # Even a failed row tells the format, if the source can be read.
             origin = read_checkpoint(source, task.options).origin
-            return task.item(status="failed", error=str(error), format=origin.format, era=origin.era)
-        return task.item(status="failed", error=str(error))
+            return task.item(status="failed", format=origin.format, era=origin.era, **failure)
+        return task.item(status="failed", **failure)
     return task.item(
         status="ready" if task.dry_run else "converted", destination=task.destination, **outcome_of(report)
     )

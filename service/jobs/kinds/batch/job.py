@@ -6,7 +6,7 @@ from functools import partial
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from blockport.converters.operations.batch.task import outcome_of
+from blockport.converters.operations.batch.task import evidence_of, outcome_of
 from blockport.errors import UnavailableError, UsageError
 from blockport.service.jobs.engine import rows
 from blockport.service.jobs.engine.kind import JobKind
@@ -94,7 +94,8 @@ def _outcome(session: Session, entry: BatchEntry) -> BatchEntry:
     child = JobState.model_validate(session.scalars(select(JobRow).filter_by(id=entry.job)).one())
     if child.result is None:
         error = child.error.detail if child.error else "Its job was cancelled. Submit the batch again to convert it."
-        return entry.model_copy(update={"status": "failed", "error": error})
+        evidence = evidence_of(child.error.report if child.error else None)
+        return entry.model_copy(update={"status": "failed", "error": error, **evidence})
     result = ConversionResult.model_validate(child.result)
     outcome, unchanged = outcome_of(result.report), entry.status == "unchanged"
     return entry.model_copy(
