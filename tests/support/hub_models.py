@@ -93,6 +93,35 @@ _ZAMBA2 = {
     "use_mem_rope": True,
     "rope_theta": 300.0,
 }
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+_LINEAR = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "linear_conv_kernel_dim": 3}
+_DELTA = {
+    **_LLAMA,
+    **_LINEAR,
+    "head_dim": 16,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+    "pad_token_id": None,
+}
+_DELTA_EXPERTS = {**_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 28}
+_LATENT = {
+    **_ATTENTION,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 0.02,
+    "kv_lora_rank": 11,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 7,
+    "moe_intermediate_size": 12,
+    "num_local_experts": 9,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "pad_token_id": None,
+}
 
 MODELS = {
     "llama": _LLAMA,
@@ -149,6 +178,19 @@ MODELS = {
     },
     "falcon_h1": _FALCON_H1,
     "zamba2": _ZAMBA2,
+    "qwen3_moe": {**_LLAMA, **_WINDOWS, **_EXPERTS, "mlp_only_layers": [1]},
+    "qwen3_next": {**_DELTA_EXPERTS, "partial_rotary_factor": 0.5, "attention_bias": True, "mlp_only_layers": [2]},
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA_EXPERTS,
+    "olmo_hybrid": _DELTA,
+    "deepseek_v3": {
+        **_LATENT,
+        "q_lora_rank": 13,
+        "first_k_dense_replace": 1,
+        "attention_bias": True,
+        "rope_scaling": {"rope_type": "yarn", "mscale": 0.8, "mscale_all_dim": 1.3, **_STRETCHED},
+    },
+    "kimi_linear": {**_LATENT, **_LINEAR, "linear_head_dim": 5, "linear_num_heads": 3},
 }
 
 

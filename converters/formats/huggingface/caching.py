@@ -5,6 +5,7 @@ from blockport.converters.core.option_names import option
 from blockport.converters.formats.huggingface.families.attention import attentions
 from blockport.converters.formats.huggingface.templates.family import Family
 from blockport.model.config import ModelConfig, SSDConfig
+from blockport.model.config.latent_attention import AnyAttentionConfig
 
 
 def guard_cache(family: Family, config: ModelConfig, keys: Draft) -> None:
@@ -28,7 +29,8 @@ def guard_cache(family: Family, config: ModelConfig, keys: Draft) -> None:
 
 
 def _failure(family: Family, config: ModelConfig) -> str | None:
-    if family.cache_needs_attention and not attentions(config):
+    mixers = (mixer for block in config.blocks.values() for mixer in block.all_mixers)
+    if family.cache_needs_attention and not any(isinstance(mixer, AnyAttentionConfig) for mixer in mixers):
         return "without attention"
     return "whose first layer is an MLP" if config.uses()[0].config.mixer is None else None
 

@@ -16,6 +16,8 @@ class Carried(BaseModel):
 
     model_type: str | None = None
     """This is the type that the model had before, which `hf` tries first."""
+    spelling: str | None = None
+    """This is the label of the tensor names that it had, if they are not the type's usual ones."""
     context_length: Annotated[int, Field(gt=0)] | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None

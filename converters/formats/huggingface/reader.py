@@ -94,7 +94,7 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         carried={**(embedded.carried if embedded else {}), **carried},
         stock=family.name in STOCK and faithful and restored.as_transformers_reads,
     )
-    return _carry(family, keys, complete=not isinstance(stated, ConfigError)).put_into(checkpoint)
+    return _carry(family, keys, restored.spelling, complete=not isinstance(stated, ConfigError)).put_into(checkpoint)
 
 
 def _embedded(
@@ -152,7 +152,7 @@ def _settle(
     return restored, Draft(log, embedded.trace.tree), False
 
 
-def _carry(family: Family, keys: Keys, *, complete: bool) -> Carried:
+def _carry(family: Family, keys: Keys, spelling: str | None, *, complete: bool) -> Carried:
     """Collect the settings that the model does not use. Unknown keys count only if the config was read `complete`."""
     keys.log.carry(keys.sources("model_type"), "Hugging Face")
     keys.drop(_ABOUT_THE_FILES, "It describes the source's files.")
@@ -166,7 +166,7 @@ def _carry(family: Family, keys: Keys, *, complete: bool) -> Carried:
     unused = [source for name in settings for _, leaf in leaves(keys.tree[name]) for source in leaf.sources]
     keys.log.carry([*keys.sources(*TOKEN_KEYS, family.context_key), *unused], "Hugging Face")
     data = {"model_type": family.name, "context_length": context, **ids, "settings": _tagged(settings)}
-    return Carried.parse(data, keys.log.name)
+    return Carried.parse({**data, "spelling": spelling}, keys.log.name)
 
 
 def _tagged(value: Any) -> Any:

@@ -33,11 +33,14 @@ def restore(family: Family, config: ModelConfig, stored: Weights, log: Conversio
     dropped = [
         Dropped(name, "A buffer that the model computes.", stored[name]) for name in stored if _BUFFERS.search(name)
     ]
-    if family.name == "nemotron_h" and (heads := [name for name in stored if name.startswith("mtp.")]):
+    prefixes = family.skipped_heads(stored)
+    if heads := [name for name in stored if name.startswith(prefixes)]:
         dropped += [
             Dropped(name, "An extra prediction head, which transformers skips.", stored[name]) for name in heads
         ]
-        log.warn(f"Left out {len(heads)} trained `mtp.` tensors of extra prediction heads, as transformers does.")
+        log.warn(
+            f"Left out {len(heads)} trained `{prefixes[0]}` tensors of extra prediction heads, as transformers does."
+        )
     left_out = {item.name for item in dropped}
     kept = {name: tensor for name, tensor in stored.items() if name not in left_out}
 
@@ -70,7 +73,7 @@ def restore(family: Family, config: ModelConfig, stored: Weights, log: Conversio
         raise CheckpointError(
             f"{where}: expected a model that {family.name} can store, found one with {unplaced[0]}. {ONE_SAVE}"
         )
-    return Restored(config, table.restore(tensors, where), tuple(dropped), usual)
+    return Restored(config, table.restore(tensors, where), tuple(dropped), usual, names.label)
 
 
 def _best_spelling(family: Family, config: ModelConfig, stored: Weights) -> tuple[Names, HubTable, Weights]:
@@ -81,7 +84,8 @@ def _best_spelling(family: Family, config: ModelConfig, stored: Weights) -> tupl
         if names.words.removeprefix(names.root) in stored and not any(name.startswith(names.root) for name in stored):
             # The model was saved without its head, as the published GPT-2 was.
             tensors = {name if name == names.output else names.root + name: each for name, each in stored.items()}
-        tried.append((len(table.links.keys() ^ tensors.keys()), names, table, tensors))
+        misshapen = sum(name in tensors and tensors[name].shape != link.shape for name, link in table.links.items())
+        tried.append((len(table.links.keys() ^ tensors.keys()) + misshapen, names, table, tensors))
         if not tried[-1][0]:
             break
     return min(tried, key=lambda entry: entry[0])[1:]

@@ -22,7 +22,7 @@ from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carrie
 from blockport.converters.formats.huggingface.compare import differences
 from blockport.converters.formats.huggingface.families import READABLE, STOCK, WRITABLE
 from blockport.converters.formats.huggingface.reader import parse_keys
-from blockport.converters.formats.huggingface.templates.family import Family, NoSuchBlockError
+from blockport.converters.formats.huggingface.templates.family import Family, NoSuchBlockError, ScreenedError
 from blockport.converters.formats.huggingface.templates.tensors import HubTable
 from blockport.converters.formats.huggingface.tokenizer import has_tokenizer
 from blockport.converters.io.documents import dump_json
@@ -31,7 +31,7 @@ from blockport.converters.rewrites.sharing import untie
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Affine, LowRankSum
 from blockport.errors import ConfigError
-from blockport.model.config import AttentionConfig
+from blockport.model.config.latent_attention import AnyAttentionConfig
 
 _ROUNDS = 3
 _PRECISION = {"bfloat16": 2**-8, "float16": 2**-11}
@@ -98,7 +98,7 @@ def _distance(error: UnfitError) -> tuple[int, int]:
     """A type that lacks a whole mixer is farther than one that lacks an MLP, and hybrids are nearest among those."""
     if isinstance(error, NoSuchBlockError):
         return 2 if error.of_mixer else 1, -min(error.choices, 2)
-    return 0, len(error.obstacles)
+    return int(isinstance(error, ScreenedError)), len(error.obstacles)
 
 
 def _fit(family: Family, checkpoint: Checkpoint) -> _Fitted:
@@ -134,7 +134,9 @@ def _fit(family: Family, checkpoint: Checkpoint) -> _Fitted:
 
 def _output(family: Family, fitted: _Fitted) -> Output:
     checkpoint, keys = fitted.checkpoint, fitted.keys
-    table = HubTable(checkpoint.config, family.spellings[0])
+    carried = Carried.of(checkpoint)
+    label = carried.spelling if carried.model_type == family.name else None
+    table = HubTable(checkpoint.config, min(family.spellings, key=lambda names: not label or names.label != label))
     if unplaced := table.unlinked():
         raise UnfitError([f"{family.name} has no place for {unplaced[0]}"])
     guard_cache(family, checkpoint.config, keys)
@@ -208,7 +210,7 @@ def _warn_of_gaps(checkpoint: Checkpoint) -> None:
         checkpoint.log.warn(f"The output has no tokenizer. Add one with {option('tokenizer')}.")
     mixers = [mixer for block in config.blocks.values() for mixer in block.all_mixers]
     carried = Carried.of(checkpoint)
-    needs_one = any(isinstance(mixer, AttentionConfig) for mixer in mixers) or carried.model_type is None
+    needs_one = any(isinstance(mixer, AnyAttentionConfig) for mixer in mixers) or carried.model_type is None
     if needs_one and carried.context_length is None and not config.embeddings.position_embeddings.enabled:
         checkpoint.log.warn(
             "The source states no context length, so the output has only a default. "

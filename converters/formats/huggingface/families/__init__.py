@@ -1,6 +1,17 @@
 """This package describes every `model_type` that can be read or written."""
 
-from blockport.converters.formats.huggingface.families import apriel, attention, falcon_h1, lfm2, nemotron, ssm, zamba2
+from blockport.converters.formats.huggingface.families import (
+    apriel,
+    attention,
+    deepseek,
+    falcon_h1,
+    lfm2,
+    nemotron,
+    olmo,
+    qwen,
+    ssm,
+    zamba2,
+)
 from blockport.converters.formats.huggingface.templates.family import Family
 
 
@@ -27,6 +38,13 @@ STOCK = _by_name(
     lfm2.LFM2_MOE,
     falcon_h1.FALCON_H1,
     zamba2.ZAMBA2,
+    qwen.QWEN3_MOE,
+    qwen.QWEN3_NEXT,
+    qwen.QWEN3_5,
+    qwen.QWEN3_5_MOE,
+    olmo.OLMO_HYBRID,
+    deepseek.DEEPSEEK_V3,
+    deepseek.KIMI_LINEAR,
 )
 """transformers has these types, which are listed simplest first."""
 

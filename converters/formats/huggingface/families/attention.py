@@ -1,7 +1,7 @@
 """These are the stock types that have only attention."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,6 +40,17 @@ _GPT_MLP = under("mlp", {"c_fc": "layer_1", "c_proj": "layer_2"})
 
 def attentions(config: ModelConfig) -> list[AttentionConfig]:
     return [each for block in config.blocks.values() for each in block.all_mixers if isinstance(each, AttentionConfig)]
+
+
+def attention_needs(setting: str, family: str) -> Callable[[ModelConfig], Iterator[str]]:
+    """Make the screen of a family whose attention always has this setting on."""
+
+    def screen(config: ModelConfig) -> Iterator[str]:
+        for name, block in config.blocks.items():
+            if isinstance(block.mixer, AttentionConfig) and not getattr(block.mixer, setting):
+                yield f"blocks.{name}.mixer has no {setting}, where {family} has it"
+
+    return screen
 
 
 def _heads_divide_width(config: ModelConfig) -> Iterator[str]:
@@ -85,14 +96,14 @@ MISTRAL = Family(
 )
 
 
-def _qwen_window(keys: Keys) -> Any:
+def qwen_window(keys: Keys) -> Any:
     window = keys.get("sliding_window") if "sliding_window" in keys else 4096
     return window if keys.typed("use_sliding_window", bool, False) else None
 
 
 def _qwen_layers(keys: Keys, count: int) -> list[str]:
     with keys.checking():
-        window = _qwen_window(keys)
+        window = qwen_window(keys)
         keys.log.drop(keys.sources("sliding_window"), "No layer has a window.")
         keys.log.drop(keys.sources("use_sliding_window"), DEFAULT)
     first = keys.count("max_window_layers", 28, least=0) if window else count
@@ -100,7 +111,7 @@ def _qwen_layers(keys: Keys, count: int) -> list[str]:
 
 
 def _qwen_stated_window(keys: Keys) -> Any:
-    if (window := _qwen_window(keys)) is None:
+    if (window := qwen_window(keys)) is None:
         raise keys.refuse(
             "layer_types",
             "expected `use_sliding_window` and a `sliding_window` for the sliding layers",
@@ -143,7 +154,7 @@ QWEN3 = _qwen(
 )
 
 _OPTIONAL_WINDOW = key("sliding_window", None)
-_MIXTRAL_EXPERTS: Module = {"gate": "router", "experts.{e}.w1": GATE, "experts.{e}.w3": UP, "experts.{e}.w2": "layer_2"}
+MIXTRAL_EXPERTS: Module = {"gate": "router", "experts.{e}.w1": GATE, "experts.{e}.w3": UP, "experts.{e}.w2": "layer_2"}
 MIXTRAL = Family(
     name="mixtral",
     architecture="MixtralForCausalLM",
@@ -157,7 +168,7 @@ MIXTRAL = Family(
     },
     layout=LLAMA.layout,
     spellings=(
-        LLAMA_NAMES.with_modules(moe=under("block_sparse_moe", _MIXTRAL_EXPERTS)),
+        LLAMA_NAMES.with_modules(moe=under("block_sparse_moe", MIXTRAL_EXPERTS)),
         LLAMA_NAMES.with_modules(moe=under("mlp", {"gate": "router", **STACKED})),
     ),
     aliases={"num_experts": "num_local_experts"},

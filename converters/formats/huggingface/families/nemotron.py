@@ -6,7 +6,7 @@ from blockport.converters.formats.huggingface.families.ssm import BACKBONE
 from blockport.converters.formats.huggingface.templates import layouts, parts
 from blockport.converters.formats.huggingface.templates.family import Family, model
 from blockport.converters.formats.huggingface.templates.keys import Keys, Setting, key
-from blockport.converters.formats.huggingface.templates.tensors import ATTENTION, UNGATED, under
+from blockport.converters.formats.huggingface.templates.tensors import ATTENTION, UNGATED, under, under_mtp
 from blockport.model.config.model import MAX_BLOCKS
 
 _LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "experts"}
@@ -129,5 +129,6 @@ NEMOTRON_H = Family(
     context_length=4096,
     one_part_blocks=True,
     ties=False,
+    skipped_heads=under_mtp,
     cache_needs_attention=True,
 )

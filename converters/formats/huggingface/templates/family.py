@@ -42,6 +42,8 @@ class Restored:
     tensors: Weights
     dropped: tuple[Dropped, ...]
     as_transformers_reads: bool
+    spelling: str | None = None
+    """This is the label of the tensor names that were found."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +56,7 @@ class Family:
     blocks: Mapping[str, Template]
     layout: Layout
     spellings: tuple[Names, ...]
-    """The first is written, and any is read."""
+    """Any is read. The first is written, unless the source had one with a `label`."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """These are other names for keys."""
     token_ids: tuple[int | None, int | None, int | None] = (1, 2, None)
@@ -71,6 +73,8 @@ class Family:
     """It is true if transformers obeys `tie_word_embeddings`. If not, a head that is not stored stays random."""
     cache_needs_attention: bool = False
     """The cache of transformers 5 takes its length from an attention layer, and raises if there is none."""
+    skipped_heads: Callable[[Collection[str]], tuple[str, ...]] = lambda _: ()
+    """Given the stored names, it returns the prefixes of extra prediction heads, which transformers does not build."""
     merge_copies: Callable[..., Restored] = lambda config, stored, *_: Restored(config, stored, (), True)
     """It reduces the stored copies of shared blocks to one. It also gets a test of equality, and the log."""
     screen: Callable[[ModelConfig], Iterator[str]] = lambda _: iter(())
@@ -139,7 +143,7 @@ class Family:
         """Find the family's block that comes nearest to each of the config's."""
         kinds = {name: self._kind_of(name, config.blocks[name]) for name in dict.fromkeys(config.layout)}
         if obstacles := list(self.screen(config)):
-            raise UnfitError(obstacles)
+            raise ScreenedError(obstacles)
         return kinds
 
     def write_blocks(self, config: ModelConfig, native: Draft, keys: Draft) -> None:
@@ -165,6 +169,10 @@ class Family:
                 raise NoSuchBlockError(f"blocks.{name}.{part}", found, self.name, dict.fromkeys(offered.values()))
         windowed = getattr(block.mixer, "window_size", None) is not None
         return min(kinds, key=lambda kind: ("window_size" in self.blocks[kind].get("mixer", {})) != windowed)
+
+
+class ScreenedError(UnfitError):
+    """The family's screen ruled the model out, so its other differences are unknown."""
 
 
 class NoSuchBlockError(UnfitError):

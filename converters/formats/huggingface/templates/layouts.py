@@ -78,7 +78,7 @@ def with_experts(
 def places(keys: Keys, name: str) -> list[int]:
     numbers = keys.typed(name, list, [])
     if any(type(number) is not int for number in numbers):
-        raise keys.refuse(name, f"expected a list of layer numbers, found {numbers!r:.80}")
+        raise keys.refuse(name, f"expected a list of layer numbers, found {numbers!r:.80}", "Write whole numbers")
     return numbers
 
 
@@ -86,12 +86,8 @@ def indexed(name: str, chosen: str, others: str, default: int, depth_key: str = 
     """Describe a key that lists the numbers of the `chosen` layers, among `others`."""
 
     def read(keys: Keys) -> list[str]:
-        places = keys.typed(name, list, [])
-        if any(type(place) is not int for place in places):
-            raise keys.refuse(
-                name, f"expected a list of layer numbers, found {places!r:.80}", "Write whole numbers, counted from 0"
-            )
-        return [chosen if index in places else others for index in range(depth(keys, default, depth_key))]
+        numbers = places(keys, name)
+        return [chosen if index in numbers else others for index in range(depth(keys, default, depth_key))]
 
     def write(layers: list[str]) -> dict[str, Any]:
         return {depth_key: len(layers), name: [index for index, block in enumerate(layers) if block == chosen]}

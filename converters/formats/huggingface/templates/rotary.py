@@ -8,6 +8,8 @@ _TYPES = {name: name for name in ("default", "linear", "llama3", "yarn")}
 _ORIGINAL = "rope_scaling.original_max_position_embeddings"
 # transformers warns of these and ignores them. The last are what older exports wrote under the plain type.
 _IGNORED = ("finetuned", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+# These share out the channels among three axes of position, which in text all count alike.
+_FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 
 
 def respell(keys: Keys) -> None:
@@ -26,7 +28,7 @@ def respell(keys: Keys) -> None:
 
 
 def require_all_read(keys: Keys) -> None:
-    keys.require_known("rope_scaling", _IGNORED)
+    keys.require_known("rope_scaling", (*_IGNORED, *_FOR_IMAGES))
 
 
 def _share(usual: float | None) -> Setting:

@@ -1,6 +1,6 @@
 """This module describes the tensors of a Hugging Face folder as arrangements of the native ones."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Self
@@ -54,6 +54,11 @@ def under(prefix: str, module: Module) -> Module:
     return {f"{prefix}.{name}": parts for name, parts in module.items()}
 
 
+def under_mtp(_: Collection[str]) -> tuple[str, ...]:
+    """Most types with extra prediction heads store them under this prefix."""
+    return ("mtp.",)
+
+
 def runs(name: str, *sizes: int) -> list[Rows]:
     """Cut a native layer into consecutive runs of rows."""
     return [Rows(name, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
@@ -100,6 +105,8 @@ class Names:
     """These are further tensors below the root."""
     transposed: bool = False
     """If set, the matrices of blocks are [in, out]."""
+    label: str | None = None
+    """A model that was read with a labelled spelling gets it back in an export, instead of the family's first."""
     link_blocks: Callable[["HubTable", ModelConfig, str], None] | None = None
     """If layers hold each other's tensors, this links them all. It is given the prefix of their names."""
 

@@ -51,7 +51,9 @@ def test_import_export_and_round_trip(name, saved, tmp_path):
     json.loads((tmp_path / "back" / "config.json").read_text(), parse_constant=pytest.fail)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "jamba", "granitemoehybrid", "nemotron_h", "lfm2_moe"])
+@pytest.mark.parametrize(
+    "name", ["mixtral", "jamba", "granitemoehybrid", "nemotron_h", "lfm2_moe", "qwen3_next", "deepseek_v3"]
+)
 def test_stacked_experts_are_read_and_written_apart(name, saved, tmp_path):
     source = saved(name)
     source.model.save_pretrained(tmp_path / "stacked", save_original_format=False)
@@ -136,7 +138,8 @@ def test_verifying_with_transformers_4(saved, with_transformers, tmp_path):
 def test_exports_in_transformers_4(saved, with_transformers, tmp_path):
     """Version 4 also saves each model again, which gives folders in its spelling to import."""
     environment = with_transformers(4)
-    names = [name for name in MODELS if not name.startswith(("nemotron_h", "lfm2_moe", "zamba2"))]
+    left_out = ("nemotron_h", "lfm2_moe", "zamba2", "qwen3_5", "olmo_hybrid", "kimi_linear")
+    names = [name for name in MODELS if not name.startswith(left_out)]
     warned = {}
     for name in names:
         report = blockport.convert(saved(name).folder, folder := tmp_path / name.replace("/", "-"), to="hf")
