@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install run test test-faults test-kernels install-kernels install-transformers-4 lint fuzz bench
+.PHONY: install run test test-faults test-kernels gpu-check install-kernels install-transformers-4 lint fuzz bench
 
 install: $(VENV)/.installed
 
@@ -19,6 +19,10 @@ test-faults: $(VENV)/.installed-dev
 
 test-kernels: install-kernels
 	$(BIN)/pytest tests/model/kernels $(ARGS)
+
+# This installs nothing, so that it runs on a cluster's node as it is.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 install-kernels: $(VENV)/.installed-kernels
 

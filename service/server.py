@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
+from blockport.converters.io.memory import total_memory
 from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.errors import UsageError
 from blockport.service.access.gate import Gate
@@ -24,7 +25,7 @@ from blockport.service.jobs.engine.run import WorkerContext
 from blockport.service.jobs.engine.schemas import Queue
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.kinds.registry import KINDS
-from blockport.service.jobs.process.devices import has_cuda, memory_size
+from blockport.service.jobs.process.devices import has_cuda
 from blockport.service.storage.disk.embedded import DATABASE_FILE
 from blockport.service.storage.opening import open_database, open_storage
 from blockport.service.zoo.catalogue import Zoo
@@ -106,7 +107,7 @@ def _running(
     ):
         logs.configure(settings.log_format, settings.log_level, data.presence.id)
         zoo, slots = Zoo(data, settings), _slots(settings, queues, fork_server, insist=not api)
-        memory = settings.max_job_memory or int(_MEMORY_SHARE * memory_size())
+        memory = settings.max_job_memory or int(_MEMORY_SHARE * total_memory())
         store = JobStore(data.database, KINDS, settings)
         context = WorkerContext(zoo, settings, store, fork_server, torch_fork_server, memory)
         executor = JobExecutor(context, BackOff(settings.job_retries, settings.retry_seconds))

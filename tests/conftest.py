@@ -8,7 +8,6 @@ from collections import Counter
 import pytest
 import torch
 
-from support.backing import Backing
 from support.checkpoints import lacking
 
 # Tests run side by side, and so do the processes that they start.
@@ -54,6 +53,8 @@ def with_transformers(provided):
 
 @pytest.fixture(scope="session")
 def backing():
+    from support.backing import Backing  # The GPU tests also run where the service's packages are missing.
+
     with Backing() as started:
         yield started
 

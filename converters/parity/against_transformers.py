@@ -1,10 +1,7 @@
 """This form of the `independent` check compares our model with transformers, for a model type that is built into it."""
 
-import logging
-import os
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from itertools import groupby
@@ -24,13 +21,17 @@ from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.deferred_weights import Deferred, materialize, rows_of
 from blockport.converters.parity.execution.forward import LoadedSublayer, embed, logit_chunks
 from blockport.converters.parity.execution.parts import Sublayer
+from blockport.converters.parity.execution.plain_transformers import (
+    quiet,
+    without_hub_kernels,
+    without_installed_kernels,
+)
 from blockport.converters.parity.execution.session import Session, is_out_of_memory
 from blockport.errors import UnavailableError
 from blockport.model.config.section import known
 
 WHOLE_MODEL_BYTES = 256 << 20
 """Up to this size in float32, transformers loads a model as it would for a user. A larger one loads layer by layer."""
-_HUB_KERNELS = "USE_HUB_KERNELS"
 _INSTALL = "Run `pip install '.[torch]'` in a clone."
 
 
@@ -46,7 +47,7 @@ def check_transformers(checkpoint: Checkpoint, role: str, session: Session, *, m
     """
     if find_spec("transformers") is None:
         return Check(status="skipped", detail=f"transformers, which could run {role}, is not installed. {_INSTALL}")
-    with _own_code_only(), _quiet():
+    with without_hub_kernels(), quiet():
         import transformers
 
         library, folder = f"transformers {transformers.__version__}", known(checkpoint.folder)
@@ -69,39 +70,14 @@ def check_transformers(checkpoint: Checkpoint, role: str, session: Session, *, m
                 return Check(status="failed", detail=f"{library} loads {role} with {found}.", tensors=names)
             success = f"{library} computes the same for {role}, as {model_type}{', a layer at a time' * offloaded}."
             findings = Findings(f"For {role}, our model and {library}", {role: checkpoint.tensors})
-            check = _Comparison(checkpoint, model, session, findings).run(success)
+            with without_installed_kernels(type(model)):
+                check = _Comparison(checkpoint, model, session, findings).run(success)
         except _RefusedError as error:
             return Check(status="failed", detail=f"{library} cannot run {role}: {error}")
     if check.status == "failed" and check.max_error is not None and transformers.__version__.startswith("4."):
         advice = "Version 4 computes a few models differently from version 5, which is the reference. Try with that."
         return check.model_copy(update={"detail": f"{check.detail} {advice}"})
     return check
-
-
-@contextmanager
-def _own_code_only() -> Iterator[None]:
-    """Stop transformers 5 from downloading kernels and running them in place of its own code."""
-    was_unset = _HUB_KERNELS not in os.environ
-    os.environ.setdefault(_HUB_KERNELS, "0")
-    try:
-        yield
-    finally:
-        if was_unset:
-            os.environ.pop(_HUB_KERNELS, None)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    from transformers.utils import logging as their_logging
-
-    theirs: Any = their_logging
-    with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
-        undo.callback(theirs.set_verbosity, theirs.get_verbosity())
-        theirs.set_verbosity(logging.CRITICAL)
-        if theirs.is_progress_bar_enabled():
-            undo.callback(theirs.enable_progress_bar)
-            theirs.disable_progress_bar()
-        yield
 
 
 @contextmanager
@@ -133,15 +109,16 @@ def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]
             config.use_mamba_kernels = False
         weights = {name: Deferred.of(tensor) for name, tensor in checkpoint.stored.items()} if offloaded else None
         model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        model, loading = model_class.from_pretrained(
-            None if offloaded else folder,
-            config=config,
-            state_dict=weights,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            output_loading_info=True,
-            local_files_only=True,
-        )
+        with without_installed_kernels(model_class):  # Some layers choose their kernels as they are built.
+            model, loading = model_class.from_pretrained(
+                None if offloaded else folder,
+                config=config,
+                state_dict=weights,
+                dtype=torch.float32,
+                attn_implementation="eager",
+                output_loading_info=True,
+                local_files_only=True,
+            )
     return model.eval(), loading
 
 

@@ -33,6 +33,15 @@ def find_device(name: object) -> torch.device:
                 f"Device {device} was asked for, but torch {torch.__version__} sees {count} CUDA devices. "
                 "Use cpu, or a device that it sees."
             )
+        try:
+            # torch counts a GPU whose driver is too old, or that its kernels were not built for. Only using it tells.
+            torch.ones(1, device=device).item()
+        except (RuntimeError, AssertionError) as error:
+            raise UsageError(
+                f"Device {device} is there, but torch {torch.__version__} cannot use it: "
+                f"{' '.join(str(error).split()).rstrip('.'):.300}. "
+                "Use cpu, or install a driver and a build of torch that suit each other and the GPU."
+            ) from None
     return device
 
 

@@ -39,6 +39,9 @@ def attention(
     if plain and time == 1:
         return _grouped_attention(q, k, v, None, dropout, scale)
     if plain and time == keys and not (q.is_cpu and QUERY_BLOCK < keys <= CPU_BLOCKED_KEYS):
+        if q.is_cuda and q.dtype.itemsize > 2:
+            # Only flash attention, which needs 16 bits, and the kernel that builds every score take grouped keys there.
+            k, v = (each.repeat_interleave(heads // each.size(1), 1) for each in (k, v))
         return F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=heads > k.size(1))
 
     # Each block of queries meets only the keys that its windows cover. All their masks are cut from one band.

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.option_names import option
 from blockport.converters.core.options import Progress
 from blockport.converters.core.report import Check
+from blockport.converters.io.memory import available_memory
 from blockport.converters.parity.execution.parts import every_sublayer
 from blockport.model.kernels import Backend, get_backend
 
@@ -69,12 +68,7 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free: int = psutil.virtual_memory().available
-    # psutil knows nothing of a container's limit.
-    with suppress(OSError, ValueError, KeyError):
-        used = dict(map(str.split, Path("/sys/fs/cgroup/memory.stat").read_text().splitlines()))["anon"]
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - int(used))
-    return free
+    return available_memory()
 
 
 @contextmanager

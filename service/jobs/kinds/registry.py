@@ -1,9 +1,9 @@
 """The registry lists the kinds of job: our own, and those that installed packages add as entry points."""
 
-from importlib.metadata import entry_points
 from typing import Any
 
 from blockport.errors import UsageError
+from blockport.plugins import load_plugins
 from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.kinds.batch.job import BATCH
 from blockport.service.jobs.kinds.conversion.job import CONVERSION
@@ -15,11 +15,10 @@ _BUILT_IN: list[JobKind[Any]] = [CONVERSION, BATCH, PARITY_CHECK, IMPORT, EXPORT
 
 def _load() -> dict[str, JobKind[Any]]:
     kinds = {kind.name: kind for kind in _BUILT_IN}
-    for entry in entry_points(group="blockport.job_kinds"):
-        kind = entry.load()
+    for kind in load_plugins("blockport.job_kinds"):
         if kind.name in kinds or any(kind.route == other.route for other in kinds.values()):
             raise UsageError(
-                f"The kind of job {entry.value} has the name or the route of another. "
+                f"The kind of job {kind.name} has the name or the route of another. "
                 "Change it, or uninstall its package."
             )
         kinds[kind.name] = kind

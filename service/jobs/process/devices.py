@@ -1,24 +1,12 @@
-"""This module finds out how much memory this machine has for jobs, and whether it has a GPU."""
+"""This module finds out whether this machine has a GPU for jobs."""
 
 import ctypes
 import logging
-from contextlib import suppress
-from pathlib import Path
-
-import psutil
 
 from blockport.converters.io.processes.child import Parent, Supervisor
 from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.errors import BlockportError, require_torch
 from blockport.service.jobs.process.calls import call_in_child
-
-
-def memory_size() -> int:
-    """Return the machine's memory in bytes, or the container's if that has less."""
-    sizes = [psutil.virtual_memory().total]
-    with suppress(OSError, ValueError):
-        sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return int(min(sizes))
 
 
 def has_cuda(fork_server: ForkServer) -> bool:

@@ -77,12 +77,6 @@ def test_an_absent_device_is_refused_up_front(tmp_path, device):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
-def test_on_a_gpu(factory, source):
-    report = blockport.verify(source, factory.alter(source, dtype=torch.float16), kernels=True, device="cuda")
-    assert (report.verified, report.environment.device) == (True, "cuda")
-
-
 def test_tf32_is_off_during_a_check_and_restored(monkeypatch):
     def switches():
         return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32

@@ -124,7 +124,7 @@ def test_kernels_match_the_reference(backend, draw, case):
 
 
 @each_of(BEYOND_MAMBA_SSM)
-def test_only_mamba_ssm_falls_back_outside_its_limits(backend, draw, case):
+def test_only_the_adapter_falls_back_outside_its_limits(backend, draw, case):
     kernel, time, sizes, options, reason = case
     assert_matches(backend, kernel, draw(kernel, time, *sizes, **options))
     declined = [(which, reason in why) for which, why in backend.declined]

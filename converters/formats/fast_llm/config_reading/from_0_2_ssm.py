@@ -82,9 +82,9 @@ def _m2_is_discrete(ssm: Draft, letters: list[str], blocks: int, provenance: Pro
         return provenance.code_date < eras.GROUPED_MAMBA
     if "n_qk_heads" in ssm or "n_v_heads" in ssm:
         raise AmbiguousCheckpointError(
-            f"{provenance.name}: the layout entry `m2` meant the discrete Mamba 2 until {eras.DISCRETE_RENAMED} and another "
-            f"mixer from {eras.GROUPED_MAMBA}, and this config fits both. Pass {option('code_date')} with the date "
-            "of the Fast-LLM commit that it was written for."
+            f"{provenance.name}: the layout entry `m2` meant the discrete Mamba 2 until {eras.DISCRETE_RENAMED} "
+            f"and another mixer from {eras.GROUPED_MAMBA}, and this config fits both. Pass {option('code_date')} "
+            "with the date of the Fast-LLM commit that it was written for."
         )
     ssm.log.warn(
         f"`m2` was read as the mixer of that name since {eras.GROUPED_MAMBA}. In a config from before "
