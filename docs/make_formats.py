@@ -49,6 +49,13 @@ MODELS: dict[str, list[dict[str, Any]]] = {
     "Attention and `ssd`": _hybrid(_SSD),
     "Attention and `gdn`": _hybrid({"type": "gdn"}),
     "Attention and `kda`": _hybrid({"type": "kda"}),
+    "Attention with query and key norms, and `gated_convolution`": _hybrid(
+        {"type": "gated_convolution"},
+        _ATTENTION | {"query_norm": {"type": "rms_norm"}, "key_norm": {"type": "rms_norm"}},
+    ),
+    "Attention and `ssd` in `parallel`": [
+        {"mixer": {"type": "parallel", "mixers": {"attention": _ATTENTION, "ssd": _SSD}}, "mlp": _MLP}
+    ],
     "`stochastic`": [{"mixer": {"type": "stochastic", "mixers": {"a": _ATTENTION, "g": {"type": "gdn"}}}, "mlp": _MLP}],
 }
 

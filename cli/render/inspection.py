@@ -24,8 +24,9 @@ def render_inspection(report: "Inspection") -> str:
     blocks = [
         (
             name,
-            " + ".join(filter(None, (block.mixer, block.mlp))),
-            f"{block.parameters:,} parameters" + ", shared" * block.shared,
+            " + ".join(filter(None, ("input block" * block.input_block, block.mixer, block.mlp))),
+            f"{block.parameters:,} parameters"
+            + (", with shared weights" if block.input_block else ", shared") * block.shared,
         )
         for name, block in report.blocks.items()
     ]

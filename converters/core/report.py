@@ -333,7 +333,8 @@ class BatchReport(Record):
 class BlockSummary(Record):
     mixer: str | None
     mlp: str | None
-    shared: bool
+    shared: bool = Field(description="Whether all its uses have the same weights, or the same input block.")
+    input_block: bool = Field(default=False, description="Whether a transformer feeds its mixer, as in Zamba2.")
     parameters: int = Field(description="In one use of the block.")
 
 

@@ -37,7 +37,8 @@ def describe(checkpoint: Checkpoint) -> Inspection:
             name: BlockSummary(
                 mixer=getattr(block.mixer, "type", None),
                 mlp=getattr(block.mlp, "type", None),
-                shared=block.share_weights,
+                shared=block.share_weights or bool(block.input_block and block.input_block.share_weights),
+                input_block=block.input_block is not None,
                 parameters=sum(spec.size for spec in block.tensors(config.hidden_size).values()),
             )
             for name, block in config.blocks.items()

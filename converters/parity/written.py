@@ -34,7 +34,9 @@ def find_miswritten(
     everything = [tensor for group in (written.tensors, *written.moments.values()) for tensor in group.values()]
     covered = Coverage(extent for tensor in everything if id(tensor) in right for extent in tensor.extents())
     # A slice of columns lists its whole matrix, so a stored tensor is proven only if all that is read from it is.
-    doubted = {(each.file, each.tensor) for tensor in everything if id(tensor) not in right for each in tensor.extents()}
+    doubted = {
+        (each.file, each.tensor) for tensor in everything if id(tensor) not in right for each in tensor.extents()
+    }
     pairs: dict[tuple[str, str], Pair] = {}
     for file, tensors in planned.items():
         for name, found in read_container(folder / file).tensors.items():

@@ -15,6 +15,8 @@ MIXERS = {
     "ssd": "Mamba-2 (SSD)",
     "gdn": "Gated delta net",
     "kda": "Kimi delta attention",
+    "gated_convolution": "Gated convolution",
+    "parallel": "Parallel mixers",
     "stochastic": "Stochastic",
 }
 

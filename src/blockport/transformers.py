@@ -104,6 +104,10 @@ class BlockportForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no
         # model that runs them is kept in a tuple, where torch does not register it.
         self._model = (model,)
         self.embeddings, self.head, self.prediction_heads = model.embeddings, model.head, model.prediction_heads
+        for use in model.config.uses():
+            if use.borrows_body:
+                borrower = model.get_submodule(f"{use.path}.input_block")
+                vars(borrower)["body"] = borrower._modules.pop("body")
         owners = [use.path.split(".") for use in model.config.uses() if use.path == use.owner]
         for part in ("decoder", "prediction_blocks"):
             blocks = {index: model.get_submodule(f"{part}.{index}") for name, index in owners if name == part}

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from blockport.converters.core.checkpoint import Weights
-from blockport.converters.core.settings import architecture
+from blockport.converters.core.settings import architecture, is_section
 from blockport.converters.parity.comparison.error_metrics import EPSILON
 from blockport.converters.parity.execution.parts import C, Part
 from blockport.converters.runtime.weights import is_zero, read_rows, row_ranges
@@ -107,9 +107,11 @@ def _settings(part: Part[C]) -> dict[str, Any]:
     def flatten(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in section.items():
             if key != "share_weights":
-                yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+                inner = vars(value) if is_section(value) else value
+                yield from flatten(inner, f"{prefix}{key}.") if isinstance(inner, dict) else [(prefix + key, value)]
 
-    return dict(flatten(architecture(part.config).model_dump(), ""))
+    # A dump would leave out the options that are switched off.
+    return dict(flatten(vars(architecture(part.config)), ""))
 
 
 def _ratios(first: Part[C], second: Part[C], others: Sequence[float]) -> list[float]:

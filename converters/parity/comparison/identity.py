@@ -25,7 +25,15 @@ from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Affine, LowRankSum
 from blockport.errors import UsageError
 
-_IN_PARTS = {"embeddings", "blocks", "block_pattern", "num_blocks", "prediction_blocks", "head", "tied_embedding_weight"}
+_IN_PARTS = {
+    "embeddings",
+    "blocks",
+    "block_pattern",
+    "num_blocks",
+    "prediction_blocks",
+    "head",
+    "tied_embedding_weight",
+}
 """Cutting a model into parts accounts for these fields of its config. Any other field may affect every part."""
 _FEWEST_UNSCALED = 4
 """A folded scale changes every value but zero, so a tensor that keeps this many others has had none folded in."""
@@ -92,7 +100,11 @@ def same_frame(first: Checkpoint, second: Checkpoint, pairings: list[Pairing]) -
         # The extra heads read the input of the last decoder block, so it matters where that block begins.
         last = len(config.layout) - 1 if config.prediction_blocks else -1
         fork = next((index for index, part in enumerate(own) if part and part.block == last), None)
-        return settings, fork, checkpoint.tensors.keys() - {name for part in own if part for name in part.names.values()}
+        return (
+            settings,
+            fork,
+            checkpoint.tensors.keys() - {name for part in own if part for name in part.names.values()},
+        )
 
     mine, theirs = frame(first, [each.first for each in pairings]), frame(second, [each.second for each in pairings])
     return mine == theirs and not mine[-1]
@@ -189,7 +201,9 @@ def find_identical(first: Checkpoint, second: Checkpoint, progress: Progress, *,
     return Identity(pairings, _compare(pairs, advance), not full_run and same_frame(first, second, pairings))
 
 
-def _compare(pairs: Mapping[tuple[str, str], Pair], advance: Callable[[int], None]) -> dict[tuple[str, str], Comparison]:
+def _compare(
+    pairs: Mapping[tuple[str, str], Pair], advance: Callable[[int], None]
+) -> dict[tuple[str, str], Comparison]:
     try:
         found = compare_bits([(first.cast(second.dtype), second) for first, second in pairs.values()], advance)
     except UsageError:  # A value overflows the narrower type. Such parts are run anyway, and the run will place it.
