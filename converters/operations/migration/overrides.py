@@ -48,6 +48,8 @@ class Overrides:
     def _implied(self) -> dict[str, Any]:
         """Return the old keys that the config left to the checkpoint, but on which the meaning of its own depends."""
         stated, model = self.stated, self.pretrained
+        if "decoder.blocks" in stated and "decoder.pattern" not in stated:
+            return {"decoder.pattern": self._pattern_by_mixer() or list(stated.copy().section("decoder.blocks"))}
         is_hybrid = self.is_hybrid or "ssm" in stated
         if not self.has_no_blocks or not (is_hybrid or "transformer" in stated or "hybrid_block_layout" in stated):
             return {}
@@ -64,6 +66,12 @@ class Overrides:
                     facts |= {"hybrid_block_layout": letters, "ssm.d_xb": block.get("mixer.d_xb")}
                     facts["ssm.dt_rank"] = block.get("mixer.dt_rank")
         return {key: value for key, value in facts.items() if value is not None and key not in stated}
+
+    def _pattern_by_mixer(self) -> list[str] | None:
+        """Return the checkpoint's layers as `t` and `m2`, if the config calls its blocks that, as Apriel's did."""
+        model = self.pretrained
+        letters = [_LETTERS.get(model.mixer_type(name), name) for name in model.layout] if model else []
+        return letters if set(self.stated.copy().section("decoder.blocks")) <= set(letters) else None
 
     def place(self, base_model: Draft) -> dict[str, str]:
         """Cut a migrated `base_model` down to the overrides, put them into blocks, and return what is left to do."""
@@ -82,6 +90,10 @@ class Overrides:
         if not self.has_no_blocks and _needs_no_move(decoder, self.pretrained):
             for name, block in blocks(base_model):
                 _name_types(block, self.pretrained.blocks.get(name, {}))
+        elif "decoder.pattern" in implied and not self._pattern_by_mixer():
+            names = ", ".join(dict.fromkeys(self.pretrained.layout))
+            advice = f"0.4 uses only the blocks that the pretrained model names: {names}. Rename this key's block."
+            to_do = dict.fromkeys(decoder.sources("blocks"), advice)
         else:
             to_do = self._move(decoder, pattern, kinds, self.pretrained)
         self.has_adapted = decoder.plain() != before
@@ -164,6 +176,8 @@ class Overrides:
 
     def _fit(self, override: Draft, kind: object, own: str, model: Pretrained) -> "_Variant":
         settings, replaces = override.copy(), False
+        if "decoder.blocks" in self.stated and not settings.sources("mixer.type"):
+            kind = model.mixer_type(own)  # A named block leaves its mixer's type to the checkpoint.
         if kind != model.mixer_type(own):
             replaces = "hybrid_block_layout" in self.stated or bool(settings.sources("mixer.type"))
             if replaces:

@@ -68,6 +68,8 @@ def _name_blocks(model: Draft, provenance: Provenance) -> None:
         model.default("block_pattern", list(named))
     model.default("num_blocks", 12)
     depth, pattern = model.count("num_blocks", 12, 0, MAX_BLOCKS), model.typed("block_pattern", list, [])
+    for name in pattern if provenance.partial else ():  # The pretrained model defines the blocks that it leaves out.
+        model.section("blocks").child(str(name))
 
     extra = model.count("head.prediction_heads", 1, 1, MAX_BLOCKS) - 1
     if "prediction_blocks" not in model and extra and pattern:

@@ -38,11 +38,18 @@ def migrate_pretrained(config: TrainingConfig, model: Pretrained | None, path: s
     if name != stated or path is not None:
         settings.set("pretrained.format", name, reason)
 
+    remedy = (
+        "Run `blockport convert` on the checkpoint with `--to fast-llm`, and migrate the old config again with "
+        f"{option('pretrained')} naming the result."
+    )
     is_stale = name != stated or (config.is_old and name in ("fast_llm", "distributed"))
     if (location := settings.get("pretrained.path")) and (model.needs_conversion if model else is_stale):
         config.to_do["pretrained.path"] = (
-            f"0.4 cannot load {location} as an older version or another program wrote it. Run `blockport convert` on "
-            f"it with `--to fast-llm`, and migrate the old config again with {option('pretrained')} naming the result."
+            f"0.4 cannot load {location}, which is in an older or foreign format. {remedy}"
+        )
+    elif location and name == "apriel_hybrid_ssm":
+        config.to_do["pretrained.path"] = (
+            f"0.4 writes {name} but cannot load it: it refuses keys that the format's own config class adds. {remedy}"
         )
     elif name not in FORMATS:
         config.to_do["pretrained.format"] = f"0.4 has no format {name}. Choose one of {', '.join(FORMATS)}."

@@ -18,6 +18,7 @@ def migrate_sampling(config: TrainingConfig) -> None:
     settings.move("batch.truncate_documents", "data.truncate_documents")
     for old in (f"data.sampling.{_SPANS}", f"data.{_SPANS}"):
         settings.move(old, f"batch.{_SPANS}")
+    settings.drop("data.sampling.type", "Unset.")
     drop_if_empty(settings, "data.sampling")
 
 
@@ -74,6 +75,7 @@ def drop_switches(config: TrainingConfig) -> None:
     settings.drop("batch.cross_document_attention", "In 0.4 attention never crosses documents.")
     settings.drop(f"batch.{_SPANS}", "0.4 always applies the spans that a dataset has.")
     settings.drop("batch.use_preference_spans", "0.4 takes this from the model's losses.")
+    settings.drop("batch.type", "Unset.")
     drop_if_empty(settings, "batch")
 
 

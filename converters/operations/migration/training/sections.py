@@ -39,6 +39,10 @@ def migrate_sections(
     if "hybrid_ssm" in (kind := str(settings.get("type"))):
         settings.set("type", kind.replace("hybrid_ssm", "gpt"), "Hybrids are now of type gpt.")
     settings.drop(["schedule.data_batch_warn_time_ms", "schedule.estimate_critical_batch"], NO_SUCH_SETTING)
+    if settings.get("profiling.ranks") not in (None, [], "set()"):
+        config.to_do["profiling.ranks"] = "0.4 crashes on any value of this key. Remove it to profile all ranks."
+    else:
+        settings.drop("profiling.ranks", "It is the default, and 0.4 crashes on any value of this key.")
     with config.attempt("data.sampling"):
         sampling.migrate_sampling(config)
     with config.attempt("training.evaluators"):
