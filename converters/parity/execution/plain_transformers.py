@@ -37,6 +37,7 @@ def without_installed_kernels(model_class: type) -> Iterator[None]:
     # Version 4 binds the packages' functions to names in each modelling file, and falls back where they are None.
     bound = [name for name, value in vars(modelling).items() if _package_of(value) in _KERNEL_PACKAGES]
     changes: list[tuple[object, str, object]] = [(modelling, name, None) for name in [*bound, "is_fast_path_available"]]
+    changes.append((modelling, "_lazy_load_causal_conv1d", lambda: (None, None)))  # This one may even download.
     # Version 5 chooses in one wrapper, which takes the torch code whenever it believes that a model is being exported.
     changes.append((sys.modules.get(_KERNEL_WRAPPER), "is_torchdynamo_exporting", lambda: True))
     with ExitStack() as undo:

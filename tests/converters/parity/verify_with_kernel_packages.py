@@ -55,6 +55,8 @@ if __name__ == "__main__":
     # Version 4 asks these, which say no where there is no GPU.
     for name in ("is_mamba_ssm_available", "is_mamba_2_ssm_available", "is_causal_conv1d_available"):
         setattr(transformers.utils.import_utils, name, lambda: True)
+    if transformers.__version__.startswith("4."):  # The `kernels` package beside it is that of version 5.
+        transformers.utils.import_utils._kernels_available = False
     with pretend_cuda():
         for folder in sys.argv[1:]:
             check = blockport.verify(folder, device="cuda").checks["independent"]
