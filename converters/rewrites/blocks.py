@@ -96,7 +96,8 @@ def _is_filler(checkpoint: Checkpoint, block: BlockConfig, paths: list[str], par
 def name_parallel_mixers_by_type(checkpoint: Checkpoint) -> Checkpoint:
     """Name each of a block's parallel mixers for its type, if no two have the same, as the families expect."""
     config, trace = checkpoint.config, checkpoint.trace
-    blocks, renamed = dict(config.blocks), {}
+    blocks = dict(config.blocks)
+    renamed: dict[str, str] = {}
     for name, block in config.blocks.items():
         if not isinstance(mixer := block.mixer, ParallelMixerConfig):
             continue

@@ -75,7 +75,8 @@ def _share_training_options(section: Any, checkpoint: Checkpoint) -> Any:
     changes = {}
     for field in fields[1:]:
         layer = getattr(section, field)
-        changes[field] = lead.replace(bias=lead.bias.replace(enabled=layer.bias.enabled))
+        bias = lead.bias.replace(enabled=layer.bias.enabled)
+        changes[field] = layer.replace(lr_scale=lead.lr_scale, weight=lead.weight, bias=bias)
         if changes[field] != layer:
             checkpoint.log.warn(
                 f"Fast-LLM trains {field} as part of {fields[0]}, so its own initialisation, learning-rate scale and "

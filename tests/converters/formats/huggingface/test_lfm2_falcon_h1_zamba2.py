@@ -67,7 +67,7 @@ def test_parallel_mixers_of_any_names_become_falcon_h1(tmp_path):
 @pytest.mark.parametrize(
     ("option", "block"),
     [
-        ("multiplier", {"mixer": {"type": "attention", "key_layer": {"output_multiplier": 0.5}}}),
+        ("multiplier", {"mixer": {"type": "attention", "value_layer": {"output_multiplier": 0.5}}}),
         ("multiplier", {"mlp": {"gated": True, "gate_multiplier": 0.5}}),
         ("input_block", {"input_block": {"mixer": {"type": "attention"}}}),
     ],
