@@ -25,6 +25,15 @@ def start_write_back(descriptor: int, offset: int, length: int) -> None:
             os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
 
 
+def is_in_memory(descriptor: int) -> bool:
+    """Tell whether a file lies on tmpfs, which is where Linux knows of seals."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+    except (AttributeError, OSError):
+        return False
+    return True
+
+
 class EagerWriter:
     """This writer starts the write-back to disk as it goes, so that the final sync is short."""
 

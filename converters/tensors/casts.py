@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blockport.converters.tensors.dtypes import BFLOAT16, FLOAT64, DType
+from blockport.converters.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 
 Bits = NDArray[np.unsignedinteger[Any]]
 Floats = NDArray[np.floating[Any]]
+
+_FIRST_NORMAL, _NORMAL_EXPONENTS = 113, 30
+"""The normal numbers of float16 have this many exponents, which in float32 start at this stored value."""
 
 
 class CastOverflowError(ArithmeticError):
@@ -41,6 +44,42 @@ def encode(values: Floats, dtype: DType, out: Bits) -> None:
             raise CastOverflowError(float(values[lost][0]))
 
 
+def recode(bits: Bits, source: DType, target: DType, out: Bits) -> None:
+    """Cast bits of one type to another, as `encode` would."""
+    if target == FLOAT16 and source in (FLOAT32, BFLOAT16):
+        _cast_to_float16(bits, source, out)
+    else:
+        encode(decode(bits, source), target, out)
+
+
+def _cast_to_float16(bits: Bits, source: DType, out: Bits) -> None:
+    """NumPy casts to float16 one value at a time. These integer steps are vectorised, and give the same bits.
+
+    They hold where the result is a normal number. It then has the source's first two bits, which are the sign and the
+    top of the exponent, and the 14 bits that follow the next three. NumPy casts the other values.
+    """
+    if source == BFLOAT16:
+        high, low = bits, bits * np.uint16(8)
+    else:
+        rounded = _add_rounding(bits, 13)
+        rounded >>= 13
+        low = rounded.astype(np.uint16)
+        rounded >>= 3
+        high = rounded.astype(np.uint16)
+    low &= 0x3FFF
+    np.bitwise_and(high, 0xC000, out=out)
+    out |= low
+    exponents = np.add(high, high, out=low)  # Doubling drops the sign.
+    exponents -= _FIRST_NORMAL << 8
+    others = np.flatnonzero(exponents >= _NORMAL_EXPONENTS << 8)
+    if others.size > bits.size // 4:
+        encode(decode(bits, source), FLOAT16, out)
+    elif others.size:
+        cast = np.empty(others.size, np.uint16)
+        encode(decode(bits.take(others), source), FLOAT16, cast)
+        out.flat[others] = cast
+
+
 def _fits_float16(values: Floats) -> bool:
     """Return whether every value is finite even in float16. A NaN fails both comparisons."""
     return bool(values.max() <= 65504 and values.min() >= -65504)
@@ -48,9 +87,13 @@ def _fits_float16(values: Floats) -> bool:
 
 def _round_to_bfloat16(values: Floats, out: Bits) -> None:
     # ml_dtypes gives the same bits, but importing it takes as long as converting a gigabyte.
-    bits = values.view(np.uint32)
-    rounded = bits >> 16
+    np.right_shift(_add_rounding(values.view(np.uint32), 16), 16, out=out, casting="unsafe")
+
+
+def _add_rounding(bits: Bits, dropped: int) -> Bits:
+    """Return bits whose last `dropped` can be cut off to round to the nearest, ties to even."""
+    rounded = bits >> dropped
     rounded &= 1
-    rounded += 0x7FFF
+    rounded += (1 << dropped - 1) - 1
     rounded += bits
-    np.right_shift(rounded, 16, out=out, casting="unsafe")
+    return rounded

@@ -1,7 +1,6 @@
 """This module compares lazy tensors bit for bit. It reads strips that fit the cache, on every core, without torch."""
 
 import math
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from blockport.converters.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOA
 from blockport.converters.tensors.evaluate import Evaluator
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Joined, Node, Stored, Transposed
+from blockport.converters.tensors.stream import usable_cores
 from blockport.converters.tensors.tasks import transposes
 
 T = TypeVar("T")
@@ -103,8 +103,7 @@ def map_strips(
     if sum(second.nbytes for _, second in pairs) < _SMALL_BYTES:
         work()
         return results
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, _MOST_THREADS)
+    threads = min(usable_cores(), _MOST_THREADS)
     with ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor(threads))
         stack.callback(stop.set)

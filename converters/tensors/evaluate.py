@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from blockport.converters.io.files import OpenFiles, cut_extents
 from blockport.converters.tensors import algebra
-from blockport.converters.tensors.casts import Bits, CastOverflowError, Floats, bits_type, decode, encode
+from blockport.converters.tensors.casts import Bits, CastOverflowError, Floats, bits_type, decode, encode, recode
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import (
     Affine,
@@ -29,8 +29,8 @@ from blockport.converters.tensors.nodes import (
 from blockport.errors import UsageError
 
 _STRIP_VALUES = 1 << 17
-_TRANSPOSE_ROWS = 64
-_TRANSPOSE_COLUMNS = 4096
+_TRANSPOSE_ROWS = 256
+_TRANSPOSE_COLUMNS = 8192
 _CACHE_LINE = 64
 _SKIPPABLE_BYTES = 16384
 """Reading past this many unwanted bytes of a row costs about as much as one more system call."""
@@ -177,7 +177,7 @@ class Evaluator:
             if isinstance(node, Cast):
                 with self.scratch(len(out), out.shape[1], bits_type(node.source.dtype)) as bits:
                     self.fill(node.source, row, column, bits)
-                    encode(decode(bits, node.source.dtype), node.dtype, out)
+                    recode(bits, node.source.dtype, node.dtype, out)
             else:
                 encode(self._compute(node, row, column, len(out), out.shape[1]), node.dtype, out)
         except CastOverflowError as error:

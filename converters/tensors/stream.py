@@ -6,24 +6,27 @@ they go, which leaves little for the final sync.
 """
 
 import errno
+import mmap
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from blockport.converters.io.disk import start_reading, start_write_back, sync
+from blockport.converters.io.disk import is_in_memory, start_reading, start_write_back, sync
 from blockport.converters.io.files import Extent, OpenFiles
-from blockport.converters.tensors.tasks import TILE_BYTES, Content, Tile, Work, content_size, cut
+from blockport.converters.tensors.tasks import LARGE_TILE_BYTES, TILE_BYTES, Content, Tile, Work, content_size, cut
 
 if TYPE_CHECKING:
     from blockport.converters.tensors.evaluate import Evaluator
 
-_THREADS = 3
-_COPY_BYTES = 16 << 20
+_FEWEST_THREADS, _MOST_THREADS = 3, 8
+_LARGE_TILES = 3
+_COPY_BYTES = 8 << 20
+_WORTH_MAPPING = 1 << 18
 _SMALL_BYTES = 8 << 20
 """Below this, threads cost more than they save."""
 _SYNC_PAUSE = 0.02
@@ -36,12 +39,51 @@ def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
         data, offset = data[count:], offset + count
 
 
-class _Worker:
-    def __init__(self, write_lock: threading.Lock) -> None:
+def _copy_range(source: int, start: int, descriptor: int, offset: int, length: int) -> int:
+    return os.copy_file_range(source, descriptor, length, start, offset)
+
+
+def _send(source: int, start: int, descriptor: int, offset: int, length: int) -> int:
+    """Unlike a range copy, this works from one file system to another."""
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.sendfile(descriptor, source, start, length)
+
+
+def _allocate(size: int) -> memoryview:
+    import numpy as np  # It leaves the pages untouched, and asks for huge ones.
+
+    return np.empty(size, np.uint8).data
+
+
+class _Shared:
+    """The threads that write one output take turns at these."""
+
+    def __init__(self, cores: int) -> None:
         # The kernel serialises writes to one file anyway, but a thread that waits there spins. On this lock it sleeps.
-        self._write_lock = write_lock
+        self.write_lock = threading.Lock()
+        self.spare_cores = threading.Semaphore(cores - 1)
+        self._large_tiles = threading.Semaphore(_LARGE_TILES)
+        self._large_buffers: list[memoryview] = []
+
+    @contextmanager
+    def large_buffer(self) -> Iterator[memoryview]:
+        """Lend one of a few buffers, so that memory does not grow with the number of threads."""
+        with self._large_tiles:
+            try:
+                buffer = self._large_buffers.pop()
+            except IndexError:
+                buffer = _allocate(LARGE_TILE_BYTES)
+            try:
+                yield buffer
+            finally:
+                self._large_buffers.append(buffer)
+
+
+class _Worker:
+    def __init__(self, shared: _Shared) -> None:
+        self._shared = shared
         self._files = OpenFiles()
-        self._range_copy = hasattr(os, "copy_file_range")
+        self._kernel_copies = [_copy_range, _send] if hasattr(os, "copy_file_range") else []
 
     @cached_property
     def _evaluator(self) -> "Evaluator":
@@ -59,7 +101,7 @@ class _Worker:
 
     def run(self, path: Path, offset: int, work: Work) -> int:
         """Write one piece of work at this offset of the file, and return the number of bytes written."""
-        descriptor = os.open(path, os.O_WRONLY)
+        descriptor = os.open(path, os.O_RDWR)
         try:
             match work:
                 case bytes():
@@ -73,21 +115,23 @@ class _Worker:
             os.close(descriptor)
 
     def _copy(self, extent: Extent, descriptor: int, offset: int) -> int:
+        if self._copy_through_mapping(extent, descriptor, offset):
+            return extent.length
         done = 0
-        while done < extent.length and self._range_copy and extent.file.path:
+        while done < extent.length and self._kernel_copies and extent.file.path:
             try:
                 source = self._files.descriptor(extent.file)
                 start_reading(source, extent.offset + done, extent.length - done)
-                with self._write_lock:
-                    count = os.copy_file_range(
-                        source, descriptor, extent.length - done, extent.offset + done, offset + done
-                    )
+                with self._shared.write_lock:
+                    copy = self._kernel_copies[0]
+                    count = copy(source, extent.offset + done, descriptor, offset + done, extent.length - done)
             except OSError as error:
                 if error.errno not in _NO_RANGE_COPY:
                     raise
                 count = 0
-            # Nothing copied means a file system without range copies, or a shrunken source; a plain read tells which.
-            self._range_copy = count > 0
+            # Nothing copied means a file system without this call, or a shrunken source; a plain read tells which.
+            if not count:
+                del self._kernel_copies[0]
             done += count
         while done < extent.length:
             chunk = self._buffer[: extent.length - done]
@@ -97,15 +141,43 @@ class _Worker:
         start_write_back(descriptor, offset, done)
         return done
 
+    def _copy_through_mapping(self, extent: Extent, descriptor: int, offset: int) -> bool:
+        """Copy into tmpfs while another thread is writing, if a core is spare, and return whether that was done.
+
+        Most of a write to tmpfs is allocating pages, under the file's lock. A mapping allocates them without it. Only
+        the kernel touches the mapping, so a full file system ends the read early and raises no SIGBUS. The plain
+        write that follows then names the cause.
+        """
+        worthwhile = extent.file.path and extent.length >= _WORTH_MAPPING and self._shared.write_lock.locked()
+        if not (worthwhile and is_in_memory(descriptor) and self._shared.spare_cores.acquire(blocking=False)):
+            return False
+        lead, flags = offset % mmap.ALLOCATIONGRANULARITY, mmap.MAP_SHARED | mmap.MAP_POPULATE
+        try:
+            source = self._files.descriptor(extent.file)
+            start_reading(source, extent.offset, extent.length)
+            with (
+                mmap.mmap(descriptor, lead + extent.length, flags, offset=offset - lead) as mapping,
+                memoryview(mapping)[lead:] as into,
+            ):
+                return os.preadv(source, [into], extent.offset) == extent.length
+        except OSError:
+            return False
+        finally:
+            self._shared.spare_cores.release()
+
     def _compute(self, tile: Tile, descriptor: int, offset: int) -> int:
+        import numpy as np
+
         from blockport.converters.tensors.casts import bits_type
 
         node = tile.node
         stride, length = node.columns * node.dtype.size, tile.width * node.dtype.size
-        with self._evaluator.scratch(tile.height, tile.width, bits_type(node.dtype)) as out:
+        size = tile.height * length
+        with self._shared.large_buffer() if size > TILE_BYTES else nullcontext(self._buffer) as buffer:
+            data = buffer[:size]
+            out = np.frombuffer(data, bits_type(node.dtype)).reshape(tile.height, tile.width)
             self._evaluator.fill(node, tile.row, tile.column, out)
-            data = out.reshape(-1).data.cast("B")
-            with self._write_lock:
+            with self._shared.write_lock:
                 if length == stride:
                     _write_all(descriptor, data, offset)
                 else:
@@ -113,7 +185,11 @@ class _Worker:
                         _write_all(descriptor, data[line * length : (line + 1) * length], offset + line * stride)
         if tile.ends_its_rows:
             start_write_back(descriptor, offset - tile.column * node.dtype.size, tile.height * stride)
-        return tile.height * length
+        return size
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def write_files(files: Mapping[Path, Content], advance: Callable[[int], None]) -> None:
@@ -124,10 +200,12 @@ def write_files(files: Mapping[Path, Content], advance: Callable[[int], None]) -
             stream.truncate(content_size(content))
     tasks = ((path, *task) for path, content in files.items() for task in cut(content, _COPY_BYTES))
     touched: set[Path] = set()
-    lock, write_lock, stop = threading.Lock(), threading.Lock(), threading.Event()
+    cores = usable_cores()
+    threads = min(max(cores + 1, _FEWEST_THREADS), _MOST_THREADS)
+    lock, shared, stop = threading.Lock(), _Shared(cores), threading.Event()
 
     def work() -> None:
-        worker = _Worker(write_lock)
+        worker = _Worker(shared)
         try:
             while not stop.is_set():
                 with lock:
@@ -148,9 +226,9 @@ def write_files(files: Mapping[Path, Content], advance: Callable[[int], None]) -
         work()
         return
     with ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(_THREADS))
+        pool = stack.enter_context(ThreadPoolExecutor(threads))
         stack.callback(stop.set)
-        running = {pool.submit(work) for _ in range(_THREADS)}
+        running = {pool.submit(work) for _ in range(threads)}
         while running:
             finished, running = wait(running, _SYNC_PAUSE, FIRST_EXCEPTION)
             for future in finished:

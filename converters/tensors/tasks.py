@@ -10,7 +10,7 @@ from blockport.converters.tensors.nodes import Flattened, Joined, Node, Stored, 
 Content = Sequence[bytes | Node]
 
 TILE_BYTES = 4 << 20
-_TRANSPOSED_TILE_BYTES = 32 << 20
+LARGE_TILE_BYTES = 32 << 20
 _WIDEST_BAND = 4
 """A transposition up to this many square tiles wide is cut into whole rows: short reads beat scattered writes."""
 
@@ -63,7 +63,7 @@ def cut(content: Content, copy_bytes: int, offset: int = 0) -> Iterator[tuple[in
 def _tiles(node: Node) -> Iterator[Tile]:
     """Yield bands of whole rows, or squares for a wide transposition, so that neither reads nor writes are tiny."""
     if transposes(node):
-        values = _TRANSPOSED_TILE_BYTES // node.dtype.size
+        values = LARGE_TILE_BYTES // node.dtype.size
         side = math.isqrt(values)
         height = min(node.rows, values // node.columns if node.columns <= _WIDEST_BAND * side else side)
     else:

@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 import unicodedata
+from contextlib import closing
 
 import pytest
 
 import blockport
 from blockport.converters.core.report import REPORT_FILE
+from blockport.converters.io.files import Extent, SourceFile
 from blockport.converters.tensors import stream
 from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS, fill
 from support.editing import assert_recorded, copy
@@ -33,6 +35,20 @@ def test_a_disk_that_fills_up_during_the_run_keeps_the_old_output_and_nothing_el
 
     assert sorted(os.listdir(small_disk)) == ["ballast", "out"]
     assert contents(small_disk / "out") == before
+
+
+def test_a_spare_core_copies_into_tmpfs_without_the_lock_and_survives_a_full_one(small_disk, tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "_WORTH_MAPPING", 0)
+    data = os.urandom(30_000)
+    (tmp_path / "in").write_bytes(data)
+    extent = Extent(SourceFile.at(tmp_path / "in", "in"), 7, 20_000, "x")
+    shared = stream._Shared(cores=2)
+    with closing(stream._Worker(shared)) as worker, shared.write_lock, (small_disk / "out").open("w+b") as out:
+        out.truncate(100_000)
+        assert worker._copy_through_mapping(extent, out.fileno(), 5001)
+        assert out.read() == bytes(5001) + data[7:20_007] + bytes(100_000 - 25_001)
+        fill(small_disk)
+        assert not worker._copy_through_mapping(extent, out.fileno(), 20_000)
 
 
 def test_a_batch_on_a_full_disk_says_so(small_disk):

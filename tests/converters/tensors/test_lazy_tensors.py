@@ -37,7 +37,7 @@ def tiny_buffers(monkeypatch):
     """So that small matrices take the paths of huge ones."""
     for module in (tasks, stream, sequence):
         monkeypatch.setattr(module, "TILE_BYTES", 64)
-    monkeypatch.setattr(tasks, "_TRANSPOSED_TILE_BYTES", 200)
+    monkeypatch.setattr(tasks, "LARGE_TILE_BYTES", 200)
     for name, value in {"_COPY_BYTES": 52, "_SMALL_BYTES": 0}.items():
         monkeypatch.setattr(stream, name, value)
     sizes = {"_TRANSPOSE_ROWS": 3, "_TRANSPOSE_COLUMNS": 5, "_SKIPPABLE_BYTES": 16, "_STRIP_VALUES": 4}
@@ -117,20 +117,36 @@ def test_casts_give_torchs_bits(source, target, tmp_path):
     assert torch.equal(ours[~nan].view(torch.uint8), expected[kept][~nan].view(torch.uint8))
 
 
+@pytest.mark.parametrize("source", ["float32", "bfloat16"])
+def test_a_cast_to_float16_gives_torchs_bits_where_most_values_are_ordinary(source, tmp_path):
+    """Such values take a faster path than those above. This has every result, and both sides of every tie."""
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.float16).float().view(torch.int32)
+    steps = torch.tensor([0, 1, 0xFFF, 0x1000, 0x1001, 0x1FFF, -1, -0x1000, -0x2000], dtype=torch.int32)
+    real = (halves[:, None] + steps).view(torch.float32).to(getattr(torch, source)).flatten()
+    real = real[real.half().isfinite() | real.isinf()]
+    real = real[torch.randperm(len(real))][: len(real) // 6 * 6].reshape(-1, 6)
+    lazy = store(tmp_path / "in", x=real)["x"].cast(WEIGHT_TYPES["float16"])
+    assert torch.equal(to_torch(lazy).view(torch.int16), real.half().view(torch.int16))
+    turned = streamed(lazy.transpose(), tmp_path / "out")
+    assert torch.equal(turned.view(torch.int16), real.half().T.view(torch.int16))
+
+
 @pytest.mark.parametrize(("value", "target"), [(65520.0, "float16"), (-1e5, "float16"), (3.4e38, "bfloat16")])
 def test_a_cast_that_overflows_names_the_tensor(value, target, tmp_path):
-    lazy = store(tmp_path / "in", wide=torch.tensor([1.0, value]))["wide"]
+    lazy = store(tmp_path / "in", wide=torch.tensor([1.0] * 9 + [value]))["wide"]
     with pytest.raises(UsageError, match=f"wide holds the value .* overflows {target}"):
         to_torch(lazy.cast(WEIGHT_TYPES[target]))
 
 
 @pytest.mark.usefixtures("tiny_buffers")
-@pytest.mark.parametrize("system", ["without range copies", "across file systems"])
+@pytest.mark.parametrize("system", ["without range copies", "across file systems", "without sendfile"])
 def test_the_portable_copy_gives_the_same_bytes(system, monkeypatch, tmp_path):
     def refuse(*_):
         raise OSError(errno.EXDEV, "cross-device")
 
-    if system == "across file systems":
+    if system == "without sendfile":
+        monkeypatch.setattr(os, "sendfile", refuse)
+    if system != "without range copies":
         monkeypatch.setattr(os, "copy_file_range", refuse, raising=False)
     else:
         monkeypatch.delattr(os, "copy_file_range", raising=False)
