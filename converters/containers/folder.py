@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePosixPath
 
+from blockport.converters.containers.base import Contents
 from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Dropped, Weights
 from blockport.converters.core.output import Files, Shard, split_into_shards
@@ -45,10 +46,18 @@ def index_files(index: object, where: object) -> list[str]:
 
 
 def read_tensors(folder: Source, names: Iterable[str], index: Mapping[str, str] | None = None) -> Weights:
+    return read_files(folder, names, index).tensors
+
+
+def read_files(folder: Source, names: Iterable[str], index: Mapping[str, str] | None = None) -> Contents:
+    """Return the tensors of all these files, and the metadata of the first."""
     tensors: Weights = {}
     homes: dict[str, str] = {}
+    headers = []
     for name in names:
-        for key, tensor in read_container(folder / name).tensors.items():
+        contents = read_container(folder / name)
+        headers.append(contents.metadata)
+        for key, tensor in contents.tensors.items():
             if key in tensors:
                 other = homes[key]
                 raise CheckpointError(
@@ -61,7 +70,7 @@ def read_tensors(folder: Source, names: Iterable[str], index: Mapping[str, str] 
             raise CheckpointError(
                 f"{folder / name}: expected {key}, as the index says, but found no such tensor. {ONE_SAVE}"
             )
-    return tensors
+    return Contents(tensors, headers[0] if headers else {})
 
 
 def read_hub_layout(folder: Source, single: str = SINGLE_FILE) -> tuple[Weights, list[str]]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from blockport.converters.containers.folder import read_tensors, side_files
+from blockport.converters.containers.folder import read_files, side_files
 from blockport.converters.core.checkpoint import Checkpoint, Weights
 from blockport.converters.core.draft import Draft, jsonable
 from blockport.converters.core.log import ConversionLog
@@ -11,6 +11,7 @@ from blockport.converters.core.report import Origin
 from blockport.converters.core.table import file_of
 from blockport.converters.formats.fast_llm import named
 from blockport.converters.formats.fast_llm.config_reading.read_config import Reading, read_config
+from blockport.converters.formats.fast_llm.edits import warn_of_edits
 from blockport.converters.formats.fast_llm.metadata import (
     CARRIED_KEY,
     METADATA_FILE,
@@ -49,12 +50,13 @@ def _read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
 
         reading, table, shards, used = read_shards(folder, metadata, options.code_date)
     else:
-        shards, used = _named_shards(folder, manifest), manifest.files
+        (shards, header), used = _named_shards(folder, manifest), manifest.files
         provenance = metadata.provenance(options.code_date, tensor_names=shards[WEIGHTS].keys())
         reading = read_config(metadata.base_model, provenance, ConversionLog(metadata.name))
         table = FastLLMTable(
             reading.config, Spelling.of(shards[WEIGHTS], provenance.legacy, provenance.heads_own_blocks)
         )
+        warn_of_edits(metadata, header, folder / used[0], reading.trace.log)
 
     log = reading.trace.log
     if manifest.recovered:
@@ -88,10 +90,12 @@ def _read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
     )
 
 
-def _named_shards(folder: Source, manifest: Manifest) -> dict[str, Weights]:
+def _named_shards(folder: Source, manifest: Manifest) -> tuple[dict[str, Weights], dict[str, str]]:
+    """Return the tensors of each shard, and the metadata in the first file's header."""
     index = manifest.metadata.index
     shards: dict[str, Weights] = {shard: {} for shard in manifest.metadata.shards}
-    for key, tensor in read_tensors(folder, manifest.files, index if isinstance(index, dict) else None).items():
+    contents = read_files(folder, manifest.files, index if isinstance(index, dict) else None)
+    for key, tensor in contents.tensors.items():
         name, _, shard = key.rpartition("/")
         if shard not in shards:
             endings = " or ".join(f"/{shard}" for shard in shards)
@@ -99,7 +103,7 @@ def _named_shards(folder: Source, manifest: Manifest) -> dict[str, Weights]:
                 f"{file_of(tensor, folder)}: expected tensor names that end in {endings}, found {key}. {ONE_SAVE}"
             )
         shards[shard][name] = tensor
-    return shards
+    return shards, contents.metadata
 
 
 def carry(metadata: Metadata, reading: Reading, *, keep_peft: bool) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from blockport.converters.formats.fast_llm.distributed.revisions import (
     possible_mixer_orders,
     possible_revisions,
 )
+from blockport.converters.formats.fast_llm.edits import warn_of_edits
 from blockport.converters.formats.fast_llm.metadata import (
     WEIGHTS,
     Metadata,
@@ -98,6 +99,8 @@ def read_shards(
         raise CheckpointError(f"{misfits[-1]} {ONE_SAVE}")
 
     chosen = _choose(candidates, metadata.name, code_date)
+    first = folder / files[0]
+    warn_of_edits(metadata, read_container(first).metadata, first, chosen.reading.trace.log)
     moments = {shard: named_tensors(chosen.layout, shard, ranks) for shard, ranks in shards.items() if shard != WEIGHTS}
     return chosen.reading, chosen.layout.table, {WEIGHTS: chosen.weights, **moments}, files
 

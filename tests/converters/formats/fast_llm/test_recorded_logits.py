@@ -39,6 +39,7 @@ def unable(fixture, inspection):
 def test_recorded_logits_as_loaded_and_in_every_target_that_fits(fixture, tmp_path):
     assert_recorded(fixture.checkpoint, fixture.expected)
     inspection = blockport.inspect(fixture.checkpoint)
+    assert not [each for each in inspection.warnings if "changed after the weights were saved" in each]
     for target, refuses in unable(fixture, inspection).items():
         assert inspection.targets[target].fits == (not refuses), inspection.targets[target]
     for target in TARGETS:
