@@ -37,6 +37,11 @@ def family_of(document: Mapping[str, Any], path: object) -> Family:
     if mamba_ssm.detect(document):
         return mamba_ssm.MAMBA_SSM
     name = document.get("model_type")
+    if name in ("qwen3_5", "qwen3_5_moe"):
+        raise CheckpointError(
+            f"{path}: expected a text model, found {name}, which has a vision encoder too. To convert its text model "
+            "alone, load it with AutoModelForCausalLM.from_pretrained, and convert what save_pretrained then writes."
+        )
     if not isinstance(name, str) or name not in READABLE:
         found = "none" if name is None else f"{name!r:.80}"
         raise CheckpointError(

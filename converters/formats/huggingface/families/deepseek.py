@@ -323,6 +323,7 @@ KIMI_LINEAR = _KimiLinear(
     token_ids=(163584, 163586, 163839),
     context_key="model_max_length",
     context_length=1048576,
+    ties=False,
     cache_needs_attention=True,
     limits=_groups_of_two,
 )

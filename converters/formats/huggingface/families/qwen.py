@@ -198,10 +198,9 @@ QWEN3_NEXT = Family(
     skipped_heads=under_mtp,
 )
 
+_TEXT_NAMES = _HYBRID_NAMES.with_modules(gdn=_delta_by_part)
 # transformers keeps the names of the vision-language model when it saves a text model that it loaded from one.
-_QWEN3_5_NAMES = [
-    _HYBRID_NAMES.with_modules(gdn=_delta_by_part).but(root=root) for root in ("model.", "model.language_model.")
-]
+_QWEN3_5_NAMES = (_TEXT_NAMES, _TEXT_NAMES.but(root="model.language_model.", label="language_model"))
 
 QWEN3_5 = replace(
     QWEN3_NEXT,
@@ -210,7 +209,7 @@ QWEN3_5 = replace(
     model=model(4096, 248320),
     blocks={name: {"mixer": mixer, "mlp": parts.mlp(12288)} for name, mixer in _hybrid_mixers(4).items()},
     layout=_hybrid_layout(32),
-    spellings=tuple(_QWEN3_5_NAMES),
+    spellings=_QWEN3_5_NAMES,
 )
 
 QWEN3_5_MOE = replace(

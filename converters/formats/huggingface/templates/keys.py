@@ -149,6 +149,8 @@ def write_template(template: Template, config: Config, native: Draft, keys: Draf
     section = native.plain()
     for path, entry in template.items():
         node, steps = native.node(path), path.split(".")
+        if node is None and setting_at(config, steps) is False:
+            node = Leaf(False)  # A stored config leaves out some switches while they are off.
         if isinstance(entry, Choice) and isinstance(node, dict):
             chosen = entry.templates.get(native.get(f"{path}.type"), {})
             entry = {"type": entry.kind, **chosen}
