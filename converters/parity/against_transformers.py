@@ -119,7 +119,10 @@ def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]
                 output_loading_info=True,
                 local_files_only=True,
             )
-    return model.eval(), loading
+    # A tensor that both readers leave out is no difference. transformers reports experts by the name of their stack.
+    left_out = {item.name.partition(".experts.")[0] for item in checkpoint.dropped}
+    unexpected = [name for name in loading["unexpected_keys"] if name.partition(".experts.")[0] not in left_out]
+    return model.eval(), {**loading, "unexpected_keys": unexpected}
 
 
 class _Comparison:

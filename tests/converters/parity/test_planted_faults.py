@@ -147,6 +147,36 @@ def test_a_fault_is_caught_and_placed(factory, sources, name, weights, dtype):
     json.dumps(report.model_dump(mode="json"), allow_nan=False)
 
 
+GATED_AND_LATENT = {
+    "gated": {
+        "mixer": {**ATTENTION, "output_gate_layer": {}, "query_norm": RMS, "norm_across_heads": True},
+        "mlp": {**MLP, "output_gate_layer": {}},
+    },
+    "delta": {"mixer": {"type": "kda", "heads": 2, "head_dim": 5, "negative_eigenvalues": True}},
+    "latent": {
+        "mixer": {"type": "latent_attention", "heads": 2, "key_value_rank": 9, "head_size": 6, "rotary": LLAMA3}
+    },
+}
+GATED_AND_LATENT_FAULTS = {
+    "gates of two heads swapped": Fault(0, "mixer", {"decoder.0.mixer.output_gate.weight": swap_halves}),
+    "gate of an MLP negated": Fault(0, "mlp", {"decoder.0.mlp.output_gate.weight": lambda x, _: -x}),
+    "beta not doubled": Fault(1, "mixer", settings={"blocks.delta.mixer.negative_eigenvalues": False}),
+    "latent keys and values swapped": Fault(
+        2, "mixer", {"decoder.2.mixer.key_value.weight": lambda x, _: x.roll(6, 0)}
+    ),
+    "latent rotary layout": Fault(2, "mixer", settings={"blocks.latent.mixer.interleaved_rotary": True}),
+    "latent rotary scaling": Fault(2, "mixer", settings={"blocks.latent.mixer.rotary.scale_factor": 8.1}),
+}
+
+
+@pytest.mark.parametrize("name", GATED_AND_LATENT_FAULTS)
+def test_a_fault_in_a_gate_or_in_latent_attention_is_placed(factory, name):
+    fault, source = GATED_AND_LATENT_FAULTS[name], factory.make(GATED_AND_LATENT, noise=0)
+    check = blockport.verify(source, factory.alter(source, fault.plant, fault.settings)).checks["logits"]
+    assert (check.status, check.first_block, check.sublayer) == ("failed", fault.block, fault.sublayer)
+    assert (set(check.tensors), len(check.settings)) == (set(fault.tensors), len(fault.settings))
+
+
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
 def test_a_faulty_writer_publishes_nothing(sources, tmp_path, monkeypatch, dtype):
     write = native.write

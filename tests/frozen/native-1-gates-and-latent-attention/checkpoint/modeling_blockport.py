@@ -1,0 +1,1 @@
+from blockport.transformers import BlockportConfig, BlockportForCausalLM  # noqa: F401
