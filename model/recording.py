@@ -36,8 +36,7 @@ def record_activations(module: nn.Module) -> Iterator[dict[str, Tensor]]:
             activations[path] = output.detach()
 
     with ExitStack() as hooks:
-        for child, names in paths.items():
-            if len(names) > 1:
-                hooks.enter_context(child.register_forward_pre_hook(enter))
+        for child in paths:
+            hooks.enter_context(child.register_forward_pre_hook(enter))
             hooks.enter_context(child.register_forward_hook(record))
         yield activations

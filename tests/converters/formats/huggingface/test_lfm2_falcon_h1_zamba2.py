@@ -7,6 +7,7 @@ import blockport
 import blockport.transformers
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.parity import against_transformers
+from blockport.model.recording import record_activations
 from support.editing import perturbed
 from support.hub_models import (
     assert_close,
@@ -86,6 +87,10 @@ def test_zamba2_stays_shared_in_the_native_format(saved, tmp_path):
     assert [block.shared for block in blockport.inspect(native).blocks.values()] == [True, False, True]
     ours = blockport.load(native)
     assert ours.decoder[0].input_block.body is ours.decoder[3].input_block.body
+
+    with record_activations(ours) as activations:
+        logits_of(ours)
+    assert not torch.equal(*(activations[f"decoder.{index}.input_block.body.norm_2"] for index in (0, 3)))
 
     model = pretrained(native)
     assert_close(logits_of(model), source.logits)
