@@ -123,6 +123,12 @@ def test_migrate_config_prints_the_config_and_explains_beside_it(tmp_path):
     assert (tmp_path / "new.yaml").read_text() == done.stdout
 
 
+def test_a_strict_migration_exits_with_1_until_nothing_is_left_to_do():
+    command = ["migrate-config", ROOT / "examples" / "legacy-training.yaml", "--to", "fast-llm", "--strict"]
+    assert "--gpus" in run(*command, status=1).stderr
+    assert "4,096 tokens per step" in run(*command, "--gpus", 2).stderr
+
+
 def test_a_batch_ends_with_a_table_and_exits_with_1_if_anything_failed(tmp_path):
     copy(EXAMPLE, tmp_path / "root" / "good")
     copy(fixture("legacy/hybrid_m").checkpoint, tmp_path / "root" / "bad")

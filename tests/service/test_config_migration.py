@@ -57,3 +57,44 @@ def test_a_byte_that_is_not_unicode_is_refused_with_its_line(server, refusal):
     page = server.http.post("/migrate", content=urlencode({"to": "fast-llm", "config": body}))
     assert page.status_code == 422
     assert "Line 2 has" in page.text
+
+
+FROZEN = {
+    "batch": {"batch_size": 8},
+    "pretrained": {"path": str(EXAMPLE)},
+    "model": {"base_model": {"transformer": {"mlp_lr_scale": 0}}},
+}
+
+
+def test_the_service_reads_no_path_and_says_what_is_left(server, refusal):
+    request = {"config": FROZEN, "to": "fast-llm"}
+    left = server.http.post(URL, json=request).json()["obsolete_keys"]
+    assert "`gpus`" in left["batch.batch_size"]
+    assert "`pretrained`" in left["model.base_model.transformer.mlp_lr_scale"]
+    assert "mlp_lr_scale" in refusal(
+        server.http.post(URL, json=request | {"strict": True}), 422, "unfinished-migration"
+    )
+    response = server.http.post(URL, json=request | {"pretrained": str(EXAMPLE)})
+    assert "reads no folder" in refusal(response, 422, "invalid-request")
+    page = server.http.post("/migrate", data={"config": json.dumps(FROZEN), "to": "fast-llm", "strict": "on"})
+    assert (page.status_code, "batch_size" in page.text) == (422, True)
+
+
+def test_pretrained_names_a_model_of_the_zoo(server, owner, tmp_path):
+    blockport.convert(EXAMPLE, tmp_path / "new", to="fast-llm")
+    server.upload_folder(f"{owner}/new", tmp_path / "new")
+    options = {"to": "fast-llm", "gpus": 4, "pretrained": f"{owner}/new", "strict": True}
+    expected = blockport.migrate_config(FROZEN, **options | {"pretrained": tmp_path / "new"}).config
+    expected["pretrained"]["path"] = f"{owner}/new"
+
+    assert server.http.post(URL, json={"config": FROZEN, **options}).json()["config"] == expected
+    assert server.http.post(URL, json=FROZEN, params=options).json()["config"] == expected
+    page = server.http.post("/migrate", data={"config": yaml.safe_dump(FROZEN), **options})
+    assert (page.status_code, "16,384 tokens per step" in page.text) == (200, True)
+
+
+def test_pretrained_takes_the_right_to_read_that_model(guarded, owner, refusal):
+    _, secret = guarded.token("read", owner)
+    request = {"config": FROZEN, "to": "fast-llm", "pretrained": "others/model"}
+    response = guarded.http.post(URL, json=request, headers={"Authorization": f"Bearer {secret}"})
+    assert "others" in refusal(response, 403, "forbidden")

@@ -112,6 +112,9 @@ class Overrides:
         remedy = f"Migrate the old config again with {option('pretrained')}, naming the converted checkpoint."
         to_do = {}
         if "hybrid_block_layout" in implied:
+            if "decoder.pattern" not in base_model and "decoder.blocks.attention" in base_model:
+                base_model.put("decoder.block", base_model.detach("decoder.blocks").child("attention"))
+                base_model.pop("decoder.type")
             for path, _ in leaves(self.stated.node("ssm") or {}):
                 to_do[f"{_PREFIX}ssm.{'.'.join(path)}"] = f"It is left out, since its blocks are not known. {remedy}"
         if "transformer.init_method_std" in self.stated and "transformer.num_layers" not in self.stated:
@@ -121,7 +124,7 @@ class Overrides:
         if "decoder.block" in base_model and self.format not in FIXED_FORMATS:
             problem = "It is written under decoder.block, which 0.4 discards if the pretrained decoder is a pattern."
             to_do |= dict.fromkeys(base_model.sources("decoder.block"), f"{problem} {remedy}")
-        elif "decoder.pattern" in base_model and self.has_no_blocks:
+        elif self.has_no_blocks:
             problem = "It is written under decoder.blocks, whose names may not be those of the pretrained model."
             to_do |= dict.fromkeys(base_model.sources("decoder.blocks", "decoder.pattern"), f"{problem} {remedy}")
         for path, section in walk(base_model):
