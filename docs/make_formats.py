@@ -23,6 +23,7 @@ _CONVOLUTION = {"convolution_layer": {"bias": {"enabled": True}}}
 _STEPS = {**_CONVOLUTION, "dt_layer": {"bias": {"enabled": True}}}
 _MAMBA = {"type": "mamba", **_STEPS}
 _INNER_NORMS = {name: {"type": "rms_norm"} for name in ("dt_norm", "b_norm", "c_norm")}
+_LATENT = {"type": "latent_attention", "normalization": {"epsilon": 1e-6, "type": "rms_norm"}}
 _SSD = {"type": "ssd", "head_size": 8, **_STEPS}
 
 
@@ -48,6 +49,12 @@ MODELS: dict[str, list[dict[str, Any]]] = {
     ),
     "Attention and `ssd`": _hybrid(_SSD),
     "Attention and `gdn`": _hybrid({"type": "gdn"}),
+    "Attention with an output gate and query and key norms, and `gdn`": _hybrid(
+        {"type": "gdn"},
+        _ATTENTION | {"query_norm": {"type": "rms_norm"}, "key_norm": {"type": "rms_norm"}, "output_gate_layer": {}},
+    ),
+    "`latent_attention`": [{"mixer": _LATENT | {"rotary": {"type": "default"}}, "mlp": _MLP}],
+    "`latent_attention` and `kda`": _hybrid({"type": "kda", "normalization": {"activation": "sigmoid"}}, _LATENT),
     "Attention and `kda`": _hybrid({"type": "kda"}),
     "Attention with query and key norms, and `gated_convolution`": _hybrid(
         {"type": "gated_convolution"},

@@ -15,6 +15,7 @@ from blockport.converters.runtime.weights import read_as, read_rows, row_ranges,
 from blockport.converters.tensors.lazy import LazyTensor
 
 _ATEN = torch.ops.aten
+_SHAPE_ONLY = (_ATEN.empty_like.default, _ATEN.rand_like.default, _ATEN.randn_like.default)
 _CPU = torch.device("cpu")
 _STRIP_VALUES = 1 << 20
 
@@ -48,6 +49,8 @@ class Deferred(Tensor):
         stored = [each.stored if isinstance(each, Deferred) else None for each in tensors]
         if func in (_ATEN.detach.default, _ATEN.alias.default):
             return cls(args[0], args[0].compute, args[0].stored)
+        if func in _SHAPE_ONLY:  # Some models draw initial values in place, even for weights that were loaded.
+            return func(torch.empty(args[0].shape, dtype=args[0].dtype), **call[1])
         if func is _ATEN.embedding.default and stored[0] is not None:
             rows = to_torch(stored[0].take(args[1].flatten().tolist()))
             return rows.to(args[1].device, torch.float32).view(*args[1].shape, -1)

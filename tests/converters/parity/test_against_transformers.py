@@ -24,6 +24,7 @@ FAMILIES = {
     "llama": {**LLAMA, "tie_word_embeddings": True},
     "mixtral": {**LLAMA, "num_local_experts": 4, "sliding_window": 100},
     "gpt2": {"vocab_size": 50, "n_embd": 24, "n_layer": 2, "n_head": 4, "n_positions": 40},
+    "olmo_hybrid": {**LLAMA, "pad_token_id": None},
     "mamba2": {**SIZES, "num_heads": 6, "head_dim": 8, "n_groups": 1, "state_size": 4, "chunk_size": 32},
 }
 
