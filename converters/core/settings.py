@@ -1,5 +1,6 @@
 """These functions walk and edit configs, and tell what a resolved one states from what it only spells out."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from blockport.converters.core.draft import DEFAULT, Draft, Leaf, leaves
 from blockport.converters.core.log import ConversionLog
 from blockport.model.config import ModelConfig
 from blockport.model.config.base import Config
+from blockport.model.config.normalization import NO_NORM
 
 C = TypeVar("C", bound=Config)
 
@@ -59,6 +61,27 @@ def with_settings(config: C, changes: Mapping[SettingPath, Any]) -> C:
     for path, value in changes.items():
         config = put(config, path, value)
     return config
+
+
+def differing_values(first: Any, second: Any) -> Iterator[tuple[SettingPath, Any, Any]]:
+    """Yield each path at which two configs differ, with both values. Sections of two types differ only in that."""
+    return _differing(_tree(first), _tree(second), ())
+
+
+def _tree(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _tree(child) for key, child in value.items()}
+    if value == NO_NORM:
+        return None
+    return {name: _tree(child) for name, child in value} if hasattr(value, "model_dump") else value
+
+
+def _differing(first: Any, second: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
+    if isinstance(first, dict) and isinstance(second, dict):
+        for key in ["type"] if first.get("type") != second.get("type") else {**first, **second}:
+            yield from _differing(first.get(key), second.get(key), (*path, key))
+    elif first != second and not (type(first) is type(second) is float and math.isclose(first, second, rel_tol=1e-12)):
+        yield path, first, second
 
 
 def is_training_only(owner: Any, path: Iterable[str]) -> bool:

@@ -1,15 +1,12 @@
 """This module finds where two configs compute different things, however they name blocks and spell options."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from blockport.converters.core.settings import SettingPath, architecture
+from blockport.converters.core.settings import SettingPath, architecture, differing_values
 from blockport.converters.rewrites.spelling import to_canonical_spelling
 from blockport.model.config import ModelConfig
 from blockport.model.config.base import dotted
-from blockport.model.config.normalization import NO_NORM
 
 
 @dataclass(frozen=True)
@@ -38,30 +35,14 @@ def show(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value).lower()
 
 
-def _tree(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _tree(child) for key, child in value.items()}
-    if value == NO_NORM:
-        return None
-    return {name: _tree(child) for name, child in value} if hasattr(value, "model_dump") else value
-
-
-def _differing(first: Any, second: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
-    if isinstance(first, dict) and isinstance(second, dict):
-        for key in ["type"] if first.get("type") != second.get("type") else {**first, **second}:
-            yield from _differing(first.get(key), second.get(key), (*path, key))
-    elif first != second and not (type(first) is type(second) is float and math.isclose(first, second, rel_tol=1e-12)):
-        yield path, first, second
-
-
 def differences(first: ModelConfig, second: ModelConfig) -> list[Difference]:
-    trees = [_tree(to_canonical_spelling(architecture(config))) for config in (first, second)]
+    trees = [dict(to_canonical_spelling(architecture(config))) for config in (first, second)]
     blocks = [tree.pop("blocks") for tree in trees]
     for tree in trees:
         del tree["block_pattern"]
         tree["prediction_heads"] = 1 + len(tree.pop("prediction_blocks"))
-    found = [Difference(None, *each) for each in _differing(trees[0], trees[1], ())]
+    found = [Difference(None, *each) for each in differing_values(trees[0], trees[1])]
     pairs = dict.fromkeys((ours.name, theirs.name) for ours, theirs in zip(first.uses(), second.uses(), strict=False))
     for ours, theirs in pairs:
-        found += [Difference(ours, *each) for each in _differing(blocks[0][ours], blocks[1][theirs], ())]
+        found += [Difference(ours, *each) for each in differing_values(blocks[0][ours], blocks[1][theirs])]
     return found
