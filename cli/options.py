@@ -30,6 +30,7 @@ Source = Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint folder,
 Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder to create.")]
 To = Annotated[str, typer.Option("--to", metavar="FORMAT", help=_TO)]
 Verify = Annotated[bool, typer.Option("--verify", help="Compare the logits of source and output before publishing.")]
+FullRun = Annotated[bool, typer.Option("--full-run", help="Verify by running every sublayer, even the identical ones.")]
 Reference = Annotated[
     str | None,
     typer.Option("--reference", metavar="FILE", help="Compare with these logits of SRC, as `record` writes them."),

@@ -17,6 +17,7 @@ def convert(
     destination: options.Destination,
     to: options.To,
     verify: options.Verify = False,
+    full_run: options.FullRun = False,
     reference: options.Reference = None,
     judge: options.Judge = None,
     device: options.Device = "cpu",
@@ -39,6 +40,7 @@ def convert(
                 destination,
                 to=to,
                 verify=verify,
+                full_run=full_run,
                 reference=reference,
                 judge=judge,
                 device=device,
@@ -56,7 +58,7 @@ def convert(
     except blockport.VerificationError as error:
         report = error.report
     print_json(report) if as_json else print(render_conversion(report))
-    if unchecked := verify and not (dry_run or report.failed or report.unfinished or report.verified):
+    if unchecked := (verify or full_run) and not (dry_run or report.failed or report.unfinished or report.verified):
         print(
             f"The output was kept, but the logits check could not be made. {report.checks['logits'].detail} "
             "To check this output, run `blockport verify` on the source and the output.",

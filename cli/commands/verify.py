@@ -23,6 +23,7 @@ def verify(
     kernels: Annotated[
         bool, typer.Option("--kernels", help="Compare each fast back end with the reference, and time it.")
     ] = False,
+    full_run: options.FullRun = False,
     code_date: options.CodeDate = None,
     as_json: options.Json = False,
 ) -> None:
@@ -38,6 +39,7 @@ def verify(
             judge=judge,
             device=device,
             kernels=kernels,
+            full_run=full_run,
             code_date=code_date,
             progress=progress,
         )

@@ -27,7 +27,7 @@ Measure = Annotated[
 ]
 """A measure is null where the value was NaN or infinite, which JSON cannot hold."""
 
-CheckName = Literal["tensors", "logits", "independent", "kernels"]
+CheckName = Literal["tensors", "logits", "independent", "kernels", "optimizer"]
 
 
 class Record(BaseModel):
@@ -77,6 +77,7 @@ class BlockResult(Record):
     max_error: Measure = Field(description="The largest absolute difference.")
     relative_error: Measure = Field(description="The largest difference, as a share of its token's largest value.")
     tolerance: Measure = Field(description="For `relative_error`, from the rounding noise measured in this block.")
+    identical: bool = Field(default=False, description="Whether its settings and bits are the same, so it was not run.")
 
 
 class Drift(Record):
@@ -132,6 +133,7 @@ class Checksums(Record):
 class Check(Record):
     status: Literal["passed", "failed", "skipped"]
     detail: str = Field(description="What was compared, what went wrong, or why nothing ran.")
+    identical: bool = Field(default=False, description="Whether it passed on equal settings and bits, without a run.")
     side: Literal["source", "other"] | None = Field(
         default=None, description="The checkpoint that the status is about, where it is about only one."
     )

@@ -20,7 +20,7 @@ from blockport.converters.operations.environment import describe_environment
 from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import Plan, check_plan, check_written, make_plan
 from blockport.converters.parity.outside.request import NO_OUTSIDE_CODE, OutsideCode
-from blockport.errors import VerificationError, require_torch
+from blockport.errors import OutputError, VerificationError, require_torch
 
 _AFTER_A_FAILURE = "Keep the source, and see the report for what each check found."
 
@@ -31,6 +31,7 @@ def convert(
     *,
     to: str,
     verify: bool = False,
+    full_run: bool = False,
     reference: StrPath | None = None,
     judge: StrPath | None = None,
     device: object = "cpu",
@@ -47,6 +48,8 @@ def convert(
 ) -> ConversionReport:
     """Convert a folder or `hf://owner/name[@revision]`, and return the report that is also stored with the output.
 
+    `verify` runs only what is not identical. `full_run` implies it, and runs everything.
+
     `reference` is a file of the source's logits, as `record` makes it. `judge` is an interpreter in which the target's
     own code loads and runs the output. Either implies `verify`, and the output appears only if they agree.
 
@@ -55,6 +58,7 @@ def convert(
     options = ConvertOptions.parse(
         to=to,
         verify=verify,
+        full_run=full_run,
         device=None if device is None else str(device),
         dtype=dtype,
         max_shard_size=max_shard_size,
@@ -83,11 +87,15 @@ def run_conversion(
     modeling_files: StrPath | None = None,
     outside: OutsideCode = NO_OUTSIDE_CODE,
     dry_run: bool = False,
+    insist_on_torch: bool = True,
     progress: Progress | None = None,
 ) -> ConversionReport:
-    """Convert with parsed options. Paths are not among those, since a server takes the options from its clients."""
-    options = options.model_copy(update={"verify": options.verify or bool(outside)})
-    if options.verify and not dry_run:
+    """Convert with parsed options. Paths are not among those, since a server takes the options from its clients.
+
+    With `insist_on_torch`, a conversion that cannot be verified for lack of torch is refused before it is written.
+    """
+    options = options.model_copy(update={"verify": options.verify or options.full_run or bool(outside)})
+    if (options.full_run or outside) and not dry_run:
         require_torch("Verifying")
     if options.device != "cpu":
         require_torch("Using a device")
@@ -103,7 +111,14 @@ def run_conversion(
 
         checkpoint = supplement(checkpoint, tokenizer, options.context_length, modeling_files)
     return write_checkpoint(
-        checkpoint, destination, options, outside=outside, dry_run=dry_run, progress=progress, started=started
+        checkpoint,
+        destination,
+        options,
+        outside=outside,
+        dry_run=dry_run,
+        insist_on_torch=insist_on_torch,
+        progress=progress,
+        started=started,
     )
 
 
@@ -114,6 +129,7 @@ def write_checkpoint(
     *,
     outside: OutsideCode = NO_OUTSIDE_CODE,
     dry_run: bool = False,
+    insist_on_torch: bool = True,
     progress: Progress | None = None,
     started: float | None = None,
 ) -> ConversionReport:
@@ -122,7 +138,7 @@ def write_checkpoint(
     plan = make_plan(checkpoint, options)
     outside = outside.for_checkpoint(native=native.SHIM_FILE in plan.files.documents)
     inputs = {*plan.source_files(), *_check_reference(outside, checkpoint, dry_run)}
-    replaced = destination.check(checkpoint.folder, sum(plan.sizes.values()), inputs)
+    replaced = _check_destination(destination, plan, inputs, dry_run)
     _warn_of_tiny_shards(plan, options.max_shard_size)
     why = "This was a dry run." if dry_run else f"Not asked for; {option('verify')} runs it."
     checks: dict[CheckName, Check] = {
@@ -130,6 +146,14 @@ def write_checkpoint(
         "logits": Check(status="skipped", detail=why),
         "independent": Check(status="skipped", detail=why),
     }
+    if options.verify and dry_run:
+        from blockport.converters.operations.forecast import forecast
+
+        checks["logits"] = Check(status="skipped", detail=f"{why} {forecast(checkpoint, plan, options, bool(outside))}")
+    elif options.verify and insist_on_torch:
+        from blockport.converters.operations.forecast import require_torch_if_needed
+
+        require_torch_if_needed(checkpoint, plan, options)
 
     def conclude(ran_model: bool) -> ConversionReport:
         report = _report(plan, destination.label, options, checks, dry_run, ran_model, time.monotonic() - started)
@@ -150,15 +174,33 @@ def write_checkpoint(
         return conclude(ran_model=False)
     with destination.write(plan, _counter(plan, progress)) as folder:
         checks["tensors"] = check_written(plan, folder, checks["tensors"])
-        if ran_model := options.verify and checks["tensors"].status == "passed":
-            from blockport.converters.parity.checks import check_conversion
+        ran_model = False
+        if options.verify and checks["tensors"].status == "passed":
+            from blockport.converters.parity.bytes_first import Request, check_conversion
 
-            checks.update(check_conversion(checkpoint, folder, options.device, progress, outside))
+            request = Request(outside, full_run=options.full_run, device=options.device, progress=progress)
+            planned = {name: shard.tensors for name, shard in plan.files.shards.items()}
+            outcome = check_conversion(checkpoint, folder, planned, request)
+            checks.update(outcome.checks)
+            ran_model = outcome.ran_model
         for file in plan.source_files():
             file.require_unchanged()
         report = conclude(ran_model)
         destination.keep_report(report, folder)
     return report
+
+
+def _check_destination(destination: Destination, plan: Plan, inputs: set[SourceFile], dry_run: bool) -> list[str]:
+    """Return the files that the output will replace. A dry run only warns if the disk is too small."""
+    checkpoint, size = plan.output.checkpoint, sum(plan.sizes.values())
+    if not dry_run:
+        return destination.check(checkpoint.folder, size, inputs)
+    replaced = destination.check(checkpoint.folder, 0, inputs)
+    try:
+        destination.check(None, size)
+    except OutputError as error:
+        checkpoint.log.warn(f"This conversion would be refused: {error}")
+    return replaced
 
 
 def _check_reference(outside: OutsideCode, checkpoint: Checkpoint, dry_run: bool) -> list[SourceFile]:

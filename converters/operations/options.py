@@ -16,6 +16,7 @@ class ConvertOptions(ReadOptions):
     # The type does not check the target, since a stored conversion stays readable after its plugin is removed.
     to: str = Field(description="The format to write.", json_schema_extra=_list_targets)
     verify: bool = Field(default=False, description="Compare the logits of source and output before publishing.")
+    full_run: bool = Field(default=False, description="Verify by running every sublayer, even the identical ones.")
     dtype: StorageType | None = Field(default=None, description="Cast the weights. By default no bit changes.")
     max_shard_size: PositiveSize = Field(
         default=ByteSize(5 * 10**9), description="The largest weight file, in bytes or with a unit: `2GB`."

@@ -1,7 +1,5 @@
 """A plan says where every byte of an output will come from. It is made from headers alone."""
 
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from blockport.converters.containers.registry import read_container
@@ -15,6 +13,7 @@ from blockport.converters.formats.writing import make_output, reserved_names, wh
 from blockport.converters.io.files import Extent, SourceFile
 from blockport.converters.io.source import Source
 from blockport.converters.operations.options import ConvertOptions
+from blockport.converters.tensors.coverage import Coverage
 from blockport.converters.tensors.dtypes import BY_CODE, FLOAT32, WEIGHT_TYPES, DType
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.tasks import Content, content_size
@@ -125,7 +124,7 @@ def check_plan(plan: Plan) -> Check:
     checkpoint = plan.output.checkpoint
     planned = [tensor for shard in plan.files.shards.values() for tensor in shard.tensors.values()]
     dropped = [item.tensor for item in checkpoint.dropped if item.tensor]
-    covered = _Coverage(extent for tensor in (*planned, *dropped) for extent in tensor.extents())
+    covered = Coverage(extent for tensor in (*planned, *dropped) for extent in tensor.extents())
     for name, tensor in checkpoint.stored.items():
         if not all(covered.holds(extent) for extent in tensor.extents()):
             return Check(status="failed", detail=f"Part of {name} is neither in the output nor dropped by name.")
@@ -150,17 +149,3 @@ def check_written(plan: Plan, folder: Source, planned: Check) -> Check:
 
 def _outline(tensors: Weights) -> dict[str, object]:
     return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-
-
-class _Coverage:
-    def __init__(self, extents: Iterable[Extent]) -> None:
-        self._ranges: dict[tuple[SourceFile, str], list[tuple[int, int]]] = defaultdict(list)
-        for extent in extents:
-            self._ranges[extent.file, extent.tensor].append((extent.offset, extent.offset + extent.length))
-
-    def holds(self, extent: Extent) -> bool:
-        reached = extent.offset
-        for start, end in sorted(self._ranges[extent.file, extent.tensor]):
-            if start <= reached:
-                reached = max(reached, end)
-        return reached >= extent.offset + extent.length

@@ -25,19 +25,26 @@ def verify(
     judge: StrPath | None = None,
     device: object = "cpu",
     kernels: bool = False,
+    full_run: bool = False,
     code_date: date | str | None = None,
     progress: Progress | None = None,
 ) -> ParityReport:
     """Compare a checkpoint with another one, with transformers, or with logits recorded in the file `reference`.
 
     `judge` is an interpreter in which the last checkpoint is loaded by its own code, Fast-LLM or transformers.
-    With `kernels`, also compare each fast back end with the reference one.
+    With `kernels`, also compare each fast back end with the reference one. With `full_run`, also run the sublayers
+    that the two checkpoints have in common bit for bit.
 
     A difference is a `failed` check in the report, and a comparison that could not be made is a `skipped` one.
     Either way the report is not `verified`. Only input that cannot be checked raises.
     """
     options = ReadOptions.parse(code_date=code_date)
-    require_torch("Verifying")
+    place = str(device or "cpu")
+    if other is None or reference or judge or kernels or full_run or place != "cpu":
+        require_torch("Verifying")
+        from blockport.converters.runtime.weights import find_device
+
+        find_device(place)
     outside = OutsideCode.of(reference, judge)
     first = read_checkpoint(source, options)
     second = None if other is None else read_checkpoint(other, options)
@@ -47,11 +54,13 @@ def verify(
             f"There is nothing to compare with, since {source} is not of a stock transformers type. "
             f"Name another checkpoint, a {option('reference')} file, a {option('judge')}, or {option('kernels')}."
         )
-    from blockport.converters.parity.checks import run_checks
+    from blockport.converters.parity.bytes_first import Request, compare_checkpoints
 
-    place = str(device or "cpu")
     checks: dict[CheckName, Check] = {"tensors": _check_reading([first] if second is None else [first, second])}
-    checks |= run_checks(first, second, outside=outside, kernels=kernels, device=place, progress=progress)
+    outcome = compare_checkpoints(first, second, Request(outside, kernels, full_run, place, progress))
+    if outcome.checks["logits"].status == "skipped" and not outcome.ran_model:
+        require_torch("Running the parts that differ")
+    checks |= outcome.checks
     one, two = known(first.folder).local, second and known(second.folder).local
     same_folder = bool(one and two and one.samefile(two))
     itself = f"{source} was compared with itself, which says nothing about a conversion. Name its source instead."
@@ -64,7 +73,7 @@ def verify(
         notes=first.log.notes,
         warnings=first.log.warnings + [itself] * same_folder,
         checks=checks,
-        environment=describe_environment(place),
+        environment=describe_environment(place if outcome.ran_model else None),
     )
 
 

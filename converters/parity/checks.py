@@ -1,4 +1,4 @@
-"""This module chooses and runs the checks of `convert --verify` and `verify`."""
+"""This module chooses and makes the checks that run a model."""
 
 from contextlib import suppress
 from functools import partial
@@ -8,24 +8,26 @@ from typing import Literal
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import Progress
 from blockport.converters.core.report import Check, CheckName, Witness
-from blockport.converters.formats.reading import read_checkpoint
-from blockport.converters.io.source import Source
 from blockport.converters.parity.against_judge import check_judge
 from blockport.converters.parity.against_recording import check_recording, read_recording
 from blockport.converters.parity.against_transformers import check_transformers
-from blockport.converters.parity.comparison.configs import check_configs, check_sizes
+from blockport.converters.parity.bytes_first import NO_OTHER_CODE
+from blockport.converters.parity.comparison.configs import check_configs
+from blockport.converters.parity.comparison.findings import Findings
+from blockport.converters.parity.comparison.identity import Identity
 from blockport.converters.parity.execution import parts
 from blockport.converters.parity.execution.session import Session
 from blockport.converters.parity.kernels import check_kernels
 from blockport.converters.parity.logits import check_logits
 from blockport.converters.parity.outside.request import NO_OUTSIDE_CODE, OutsideCode
 from blockport.converters.runtime.weights import find_device
-from blockport.errors import CheckpointError, ConfigError
+from blockport.model.config.section import known
 
 
 def run_checks(
     first: Checkpoint,
     second: Checkpoint | None,
+    logits: Check | Identity,
     *,
     outside: OutsideCode = NO_OUTSIDE_CODE,
     kernels: bool = False,
@@ -33,20 +35,22 @@ def run_checks(
     roles: tuple[str, str] = ("the source", "the other checkpoint"),
     progress: Progress | None = None,
 ) -> dict[CheckName, Check]:
-    """Run every check that applies to these inputs. Messages call the two checkpoints by their `roles`."""
+    """Run every check that applies to these inputs. Messages call the two checkpoints by their `roles`.
+
+    `logits` is that check, if it is already settled, or else what the bytes have left to run.
+    """
     sides = [first] if second is None else [first, second]
     session = Session(find_device(device), progress or (lambda *_: None))
     recording = None if outside.reference is None else read_recording(outside.reference, first)
     stock = [(side, role) for side, role in zip(sides, roles, strict=False) if side.stock]
-    passes = (second is not None) + (recording is not None) + (outside.judge is not None) + len(stock) + kernels
+    unsettled = isinstance(logits, Identity)
+    passes = unsettled + (recording is not None) + (outside.judge is not None) + len(stock) + kernels
     session.total = 1 + passes * sum(map(len, parts.branches(first)))
     session.progress("verifying", 0, session.total)
 
-    checks: dict[CheckName, Check] = {"logits": Check(status="skipped", detail="No second checkpoint was given.")}
-    if second is not None:
-        compare = partial(check_logits, first, second, roles, session)
-        logits = check_sizes(first, second) or session.run(compare, *sides)
-        checks["logits"] = check_configs(first, second, logits) if logits.status == "skipped" else logits
+    if isinstance(logits, Identity):
+        logits = _run_what_differs(first, known(second), logits, roles, session)
+    checks: dict[CheckName, Check] = {"logits": logits}
     independent = []
     if recording:
         recorded = session.run(partial(check_recording, first, recording, session), first)
@@ -65,6 +69,17 @@ def run_checks(
         checks["kernels"] = session.run(partial(check_kernels, first, session), first)
     session.progress("verifying", session.total, session.total)
     return checks
+
+
+def _run_what_differs(
+    first: Checkpoint, second: Checkpoint, identity: Identity, roles: tuple[str, str], session: Session
+) -> Check:
+    sublayers = [sublayer for each in identity.to_run for sublayer in each.sublayers]
+    logits = session.run_sublayers(partial(check_logits, first, second, identity, roles, session), sublayers)
+    if logits.status != "skipped":
+        return logits
+    findings = Findings("The two", {roles[0]: first.tensors, roles[1]: second.tensors})
+    return check_configs(first, second, identity, findings, logits)
 
 
 def _about_transformers(session: Session) -> dict[str, str]:
@@ -86,8 +101,7 @@ def _witnessed(
 def _combine(checks: list[Check]) -> Check:
     """Any comparison can fail the whole. To pass it, the reference and the judge must, or else the first one."""
     if not checks:
-        detail = "No checkpoint here is of a stock transformers type, and no recorded logits were given."
-        return Check(status="skipped", detail=detail)
+        return Check(status="skipped", detail=NO_OTHER_CODE)
     witnesses = [witness for check in checks for witness in check.witnesses]
     failures = sorted((check for check in checks if check.status == "failed"), key=lambda check: check.side != "source")
     unheard = [check for check in checks if check.status == "skipped" and check.witnesses[0].kind != "transformers"]
@@ -95,18 +109,3 @@ def _combine(checks: list[Check]) -> Check:
     detail = " ".join(check.detail for check in checks)
     gaps = list(dict.fromkeys(gap for check in checks for gap in check.not_exercised))
     return checks[0].model_copy(update={"detail": detail, "not_exercised": gaps, "witnesses": witnesses})
-
-
-def check_conversion(
-    source: Checkpoint, output: Source, device: str, progress: Progress, outside: OutsideCode
-) -> dict[CheckName, Check]:
-    """Read the output back from its files, and compare it with the source."""
-    try:
-        written = read_checkpoint(output)
-    except (CheckpointError, ConfigError) as error:
-        return {
-            "logits": Check(status="failed", detail=f"The output cannot be read back: {error}"),
-            "independent": Check(status="skipped", detail="The output cannot be read back."),
-        }
-    roles = ("the source", "the output")
-    return run_checks(source, written, outside=outside, device=device, roles=roles, progress=progress)

@@ -13,9 +13,8 @@ from blockport.converters.parity.comparison.error_metrics import (
     OTHER_CODE_MARGIN,
     Difference,
     jitter,
-    within,
 )
-from blockport.converters.parity.comparison.findings import Findings, Location
+from blockport.converters.parity.comparison.findings import Findings, Location, within
 from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.forward import (
     LoadedSublayer,

@@ -1,4 +1,4 @@
-"""The `logits` check runs two checkpoints side by side in our model, one sublayer at a time."""
+"""The `logits` check runs what differs between two checkpoints side by side in our model, a sublayer at a time."""
 
 from dataclasses import replace
 
@@ -19,6 +19,8 @@ from blockport.converters.parity.comparison.error_metrics import (
     summarize,
 )
 from blockport.converters.parity.comparison.findings import Causes, Findings, Location
+from blockport.converters.parity.comparison.identity import Identity
+from blockport.converters.parity.comparison.settings import differing_settings
 from blockport.converters.parity.comparison.thresholds import differing_thresholds
 from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.forward import (
@@ -37,20 +39,25 @@ from blockport.converters.tensors.dtypes import DType
 from blockport.model.config import HeadConfig
 
 
-def check_logits(first: Checkpoint, second: Checkpoint, roles: tuple[str, str], session: Session) -> Check:
+def check_logits(
+    first: Checkpoint, second: Checkpoint, identity: Identity, roles: tuple[str, str], session: Session
+) -> Check:
     """Compare two checkpoints that have passed `check_sizes`. Messages call them by their `roles`."""
-    return _Comparison(first, second, roles, session).run()
+    return _Comparison(first, second, identity, roles, session).run()
 
 
 class _Comparison:
     """Both sides of each sublayer get the first model's residual stream, so a fault shows only where it is.
 
     That stream is `main`. Two more run from end to end: `other` is the second model's own, and `perturbed` is the first
-    model's with jittered inputs, which measures rounding noise.
+    model's with jittered inputs, which measures rounding noise. All three pass by the sublayers that are identical.
     """
 
-    def __init__(self, first: Checkpoint, second: Checkpoint, roles: tuple[str, str], session: Session) -> None:
-        self.sides, self.session = (first, second), session
+    def __init__(
+        self, first: Checkpoint, second: Checkpoint, identity: Identity, roles: tuple[str, str], session: Session
+    ) -> None:
+        self.sides, self.identity, self.session = (first, second), identity, session
+        self.passed_by = 0
         self.tokens = inputs.choose_tokens(self.sides, windows=False)
         self.findings = Findings("The two", {roles[0]: first.tensors, roles[1]: second.tensors})
         self.findings.not_exercised += self.tokens.not_exercised
@@ -85,7 +92,11 @@ class _Comparison:
             if drift.max_error is None:
                 self.findings.fail_not_finite(Location("logits"), "after the cast")
             detail += f", but for a cast to {' and '.join(drift.dtypes)}"
-        described = "; ".join([self.tokens.description, "every row of the embeddings and the head", *self.trials])
+        tokens = self.tokens.description
+        if self.passed_by:
+            detail += f". Sublayers that are identical, and were not run: {self.passed_by}"
+            tokens += ", through the sublayers that differ and no others"
+        described = "; ".join([tokens, "every row of the embeddings and the head", *self.trials])
         return self.findings.conclude(f"{detail}.", tolerance=tolerance, drift=drift, inputs=described, **figures)
 
     def _undo_cast(self, first: Part[C], second: Part[C]) -> tuple[Part[C], Part[C], Causes]:
@@ -94,14 +105,14 @@ class _Comparison:
         self.cast_dtypes |= types
 
         def causes() -> tuple[list[str], list[str]]:
-            return casts.differing_tensors(first, second, ratios), casts.differing_settings(first, second)
+            return casts.differing_tensors(first, second, ratios), differing_settings(first, second)
 
         return mine, theirs, causes
 
     def _embeddings(self) -> None:
         *sides, causes = self._undo_cast(*map(parts.embeddings, self.sides))
         location = Location("embeddings")
-        for name in sides[0].tensors | sides[1].tensors:
+        for name in () if self.identity.skips(location) else sides[0].tensors | sides[1].tensors:
             tables = [side.tensors.get(name) for side in sides]
             if tables[0] is None or tables[1] is None or tables[0].shape != tables[1].shape:
                 self.findings.fail(location, "their tables of positions do not match", causes)
@@ -112,6 +123,7 @@ class _Comparison:
                 theirs = read_rows(tables[1], start, count).float() * scales[1]
                 # A single product, so its rounding error is known.
                 self.findings.compare(location, Difference.between(mine, theirs), BLOCK_MARGIN * EPSILON, "", causes)
+        self.identity.record(self.findings, location)
         mine, theirs = (embed(side, self.tokens.ids, self.session.device) for side in sides)
         self.main, self.other = ResidualStream(self.sides[0].config, mine), ResidualStream(self.sides[1].config, theirs)
         self.perturbed = ResidualStream(self.sides[0].config, mine if torch.equal(mine, theirs) else jitter(mine))
@@ -139,6 +151,19 @@ class _Comparison:
         self, location: Location, first: Sublayer | None, second: Sublayer | None, onward: bool
     ) -> list[Tensor]:
         """Compare two sublayers, and return the next values of `main`, `other` and `perturbed`."""
+        paired = first is not None and second is not None
+        if paired and self.identity.skips(location):
+            self.passed_by += 1
+            outputs = [stream.hidden for stream in (self.main, self.other, self.perturbed)]
+        else:
+            outputs = self._run_sublayer(location, first, second, onward)
+        if paired:
+            self.identity.record(self.findings, location)
+        return outputs
+
+    def _run_sublayer(
+        self, location: Location, first: Sublayer | None, second: Sublayer | None, onward: bool
+    ) -> list[Tensor]:
         present = [side for side in (first, second) if side]
         hidden, device = self.main.hidden, self.session.device
         causes: Causes | None = None
@@ -241,12 +266,10 @@ class _Comparison:
                 "perturbed": (usual, perturbed),
             }
             differences = {name: Difference.between(*pair).join(differences.get(name)) for name, pair in pairs.items()}
-        location, tolerance = (
-            Location(f"head {index}" if index else "head"),
-            BLOCK_MARGIN * differences["noise"].relative_noise,
-        )
+        location, tolerance = Location.of_head(index), BLOCK_MARGIN * differences["noise"].relative_noise
         self.findings.compare(location, differences["usual"], tolerance, "", causes)
         self.findings.compare(location, differences["small"], tolerance, tiny_input.label, causes)
+        self.identity.record(self.findings, location)
         return agreement, differences["perturbed"].absolute_noise
 
     def _drift(self, heads: list[tuple[Part[HeadConfig], Part[HeadConfig]]]) -> Drift:

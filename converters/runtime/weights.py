@@ -63,10 +63,6 @@ def row_ranges(tensor: LazyTensor, values: int) -> Iterator[tuple[int, int]]:
     return ((start, min(height, rows - start)) for start in range(0, rows, height))
 
 
-def is_zero(tensor: LazyTensor) -> bool:
-    return not any(read_rows(tensor, start, count).any() for start, count in row_ranges(tensor, _STRIP_VALUES))
-
-
 def read_as(tensor: LazyTensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Read a tensor onto a device. A large one is cast a few rows at a time, so that it is never held twice."""
     if tensor.size <= _STRIP_VALUES or (device.type == "cpu" and dtype_name(dtype) == tensor.dtype.name):

@@ -41,9 +41,13 @@ def test_converting_needs_no_torch_and_what_does_says_how_to_get_it(tmp_path):
     done = run("convert", EXAMPLE, tmp_path / "out", "--to", "blockport", without=without)
     assert "unverified" in done.stdout
     assert_recorded(tmp_path / "out", EXAMPLE_LOGITS)
+    assert "identical" in run("verify", EXAMPLE, tmp_path / "out", without=without).stdout
+    assert (
+        "identical" in run("convert", EXAMPLE, tmp_path / "a", "--to", "fast-llm", "--verify", without=without).stdout
+    )
     for command in (
-        ["verify", EXAMPLE, tmp_path / "out"],
-        ["convert", EXAMPLE, tmp_path / "b", "--to", "fast-llm", "--verify"],
+        ["verify", EXAMPLE, tmp_path / "out", "--full-run"],
+        ["convert", EXAMPLE, tmp_path / "b", "--to", "fast-llm", "--verify", "--dtype", "float16"],
     ):
         assert "pip install '.[torch]'" in run(*command, without=without, status=2).stderr
     assert not (tmp_path / "b").exists()

@@ -6,19 +6,19 @@ setting may have been folded in before the rounding; the two configs say which f
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from blockport.converters.core.checkpoint import Weights
-from blockport.converters.core.settings import architecture, is_section
 from blockport.converters.parity.comparison.error_metrics import EPSILON
+from blockport.converters.parity.comparison.settings import flat_settings
 from blockport.converters.parity.execution.parts import C, Part
-from blockport.converters.runtime.weights import is_zero, read_rows, row_ranges
+from blockport.converters.runtime.weights import read_rows, row_ranges
+from blockport.converters.tensors.compare import is_zero
 from blockport.converters.tensors.dtypes import FLOAT32, DType
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Held
@@ -103,20 +103,10 @@ def _folds(ratios: Sequence[float], vector: bool) -> Iterator[tuple[float, float
         yield from ((scale, shift) for shift in (dict.fromkeys((0, scale, -1, scale - 1)) if vector else (0,)))
 
 
-def _settings(part: Part[C]) -> dict[str, Any]:
-    def flatten(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for key, value in section.items():
-            if key != "share_weights":
-                inner = vars(value) if is_section(value) else value
-                yield from flatten(inner, f"{prefix}{key}.") if isinstance(inner, dict) else [(prefix + key, value)]
-
-    # A dump would leave out the options that are switched off.
-    return dict(flatten(vars(architecture(part.config)), ""))
-
-
 def _ratios(first: Part[C], second: Part[C], others: Sequence[float]) -> list[float]:
     def factors(part: Part[C]) -> dict[str, float]:
-        found = {path.rpartition(".")[2]: value for path, value in _settings(part).items() if path.endswith(_FACTORS)}
+        settings = flat_settings(part).items()
+        found = {path.rpartition(".")[2]: value for path, value in settings if path.endswith(_FACTORS)}
         mixer = getattr(part.config, "mixer", None)
         return found | ({"scores": mixer.score_scale} if isinstance(mixer, AnyAttentionConfig) else {})
 
@@ -169,8 +159,3 @@ def differing_tensors(first: Part[C], second: Part[C], ratios: Sequence[float] =
 
     names = second.names | first.names
     return [names[name] for name in first.tensors | second.tensors if not same(name)]
-
-
-def differing_settings(first: Part[C], second: Part[C]) -> list[str]:
-    mine, theirs = _settings(first), _settings(second)
-    return [f"{path}: {value} and {theirs[path]}" for path, value in mine.items() if theirs.get(path, value) != value]

@@ -4,8 +4,9 @@ from itertools import chain
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
-from blockport.converters.parity.comparison.casts import differing_settings
 from blockport.converters.parity.comparison.findings import Findings, Location, some
+from blockport.converters.parity.comparison.identity import Identity
+from blockport.converters.parity.comparison.settings import differing_settings
 from blockport.converters.parity.comparison.thresholds import differing_thresholds
 from blockport.converters.parity.execution import parts
 from blockport.converters.parity.execution.parts import Sublayer
@@ -28,9 +29,11 @@ def check_sizes(first: Checkpoint, second: Checkpoint) -> Check | None:
     return None
 
 
-def check_configs(first: Checkpoint, second: Checkpoint, skipped: Check) -> Check:
+def check_configs(
+    first: Checkpoint, second: Checkpoint, identity: Identity, findings: Findings, skipped: Check
+) -> Check:
     """Stand in for a `logits` check that was skipped. Configs can show a difference, but never that there is none."""
-    findings = Findings("The configs of the two", {})
+    identity.record_all(findings)
     settings = differing_settings(parts.embeddings(first), parts.embeddings(second))
     branches = parts.branches(first), parts.branches(second)
     for mine, theirs in chain.from_iterable(map(parts.align, *branches)):
@@ -45,7 +48,7 @@ def check_configs(first: Checkpoint, second: Checkpoint, skipped: Check) -> Chec
 
     settings += [f"head.{each}" for each in differing_settings(parts.heads(first)[0], parts.heads(second)[0])]
     settings = list(dict.fromkeys(settings))
-    detail = "Only the configs were compared, which cannot show that the two agree."
+    detail = "Some parts are not identical, and only a run can show that they agree."
     if settings:
         detail += f" These settings differ, which the weights may or may not make up for: {some(settings, '; ')}."
     return skipped.model_copy(update={"detail": f"{detail} {skipped.detail}", "settings": settings})

@@ -34,10 +34,6 @@ def largest(values: Tensor) -> float:
     return math.inf if math.isnan(value) else value
 
 
-def within(error: float, tolerance: float) -> bool:
-    return error <= tolerance < math.inf
-
-
 @dataclass(frozen=True)
 class Difference:
     """A difference holds two numbers for each token: the largest absolute error, and the largest absolute value."""

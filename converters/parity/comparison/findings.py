@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.report import BlockResult, Check
-from blockport.converters.parity.comparison.error_metrics import Difference, within
 from blockport.converters.parity.comparison.not_finite import explain_not_finite
 from blockport.converters.parity.execution.parts import Part
+
+if TYPE_CHECKING:
+    from blockport.converters.parity.comparison.error_metrics import Difference
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Location:
     @classmethod
     def of(cls, part: Part[Any]) -> "Location":
         return cls(part.kind, part.block, part.block_name)
+
+    @classmethod
+    def of_head(cls, index: int) -> "Location":
+        return cls(f"head {index}" if index else "head")
 
     def __str__(self) -> str:
         if self.block is None:
@@ -44,6 +50,7 @@ class Findings:
         """
         self._sides, self._inputs = sides, inputs
         self._blocks: dict[int, tuple[float, BlockResult]] = {}
+        self._failed_blocks: set[int | None] = set()
         self._failure: dict[str, Any] | None = None
         self.not_exercised: list[str] = []
 
@@ -52,7 +59,12 @@ class Findings:
         return self._failure is not None
 
     def compare(
-        self, location: Location, difference: Difference, tolerance: float, when: str = "", causes: Causes | None = None
+        self,
+        location: Location,
+        difference: "Difference",
+        tolerance: float,
+        when: str = "",
+        causes: Causes | None = None,
     ) -> None:
         """Record a difference, and fail if it exceeds the relative tolerance. `when` describes the input."""
         error = difference.relative
@@ -75,6 +87,27 @@ class Findings:
             problem = f"the relative error is {error:.2g}, and rounding explains up to {tolerance:.2g}"
             self.fail(location, f"{when}{', ' * bool(when)}{problem}", causes)
 
+    def add_identical(self, location: Location, finite: bool) -> None:
+        """Record a part that both sides have bit for bit. The figures of any part that was run take precedence."""
+        if location.block is not None and (not finite or location.block not in self._blocks):
+            error = 0.0 if finite else None
+            self._blocks[location.block] = (
+                -0.5 if finite else math.inf,
+                BlockResult(
+                    block=location.block,
+                    name=location.block_name,
+                    sublayer=location.sublayer,
+                    passed=True,
+                    identical=True,
+                    max_error=error,
+                    relative_error=error,
+                    tolerance=error,
+                ),
+            )
+        if not finite:
+            problem = f"{self._sides} are identical in {location}, but a weight there is NaN or infinite."
+            self._record(location, lambda: explain_not_finite(self._inputs, problem), None)
+
     def fail(self, location: Location, problem: str, causes: Causes | None = None) -> None:
         self._record(location, lambda: f"{self._sides} first differ in {location}: {problem}.", causes)
 
@@ -86,9 +119,7 @@ class Findings:
         self._record(location, lambda: explain_not_finite(self._inputs, problem), causes)
 
     def _record(self, location: Location, describe: Callable[[], str], causes: Causes | None) -> None:
-        if location.block in self._blocks:
-            severity, result = self._blocks[location.block]
-            self._blocks[location.block] = severity, result.model_copy(update={"passed": False})
+        self._failed_blocks.add(location.block)
         if self._failure is None:
             tensors, settings = causes() if causes else ([], [])
             detail = describe()
@@ -107,13 +138,21 @@ class Findings:
 
     def conclude(self, success: str, **fields: Any) -> Check:
         """Build the report's entry. `success` is its detail if nothing has failed."""
+        failed = {"passed": False, "identical": False}
+        blocks = sorted(self._blocks.items())
         return Check(
             status="failed" if self._failure else "passed",
-            blocks=[result for _, (_, result) in sorted(self._blocks.items())],
+            blocks=[
+                each.model_copy(update=failed) if block in self._failed_blocks else each for block, (_, each) in blocks
+            ],
             not_exercised=list(dict.fromkeys(self.not_exercised)),
             **(self._failure or {"detail": success}),
             **fields,
         )
+
+
+def within(error: float, tolerance: float) -> bool:
+    return error <= tolerance < math.inf
 
 
 def some(items: list[str], separator: str = ", ") -> str:

@@ -24,6 +24,7 @@ from blockport.converters.tensors.dtypes import common_type
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Affine, LowRankSum
 from blockport.errors import UsageError
+from blockport.model.config.section import known
 
 _IN_PARTS = {
     "embeddings",
@@ -62,6 +63,10 @@ class Pairing:
             for name, mine in first.tensors.items()
             if name in second.tensors and second.tensors[name].shape == mine.shape
         }
+
+    @property
+    def sublayers(self) -> list[Sublayer]:
+        return [part for part in (self.first, self.second) if part and part.block is not None]
 
     @property
     def may_be_identical(self) -> bool:
@@ -142,8 +147,7 @@ class Identity:
             finite = all(self.comparisons[key].finite for key in pairing.tensors)
             findings.add_identical(location, finite)
         elif damaged := self._damaged(pairing):
-            assert pairing.first and pairing.second
-            settings = differing_settings(pairing.first, pairing.second)
+            settings = differing_settings(known(pairing.first), known(pairing.second))
             problem = f"a single value of {damaged[0]} has changed, which no cast or folded setting explains"
             findings.fail(location, problem, lambda: (damaged, settings))
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from blockport.converters.core.checkpoint import Weights
-from blockport.converters.runtime.weights import read_rows, row_ranges
+from blockport.converters.tensors.casts import decode
+from blockport.converters.tensors.compare import read_strips
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Stored
 
-_STRIP_VALUES = 1 << 20
 _NAMED = 3
 
 
@@ -36,9 +38,9 @@ def explain_not_finite(inputs: Mapping[str, Weights], problem: str) -> str:
 
 def _kind(tensor: LazyTensor) -> str:
     kinds = set()
-    for start, count in row_ranges(tensor, _STRIP_VALUES):
-        values = read_rows(tensor, start, count)
-        kinds |= {kind for kind, found in (("NaN", values.isnan()), ("infinity", values.isinf())) if found.any()}
+    for bits in read_strips(tensor):
+        values = decode(bits, tensor.dtype)
+        kinds |= {kind for kind, test in (("NaN", np.isnan), ("infinity", np.isinf)) if test(values).any()}
     return " and ".join(sorted(kinds))
 
 

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from blockport.converters.parity.comparison.error_metrics import EPSILON
 from blockport.converters.parity.execution.parts import Sublayer, is_filler
 
+_FLOAT32_EPSILON = 2**-23
 _NAMES = ("epsilon", "min_step_size", "max_step_size")
 
 
@@ -28,5 +28,6 @@ def _thresholds(sublayer: Sublayer) -> dict[str, float]:
 
 def differing_thresholds(first: Sublayer, second: Sublayer) -> list[str]:
     mine, theirs = _thresholds(first), _thresholds(second)
-    found = [path for path, value in mine.items() if not math.isclose(value, theirs.get(path, value), rel_tol=EPSILON)]
+    pairs = ((path, value, theirs.get(path, value)) for path, value in mine.items())
+    found = [path for path, a, b in pairs if not math.isclose(a, b, rel_tol=_FLOAT32_EPSILON)]
     return [] if found and is_filler(first) and is_filler(second) else found

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from blockport.converters.parity.execution.expert_groups import leave_experts_on_disk
 from blockport.converters.parity.execution.expert_routing import TIE_MARGIN, RouterHooks
 from blockport.converters.parity.execution.parts import Part, Sublayer
 from blockport.converters.runtime.weights import assign, read_rows, row_ranges
@@ -36,6 +37,7 @@ class LoadedSublayer:
         if sublayer is not None:
             with torch.device("meta"):
                 self._block = block = sublayer.config.build(sublayer.hidden_size)
+            leave_experts_on_disk(block, sublayer, dtype)
             assign(block, sublayer.tensors, device, dtype)
             self.router, self._scale = RouterHooks.find(block), sublayer.config.residual_scale
             if sublayer.kind != "output_scale":

@@ -7,7 +7,7 @@ from typing import Generic, Literal, TypeVar
 
 from blockport.converters.core.checkpoint import Checkpoint, Weights
 from blockport.converters.rewrites.common import OUTPUT, WORDS
-from blockport.converters.runtime.weights import is_zero
+from blockport.converters.tensors.compare import is_zero
 from blockport.model.config import BlockConfig, EmbeddingsConfig, HeadConfig, MixerConfig, StochasticMixerConfig
 from blockport.model.config.base import Config
 from blockport.model.config.model import BlockUse

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 
 from blockport.converters.core.checkpoint import Checkpoint
-from blockport.converters.core.option_names import option
 from blockport.converters.core.options import Progress
 from blockport.converters.core.report import Check
 from blockport.converters.io.memory import available_memory
-from blockport.converters.parity.execution.parts import every_sublayer
+from blockport.converters.parity.execution.memory import more_memory, what_does_not_fit
+from blockport.converters.parity.execution.parts import Sublayer, every_sublayer
 from blockport.model.kernels import Backend, get_backend
-
-_WORKING_ROOM = 1.25
 
 
 @dataclass
@@ -37,13 +35,12 @@ class Session:
     def run(self, check: Callable[[], Check], *checkpoints: Checkpoint, copies: int = 1) -> Check:
         """Run a check, or skip it if this many copies of the largest sublayer do not fit."""
         sublayers = [each for checkpoint in checkpoints for each in every_sublayer(checkpoint)]
-        largest, free = max(sublayers, key=lambda each: each.parameters, default=None), free_memory(self.device)
-        if largest and (needed := 4 * _WORKING_ROOM * copies * largest.parameters) > free:
-            return Check(
-                status="skipped",
-                detail=f"The {largest.kind} of block {largest.block} needs {needed / 2**30:.3g} GiB in float32, "
-                f"and {self.device} has {free / 2**30:.3g} GiB free. {_more_memory()}",
-            )
+        return self.run_sublayers(check, sublayers, copies=copies)
+
+    def run_sublayers(self, check: Callable[[], Check], sublayers: list[Sublayer], *, copies: int = 1) -> Check:
+        """Do the same for a check that loads only these sublayers."""
+        if obstacle := what_does_not_fit(sublayers, self.device, free_memory(self.device), copies=copies):
+            return Check(status="skipped", detail=obstacle)
         self.backend.declined.clear()
         try:
             with full_precision(), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
@@ -51,7 +48,7 @@ class Session:
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            return Check(status="skipped", detail=f"It ran out of memory on {self.device}. {_more_memory()}")
+            return Check(status="skipped", detail=f"It ran out of memory on {self.device}. {more_memory()}")
         return result.model_copy(update={"fallbacks": sorted({*result.fallbacks, *fallbacks(self.backend)})})
 
 
@@ -95,7 +92,3 @@ def full_precision() -> Iterator[None]:
         for owner in switches:
             owner.fp32_precision = "ieee"
         yield
-
-
-def _more_memory() -> str:
-    return f"Run the check on a machine or a {option('device')} with more free memory."

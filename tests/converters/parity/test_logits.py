@@ -20,8 +20,8 @@ MOE = {**MLP, "type": "moe", "experts": 4}
 CENTRED = {**RMS, "zero_centered": True}
 
 
-def logits_check(*folders):
-    return blockport.verify(*folders).checks["logits"]
+def logits_check(*folders, **options):
+    return blockport.verify(*folders, **options).checks["logits"]
 
 
 @pytest.mark.parametrize("fixture", fixtures("fast_llm", "state_dict"), ids=str)
@@ -156,7 +156,7 @@ def test_an_expert_that_no_token_chooses_is_still_run(factory):
 
 def test_a_window_too_long_to_run_is_named_and_compared(factory):
     source = factory.make({"a": {"mixer": {**ATTENTION, "window_size": 50000}}})
-    assert "window of 50,000" in logits_check(source, source).not_exercised[0]
+    assert "window of 50,000" in logits_check(source, source, full_run=True).not_exercised[0]
     assert logits_check(source, factory.alter(source, settings={"blocks.a.mixer.window_size": 50001})).first_block == 0
 
 
@@ -191,7 +191,8 @@ def test_the_figures_of_a_cast_are_those_of_whole_logits(factory, monkeypatch):
 
 def test_tolerances_follow_the_model(factory):
     calm, sharp = (factory.make({"a": {"mixer": ATTENTION}}, noise=noise) for noise in (0, 3))
-    assert logits_check(sharp, sharp).blocks[0].tolerance > 5 * logits_check(calm, calm).blocks[0].tolerance
+    tolerances = [logits_check(each, each, full_run=True).blocks[0].tolerance for each in (sharp, calm)]
+    assert tolerances[0] > 5 * tolerances[1]
 
 
 def test_one_sublayer_is_loaded_at_a_time(factory, monkeypatch):
@@ -212,11 +213,11 @@ def test_one_sublayer_is_loaded_at_a_time(factory, monkeypatch):
 
 def test_a_block_too_large_is_skipped_and_the_output_unverified(factory, monkeypatch):
     monkeypatch.setattr(session, "free_memory", lambda _: 1000)
-    report = factory.convert(EXAMPLE, "blockport")
+    report = factory.convert(EXAMPLE, "blockport", full_run=True)
     assert (report.checks["logits"].status, report.verified) == ("skipped", False)
     assert "GiB free" in report.checks["logits"].detail
 
 
 def test_running_out_of_memory_skips(factory, monkeypatch):
     monkeypatch.setattr(forward, "assign", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
-    assert logits_check(EXAMPLE, EXAMPLE).status == "skipped"
+    assert logits_check(EXAMPLE, EXAMPLE, full_run=True).status == "skipped"

@@ -60,7 +60,7 @@ def test_transformers_on_one_side_does_not_verify_a_pair(factory, stock, monkeyp
 
 def test_transformers_on_the_output_does_not_verify_a_conversion(factory, source, monkeypatch):
     monkeypatch.setattr(checks, "check_logits", run_out_of_memory)
-    report = factory.convert(source, "hf:llama").model_dump(mode="json")
+    report = factory.convert(source, "hf:llama", full_run=True).model_dump(mode="json")
     assert (statuses(report), report["verified"]) == (("skipped", "passed"), False)
     assert not ConversionReport.model_validate(report | {"verified": True}).verified
 
@@ -81,10 +81,11 @@ def test_transformers_on_the_source_does_not_pass_in_place_of_the_output(factory
 
 
 def test_a_check_that_was_asked_for_and_skipped_exits_with_1(factory, source, stock, no_memory):
-    for arguments in ([source, stock], [stock], [source, "--kernels"], [EXAMPLE, "--reference", EXAMPLE_LOGITS]):
+    pair = [source, stock, "--full-run"]
+    for arguments in (pair, [stock], [source, "--kernels"], [EXAMPLE, "--reference", EXAMPLE_LOGITS]):
         status, report = command(*arguments)
         assert (status, report["verified"], statuses(report)) == (1, False, ("skipped", "skipped")), arguments
-    shown = CliRunner().invoke(app, ["verify", str(source), str(stock)]).stdout
+    shown = CliRunner().invoke(app, ["verify", *map(str, pair)]).stdout
     assert "Unfinished: logits did not run" in shown
 
 
@@ -97,7 +98,9 @@ def test_an_output_that_could_not_be_checked_is_kept_and_exits_with_1(
     monkeypatch.setattr("blockport.converters.operations.batch.run.local_converter", lambda *_: in_process)
 
     def run(*flags):
-        return CliRunner().invoke(app, [*arguments, str(source), str(output), "--to", "fast-llm", *flags])
+        return CliRunner().invoke(
+            app, [*arguments, str(source), str(output), "--to", "fast-llm", "--dtype", "bf16", *flags]
+        )
 
     output = factory.path()
     assert run("--verify", "--dry-run").exit_code == 0
@@ -196,7 +199,7 @@ def test_a_recording_that_holds_nan_is_named(tmp_path):
 
 def test_an_overflow_on_both_sides_is_not_called_a_difference(factory, source):
     huge = factory.alter(source, lambda weights: weights[WEIGHT].fill_(3e38))
-    check = blockport.verify(huge, factory.alter(huge)).checks["logits"]
+    check = blockport.verify(huge, factory.alter(huge), full_run=True).checks["logits"]
     assert (check.status, check.first_block) == ("failed", 1)
     assert "Every stored value is finite" in check.detail
     assert "differ" not in check.detail
