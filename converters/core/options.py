@@ -46,6 +46,7 @@ PositiveSize = Annotated[ByteSize, Field(gt=0), WrapValidator(_read_size)]
 
 _ADVICE = {
     "code_date": " Write the date as YYYY-MM-DD.",
+    "gpus": " Give the number of GPUs that will train, such as 8.",
     "context_length": " Give a whole number of tokens, such as 4096.",
 }
 

@@ -78,7 +78,7 @@ class Overrides:
         implied = self._implied()
         _forget(base_model, {_PREFIX + key for key in implied})
         pattern = base_model.typed("decoder.pattern", list, [FIXED_BLOCK])
-        kinds = {name: block.get("mixer.type") for name, block in blocks(base_model)}
+        mixers = {name: block.get("mixer", {}) for name, block in blocks(base_model)}
         self._unset_scales(base_model)
         keep_stated(base_model)
         if self.pretrained is None:
@@ -95,7 +95,7 @@ class Overrides:
             advice = f"0.4 uses only the blocks that the pretrained model names: {names}. Rename this key's block."
             to_do = dict.fromkeys(decoder.sources("blocks"), advice)
         else:
-            to_do = self._move(decoder, pattern, kinds, self.pretrained)
+            to_do = self._move(decoder, pattern, mixers, self.pretrained)
         self.has_adapted = decoder.plain() != before
         return to_do
 
@@ -133,15 +133,15 @@ class Overrides:
                 to_do |= dict.fromkeys(section.sources(*section), f"{problem} {remedy}")
         return to_do
 
-    def _move(self, decoder: Draft, pattern: list[str], kinds: dict[str, Any], model: Pretrained) -> dict[str, str]:
+    def _move(self, decoder: Draft, pattern: list[str], mixers: dict[str, Any], model: Pretrained) -> dict[str, str]:
         """Give each layer its overrides. A block of the checkpoint is split if its layers get different ones."""
         depth = decoder.count("num_blocks", len(model.layout), least=0)
         overrides = dict(blocks(Draft(decoder.log, {"decoder": decoder.copy().tree})))
         if FIXED_BLOCK in decoder:
-            pattern, kinds = [FIXED_BLOCK], {FIXED_BLOCK: kinds[pattern[0]]}
+            pattern, mixers = [FIXED_BLOCK], {FIXED_BLOCK: mixers[pattern[0]]}
         pairs = list(zip(repeat(model.layout, depth), repeat(pattern, depth), strict=False))
         variants = {
-            (own, name): self._fit(overrides.get(name, decoder.new()), kinds[name], own, model)
+            (own, name): self._fit(overrides.get(name, decoder.new()), mixers[name], own, model)
             for own, name in dict.fromkeys(pairs)
         }
         distinct = list({variant.identity: variant for variant in variants.values()}.values())
@@ -164,21 +164,22 @@ class Overrides:
             for each in distinct:
                 block = each.whole(model) if each in copies else each.settings.copy()
                 block.default("mixer.type", model.mixer_type(each.own))
-                decoder.section("blocks").tree[names[each.identity]] = _explained(block, each.own)
+                decoder.section("blocks").tree[names[each.identity]] = _explained(block, is_copy=each in copies)
             layout = [names[variants[pair].identity] for pair in pairs]
             decoder.set("pattern", layout, "The pretrained model's layers, by their blocks.", pattern_sources)
         for source in sources:
             if source not in (*decoder.sources(*decoder), *pattern_sources):
                 decoder.log.warn(f"{source} is dropped: the pretrained model has no mixer that it applies to.")
-        if any(each.replaces_mixer for each in distinct):
+        if any(each.mixer == {} for each in distinct):
             return {
                 f"{_PREFIX}decoder.blocks": "Some layers get another mixer than the pretrained model has. It has only "
                 "the settings that the old config stated, and 0.4's defaults differ. Check its sizes and biases."
             }
         return {}
 
-    def _fit(self, override: Draft, kind: object, own: str, model: Pretrained) -> "_Variant":
-        settings, replaces = override.copy(), False
+    def _fit(self, override: Draft, mixer: dict[str, Any], own: str, model: Pretrained) -> "_Variant":
+        """Fit one block's overrides to the checkpoint's block `own`. `mixer` is the config's, with its defaults."""
+        settings, kind, replaces = override.copy(), mixer.get("type"), False
         if "decoder.blocks" in self.stated and not settings.sources("mixer.type"):
             kind = model.mixer_type(own)  # A named block leaves its mixer's type to the checkpoint.
         if kind != model.mixer_type(own):
@@ -191,7 +192,11 @@ class Overrides:
             settings.pop("mixer")
         if not replaces:
             _name_types(settings, model.blocks[own])
-        return _Variant(own, settings, replaces)
+            return _Variant(own, settings)
+        # All of 0.2's mixers of one kind shared their settings, and a model without any had the default `ssm` section.
+        others = [block.get("mixer", {}) for name, block in model.blocks.items() if model.mixer_type(name) == kind]
+        known = [*others, *[mixer] * (kind == "mamba")] if self.has_no_blocks else []
+        return _Variant(own, settings, next(iter(known), {}))
 
 
 @dataclass(frozen=True)
@@ -200,7 +205,12 @@ class _Variant:
 
     own: str
     settings: Draft
-    replaces_mixer: bool
+    mixer: dict[str, Any] | None = None
+    """If the config gives these layers another kind of mixer, this is what is known of it beside the overrides."""
+
+    @property
+    def replaces_mixer(self) -> bool:
+        return self.mixer is not None
 
     @property
     def identity(self) -> tuple[str, str]:
@@ -209,7 +219,7 @@ class _Variant:
     def whole(self, model: Pretrained) -> Draft:
         block = Draft.of(model.blocks[self.own], self.settings.log)
         if self.replaces_mixer:
-            block.pop("mixer")
+            block.set("mixer", self.mixer)
         block.merge(self.settings)
         return block
 
@@ -249,9 +259,9 @@ def _name_types(override: Draft, block: dict[str, Any]) -> None:
             section.set("type", kind, "As in the pretrained model. 0.4 needs it to read the keys beside it.")
 
 
-def _explained(block: Draft, own: str) -> dict[str, Any]:
+def _explained(block: Draft, *, is_copy: bool) -> dict[str, Any]:
     """Return the block's tree, with a reason on each override that had none."""
-    reason = f"It must reach the pretrained model's block `{own}`."
+    reason = "This new block copies the pretrained model's." if is_copy else "The pretrained model has this block."
     for section in _sections(block):
         for key, leaf in section.tree.items():
             if isinstance(leaf, Leaf) and leaf.sources and not leaf.reason:

@@ -98,6 +98,17 @@ def test_a_fixed_decoder_is_copied_when_it_becomes_a_pattern(tmp_path):
     assert mlp == {"type": "moe", "layer_1": {"lr_scale": 0}, "layer_2": {"lr_scale": 0}}
 
 
+def test_a_layer_that_becomes_a_mamba_gets_the_settings_that_it_had_in_0_2(hybrid, tmp_path):
+    found = layers(migrate({"hybrid_block_layout": ["m2"]}, pretrained=hybrid, strict=True), hybrid)
+    assert found[1] == found[0]
+
+    blockport.convert(fixture("legacy/rope_interleaved").checkpoint, tmp_path / "plain", to="fast-llm")
+    stated = {"hybrid_block_layout": ["m2"], "ssm": {"d_xb": 16}}
+    mixer = layers(migrate(stated, pretrained=tmp_path / "plain", strict=True), tmp_path / "plain")[0]["mixer"]
+    hidden_size = metadata(tmp_path / "plain")["config"]["base_model"]["hidden_size"]
+    assert (mixer["d_xb"], mixer["d_inner"], mixer["add_linear_biases"]) == (16, 2 * hidden_size, False)
+
+
 @pytest.mark.parametrize(
     "decoder",
     [
