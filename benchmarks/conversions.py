@@ -1,7 +1,8 @@
 """Time each conversion against `cp -r` plus `sync` of its larger side, and against a transformers load and save.
 
+Do so on a disk, and again in tmpfs, which stands for storage so fast that the processor is the limit.
 Then measure the peak memory on very large checkpoints, and the time to start.
-This needs 45 GB of disk, or 10 with `--no-large`.
+This needs 45 GB of disk, or 10 with `--no-large`, and 5 GB of tmpfs.
 """
 
 import argparse
@@ -17,6 +18,8 @@ import checkpoints
 from harness import BLOCKPORT, EXAMPLE, Measurement, copy_baseline, describe_machine, folder_size, measure, scratch
 
 MEMORY_TARGET = 200
+TIME_TARGETS = {"disk": (1.15, 1.4), "tmpfs": (1.2, 1.5)}
+"""Each setting has one ratio to the copy for a conversion that only renames, and one for the others."""
 LOAD_AND_SAVE = """
 import sys
 from transformers import AutoModelForCausalLM, logging
@@ -31,7 +34,7 @@ class Case:
     name: str
     write: Callable[[Path, float], None]
     options: str
-    target: float = 1.4
+    only_renames: bool = False
     theirs: str | None = None
     """This is the dtype in which transformers loads and saves the side that is a Hugging Face folder."""
 
@@ -41,7 +44,7 @@ CASES = (
         "Legacy to fast-llm, renamed",
         partial(checkpoints.write_legacy_hybrid, only_renamed=True),
         "--to fast-llm",
-        1.15,
+        only_renames=True,
     ),
     Case(
         "Legacy to fast-llm, rewritten", partial(checkpoints.write_legacy_hybrid, only_renamed=False), "--to fast-llm"
@@ -55,6 +58,7 @@ CASES = (
         "--to hf --dtype bfloat16",
         theirs="bfloat16",
     ),
+    Case("bfloat16 to float16", checkpoints.write_llama, "--to hf --dtype float16", theirs="float16"),
     Case("Experts to fast-llm", checkpoints.write_mixtral, "--to fast-llm", theirs="auto"),
 )
 LARGE = (
@@ -66,6 +70,7 @@ LARGE = (
 @dataclass(frozen=True)
 class Result:
     case: Case
+    setting: str
     gigabytes: float
     copies: list[Measurement]
     ours: list[Measurement]
@@ -76,18 +81,24 @@ class Result:
         return [run.seconds / copy.seconds for run, copy in zip(runs, self.copies, strict=False)]
 
     @property
+    def target(self) -> float:
+        renames, others = TIME_TARGETS[self.setting]
+        return renames if self.case.only_renames else others
+
+    @property
     def misses(self) -> list[str]:
-        slow = statistics.median(self.ratios(self.ours)) > self.case.target
+        slow = statistics.median(self.ratios(self.ours)) > self.target
         return ["time"] * slow + ["memory"] * (_peak(self.ours) >= MEMORY_TARGET)
 
     def row(self) -> str:
         ratios = self.ratios(self.ours)
-        cells = [self.case.name, f"{self.gigabytes:.1f}", f"{_seconds(self.copies):.1f}", f"{_seconds(self.ours):.1f}"]
-        cells += [f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})", f"{self.case.target}"]
+        cells = [self.case.name, f"{self.gigabytes:.1f}", f"{_seconds(self.copies):.2f}", f"{_seconds(self.ours):.2f}"]
+        cells += [f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})", f"{self.target}"]
         cells += [f"{_peak(self.ours):.0f}"]
-        cells += [
-            f"{statistics.median(self.ratios(self.theirs)):.1f}, {_peak(self.theirs):,.0f} MiB" if self.theirs else ""
-        ]
+        if self.theirs:
+            cells += [f"{statistics.median(self.ratios(self.theirs)):.1f}, {_peak(self.theirs):,.0f} MiB"]
+        elif self.setting == "disk":
+            cells += [""]
         return f"| {' | '.join(cells)} |" + "".join(f" MISSED: {miss}" for miss in self.misses)
 
 
@@ -99,16 +110,16 @@ def _peak(runs: Sequence[Measurement]) -> float:
     return max(run.peak_mib for run in runs)
 
 
-def run(case: Case, gigabytes: float, rounds: int, parent: Path | None) -> Result:
+def run(case: Case, setting: str, gigabytes: float, rounds: int, parent: Path | None) -> Result:
     with scratch(parent) as folder:
         source, output, spare = (folder / name for name in ("source", "output", "spare"))
         case.write(source, gigabytes)
-        result = Result(case, folder_size(source) / 1e9, [], [], [])
+        result = Result(case, setting, folder_size(source) / 1e9, [], [], [])
         for number in range(rounds):
             result.copies.append(copy_baseline(source, spare))
             result.ours.append(measure([*BLOCKPORT, "convert", source, output, *case.options.split()], then_sync=True))
             assert folder_size(output) < 1.01 * folder_size(source), "The source is not the larger side."
-            if case.theirs and number < 2:
+            if case.theirs and setting == "disk" and number < 2:
                 stock = source if (source / "config.json").exists() else output
                 result.theirs.append(
                     measure([sys.executable, "-c", LOAD_AND_SAVE, stock, spare, case.theirs], then_sync=True)
@@ -154,23 +165,36 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gigabytes", type=float, default=2)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="the cases whose names have this text")
+    parser.add_argument("--only", action="append", help="the cases whose names have this text; may be repeated")
+    parser.add_argument("--setting", choices=list(TIME_TARGETS), help="only this one (default: both)")
     parser.add_argument("--no-large", action="store_true")
     parser.add_argument("--folder", type=Path, help="on the disk to measure (default: the working directory)")
-    parser.add_argument("--chart", type=Path, help="an SVG file to draw")
+    parser.add_argument("--tmpfs", type=Path, default=Path("/dev/shm"), help="a folder in memory (default: /dev/shm)")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw, of the disk's figures")
     arguments = parser.parse_args()
 
+    def chosen(case: Case) -> bool:
+        return any(text in case.name for text in arguments.only or [""])
+
+    if not any(map(chosen, (*CASES, *(case for case, _ in LARGE)))):
+        parser.error(f"no case has that name; choose from: {'; '.join(case.name for case in CASES)}")
+    if arguments.setting != "disk" and not arguments.tmpfs.is_dir():
+        parser.error(f"there is no {arguments.tmpfs}; name a folder in memory with --tmpfs, or pass --setting disk")
+
     print(describe_machine())
-    print("| Path | GB | Copy, s | blockport, s | Against the copy | Target | Peak MiB | transformers |")
-    print("| --- " * 8 + "|")
-    chosen = [case for case in CASES if arguments.only in case.name]
-    results = [run(case, arguments.gigabytes, arguments.rounds, arguments.folder) for case in chosen]
-    if arguments.chart:
-        draw(results, arguments.chart)
-    for case, gigabytes in () if arguments.no_large else LARGE:
-        if arguments.only in case.name:
-            results.append(run(case, gigabytes, 1, arguments.folder))
-    return 0 if start_up() and not any(result.misses for result in results) else 1
+    results: list[Result] = []
+    for setting, folder in (("disk", arguments.folder), ("tmpfs", arguments.tmpfs)):
+        if arguments.setting not in (None, setting):
+            continue
+        print(f"\n{setting}:\n| Path | GB | Copy, s | blockport, s | Against the copy | Target | Peak MiB |", end="")
+        print(" transformers |\n" + "| --- " * 8 + "|" if setting == "disk" else "\n" + "| --- " * 7 + "|")
+        results += [run(case, setting, arguments.gigabytes, arguments.rounds, folder) for case in CASES if chosen(case)]
+        if setting == "disk" and arguments.chart:
+            draw(results, arguments.chart)
+        if setting == "disk" and not arguments.no_large:
+            results += [run(case, setting, gigabytes, 1, folder) for case, gigabytes in LARGE if chosen(case)]
+    starts_in_time = bool(arguments.only) or start_up()
+    return 0 if starts_in_time and not any(result.misses for result in results) else 1
 
 
 if __name__ == "__main__":
