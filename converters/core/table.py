@@ -1,6 +1,7 @@
 """A table states how a format's tensors are cut from the native ones. It serves both reading and writing."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,10 @@ from blockport.errors import CheckpointError
 from blockport.model.config import ModelConfig
 from blockport.model.config.base import nearest
 from blockport.model.config.initialization import Shape
+
+_Span = tuple[int, int]
+"""A span is a first row and a number of rows."""
+_FEW_SPANS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,12 +90,18 @@ class Table:
         return [name for name in self.shapes if name not in linked]
 
     def export(self, tensors: Mapping[str, LazyTensor]) -> Weights:
+        wanted: dict[str, set[_Span]] = defaultdict(set)
+        for piece in (piece for link in self.links.values() for piece in link.pieces):
+            wanted[piece.name].add((piece.start, piece.rows))
+        cuts = {
+            name: _cut_rows(tensors[name].reshape(matrix_shape(tensors[name].shape)), sorted(spans))
+            for name, spans in wanted.items()
+        }
         stored = {}
         for link in self.links.values():
             parts = []
             for piece in link.pieces:
-                tensor = tensors[piece.name]
-                part = tensor.reshape(matrix_shape(tensor.shape)).rows(piece.start, piece.rows)
+                part = cuts[piece.name][piece.start, piece.rows]
                 parts.append(part.transpose() if piece.transposed else part)
             joined = concatenate(parts)
             stored[link.stored] = (joined.transpose() if link.transposed else joined).reshape(link.shape)
@@ -109,6 +120,20 @@ class Table:
             name: concatenate([parts[start] for start in sorted(parts)]).reshape(self.shapes[name])
             for name, parts in found.items()
         }
+
+
+def _cut_rows(matrix: LazyTensor, spans: list[_Span], offset: int = 0) -> dict[_Span, LazyTensor]:
+    """Cut sorted spans from a matrix whose first row is `offset`.
+
+    Each cut walks all the parts of the matrix, which may be a stack of hundreds of experts, so it is halved first.
+    """
+    if len(spans) <= _FEW_SPANS:
+        return {(start, rows): matrix.rows(start - offset, rows) for start, rows in spans}
+    cuts = {}
+    for half in (spans[: len(spans) // 2], spans[len(spans) // 2 :]):
+        start, end = half[0][0], max(map(sum, half))
+        cuts |= _cut_rows(matrix.rows(start - offset, end - start), half, start)
+    return cuts
 
 
 def file_of(tensor: LazyTensor, otherwise: object) -> object:
