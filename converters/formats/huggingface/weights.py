@@ -69,6 +69,9 @@ def restore(family: Family, config: ModelConfig, stored: Weights, log: Conversio
             )
             config = config.replace(tied_embedding_weight=False)
             table = HubTable(config, names)
+    empty = [name for name, shape in table.empty.items() if name in tensors and tensors[name].shape == shape]
+    dropped += [Dropped(name, "A shared expert of width 0.", tensors.pop(name)) for name in empty]
+    usual = usual and len(empty) == len(table.empty)
     if unplaced := table.unlinked():
         raise CheckpointError(
             f"{where}: expected a model that {family.name} can store, found one with {unplaced[0]}. {ONE_SAVE}"

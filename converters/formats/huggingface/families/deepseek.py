@@ -67,6 +67,23 @@ def _experts(size: int, shared_key: str, **routed: Any) -> Template:
     }
 
 
+def _blocks(mixers: dict[str, Template], dense: Template, sparse: Template) -> dict[str, Template]:
+    without_shared = {f"{name}_routed": {"mixer": mixer, "mlp": sparse["routed"]} for name, mixer in mixers.items()}
+    return parts.with_and_without_experts(mixers, dense, sparse) | without_shared
+
+
+def _shared_or_not(layout: layouts.Layout, shared_key: str) -> layouts.Layout:
+    def read(keys: Keys) -> list[str]:
+        ending = "_experts" if keys.count(shared_key, 1, least=0) else "_routed"
+        return [name.replace("_experts", ending) for name in layout.read(keys)]
+
+    def write(layers: list[str]) -> dict[str, Any]:
+        unshared = {shared_key: 0} if any(name.endswith("_routed") for name in layers) else {}
+        return {**layout.write([name.replace("_routed", "_experts") for name in layers]), **unshared}
+
+    return layouts.Layout(read, write)
+
+
 def _only(name: str, word: str, meaning: Any) -> Setting:
     """transformers ignores this key, but the authors' code and inference servers obey it."""
     return named(name, word, {word: meaning})
@@ -105,7 +122,7 @@ def _latent_names(mixer: LatentAttentionConfig) -> Module:
 
 def _names(prefix: str, experts: Module) -> Names:
     router = {"gate": "router", "gate.e_score_correction_bias": "router_selection_bias"}
-    return LLAMA_NAMES.with_modules(
+    return LLAMA_NAMES.but(empty_shared_expert=f"{prefix}.shared_experts").with_modules(
         latent_attention=_latent_names,
         shared=under(f"{prefix}.shared_experts", GLU),
         moe=under(prefix, {**router, **experts}),
@@ -157,7 +174,7 @@ DEEPSEEK_V3 = Family(
     architecture="DeepseekV3ForCausalLM",
     model=model(7168, 129280),
     norm=parts.rms_norm("rms_norm_eps", 1e-6),
-    blocks=parts.with_and_without_experts(
+    blocks=_blocks(
         {
             "attention": _latent_attention(
                 128,
@@ -182,8 +199,13 @@ DEEPSEEK_V3 = Family(
             groups_per_token=key("topk_group", 4),
         ),
     ),
-    layout=layouts.with_experts(
-        layouts.uniform("attention", 61), lambda keys, count: _after_dense_layers(keys, count, 3), _write_dense_layers
+    layout=_shared_or_not(
+        layouts.with_experts(
+            layouts.uniform("attention", 61),
+            lambda keys, count: _after_dense_layers(keys, count, 3),
+            _write_dense_layers,
+        ),
+        "n_shared_experts",
     ),
     spellings=(_names("mlp", under("experts.{e}", GLU)), _names("mlp", STACKED)),
     aliases={"num_local_experts": "n_routed_experts"},
@@ -272,7 +294,7 @@ KIMI_LINEAR = _KimiLinear(
     architecture="KimiLinearForCausalLM",
     model=model(2304, 163840),
     norm=_KIMI_NORM,
-    blocks=parts.with_and_without_experts(
+    blocks=_blocks(
         {
             "attention": _latent_attention(
                 32, None, rotary={"type": Setting(_read_no_rotary, lambda _: {"mla_use_nope": True})}
@@ -300,10 +322,13 @@ KIMI_LINEAR = _KimiLinear(
             groups_per_token=key("topk_group", 1),
         ),
     ),
-    layout=layouts.with_experts(
-        layouts.Layout(_KIMI_MIXERS.read, _write_kimi_mixers),
-        lambda keys, _: [each == "sparse" for each in _KIMI_MLPS.read(keys)],
-        _write_kimi_mlps,
+    layout=_shared_or_not(
+        layouts.with_experts(
+            layouts.Layout(_KIMI_MIXERS.read, _write_kimi_mixers),
+            lambda keys, _: [each == "sparse" for each in _KIMI_MLPS.read(keys)],
+            _write_kimi_mlps,
+        ),
+        "num_shared_experts",
     ),
     spellings=(
         _KIMI_NAMES,

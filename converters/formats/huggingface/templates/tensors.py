@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Self
 
+from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.table import Piece, Table
+from blockport.converters.rewrites.common import WORDS
+from blockport.converters.tensors.lazy import LazyTensor
 from blockport.model.config import BlockConfig, ModelConfig, MoEConfig, ParallelMixerConfig
 
 
@@ -105,6 +108,8 @@ class Names:
     """These are further tensors below the root."""
     transposed: bool = False
     """If set, the matrices of blocks are [in, out]."""
+    empty_shared_expert: str | None = None
+    """A mixture without a shared expert stores a gated MLP of width 0 under this name."""
     label: str | None = None
     """A model that was read with a labelled spelling gets it back in an export, instead of the family's first."""
     link_blocks: Callable[["HubTable", ModelConfig, str], None] | None = None
@@ -134,8 +139,11 @@ class HubTable(Table):
         super().__init__(config)
         self._names = names
         self._whole: set[str] = set()
+        self._hidden_size = config.hidden_size
+        self.empty: dict[str, tuple[int, int]] = {}
+        """These are the shapes of the stored tensors that hold no values."""
         root, depth = names.root, len(config.layout)
-        self.add(names.words, "embeddings.word_embeddings_weight")
+        self.add(names.words, WORDS)
         for stored, native in names.others.items():
             self.add(root + stored, native)
         if names.link_blocks:
@@ -147,6 +155,10 @@ class HubTable(Table):
             self.add_below(root + names.final_norm.format(head=index), f"{path}.final_norm")
         self.add(names.output, "head.output_weights")
 
+    def export(self, tensors: Mapping[str, LazyTensor]) -> Weights:
+        dtype = tensors[WORDS].dtype
+        return super().export(tensors) | {name: LazyTensor.stored(shape, dtype) for name, shape in self.empty.items()}
+
     def add_block(self, stored: str, native: str, block: BlockConfig) -> None:
         names = self._names
         norms = ("norm_1", "norm_2", "post_mixer_norm", "post_mlp_norm")
@@ -157,6 +169,10 @@ class HubTable(Table):
             if not isinstance(block.mixer, ParallelMixerConfig):
                 module = {name.replace(".", f".{prefix}", 1): parts for name, parts in module.items()}
             self._module(stored, f"{native}mixer.{prefix}", module, 1)
+        if names.empty_shared_expert and isinstance(block.mlp, MoEConfig):
+            for name in GLU:
+                shape = (self._hidden_size, 0) if name == "down_proj" else (0, self._hidden_size)
+                self.empty[f"{stored}{names.empty_shared_expert}.{name}.weight"] = shape
         for prefix, mlp in block.mlp.leaves().items() if block.mlp else ():
             if isinstance(mlp, MoEConfig):
                 self._module(stored, f"{native}mlp.{prefix}", names.module("moe", mlp), mlp.experts)

@@ -49,8 +49,11 @@ def assert_round_trip(source, expected, tmp_path):
     [
         ("olmo_hybrid", {"rope_theta": None, "linear_allow_neg_eigval": False, "linear_value_head_dim": None}),
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "rope_scaling": None}),
+        ("deepseek_v3", {"n_shared_experts": 0, "num_local_experts": 18}),
+        ("kimi_linear", {"n_shared_experts": 0}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
 def test_options_that_are_on_by_default_stay_off(name, changes, tmp_path):
     model = build(name, **changes)
     model.save_pretrained(tmp_path / "source")
