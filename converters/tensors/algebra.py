@@ -132,7 +132,7 @@ def cast(node: Node, dtype: DType) -> Node:
     if node.dtype == dtype:
         return node
     match node:
-        case Constant(value=0 | 1):
+        case Constant(value=0 | 1) | Stored(extents=()):
             return replace(node, dtype=dtype)
         case Joined():
             return replace(node, dtype=dtype, parts=tuple(cast(part, dtype) for part in node.parts))

@@ -6,6 +6,7 @@ import transformers
 
 import blockport
 from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.parity import against_transformers
 from support.hub_models import (
     MODELS,
     assert_close,
@@ -50,7 +51,6 @@ def assert_round_trip(source, expected, tmp_path):
         ("olmo_hybrid", {"rope_theta": None, "linear_allow_neg_eigval": False, "linear_value_head_dim": None}),
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "rope_scaling": None}),
         ("deepseek_v3", {"n_shared_experts": 0, "num_local_experts": 18}),
-        ("kimi_linear", {"n_shared_experts": 0}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
@@ -58,6 +58,15 @@ def test_options_that_are_on_by_default_stay_off(name, changes, tmp_path):
     model = build(name, **changes)
     model.save_pretrained(tmp_path / "source")
     assert_round_trip(tmp_path / "source", logits_of(model), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+def test_the_empty_tensors_of_an_absent_shared_expert_are_cast_and_verified(tmp_path, monkeypatch):
+    monkeypatch.setattr(against_transformers, "WHOLE_MODEL_BYTES", 0)
+    build("kimi_linear", n_shared_experts=0).save_pretrained(tmp_path / "source")
+    report = blockport.convert(tmp_path / "source", tmp_path / "out", to="hf", dtype="bfloat16", verify=True)
+    assert report.evidence == "independent"
+    assert weights_of(tmp_path / "out").keys() == weights_of(tmp_path / "source").keys()
 
 
 def test_kimi_linear_keeps_its_published_keys_and_names(saved, tmp_path):
