@@ -1,6 +1,7 @@
 """Time each conversion against `cp -r` plus `sync` of its larger side, and against a transformers load and save.
 
 Do so on a disk, and again in tmpfs, which stands for storage so fast that the processor is the limit.
+Time each with --verify too: the legacy migrations in every round, and those that run a model in the first only.
 Then measure the peak memory on very large checkpoints, and the time to start.
 This needs 45 GB of disk, or 10 with `--no-large`, and 5 GB of tmpfs.
 """
@@ -20,6 +21,8 @@ from harness import BLOCKPORT, EXAMPLE, Measurement, copy_baseline, describe_mac
 MEMORY_TARGET = 200
 TIME_TARGETS = {"disk": (1.15, 1.4), "tmpfs": (1.2, 1.5)}
 """Each setting has one ratio to the copy for a conversion that only renames, and one for the others."""
+VERIFIED_TIME_TARGET, VERIFIED_MEMORY_TARGET = 2, 256
+"""A verified legacy migration is held to this multiple of an unverified one, and to this many MiB."""
 LOAD_AND_SAVE = """
 import sys
 from transformers import AutoModelForCausalLM, logging
@@ -37,6 +40,10 @@ class Case:
     only_renames: bool = False
     theirs: str | None = None
     """This is the dtype in which transformers loads and saves the side that is a Hugging Face folder."""
+
+    @property
+    def is_legacy(self) -> bool:
+        return self.name.startswith("Legacy")
 
 
 CASES = (
@@ -75,6 +82,7 @@ class Result:
     copies: list[Measurement]
     ours: list[Measurement]
     theirs: list[Measurement]
+    verified: list[Measurement]
 
     def ratios(self, runs: Sequence[Measurement]) -> list[float]:
         """Compare each time with the copy of the same round, since a disk's speed varies."""
@@ -86,15 +94,30 @@ class Result:
         return renames if self.case.only_renames else others
 
     @property
+    def cost_of_verifying(self) -> float:
+        return statistics.median(
+            run.seconds / ours.seconds for run, ours in zip(self.verified, self.ours, strict=False)
+        )
+
+    @property
     def misses(self) -> list[str]:
         slow = statistics.median(self.ratios(self.ours)) > self.target
-        return ["time"] * slow + ["memory"] * (_peak(self.ours) >= MEMORY_TARGET)
+        misses = ["time"] * slow + ["memory"] * (_peak(self.ours) >= MEMORY_TARGET)
+        if self.case.is_legacy and self.verified:
+            misses += ["verified time"] * (self.cost_of_verifying > VERIFIED_TIME_TARGET)
+            misses += ["verified memory"] * (_peak(self.verified) >= VERIFIED_MEMORY_TARGET)
+        return misses
 
     def row(self) -> str:
         ratios = self.ratios(self.ours)
         cells = [self.case.name, f"{self.gigabytes:.1f}", f"{_seconds(self.copies):.2f}", f"{_seconds(self.ours):.2f}"]
         cells += [f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})", f"{self.target}"]
         cells += [f"{_peak(self.ours):.0f}"]
+        if self.verified:
+            against = f"{self.cost_of_verifying:.2f}, {statistics.median(self.ratios(self.verified)):.2f}"
+            cells += [f"{_seconds(self.verified):.2f}", against, f"{_peak(self.verified):,.0f}"]
+        else:
+            cells += [""] * 3
         if self.theirs:
             cells += [f"{statistics.median(self.ratios(self.theirs)):.1f}, {_peak(self.theirs):,.0f} MiB"]
         elif self.setting == "disk":
@@ -110,14 +133,15 @@ def _peak(runs: Sequence[Measurement]) -> float:
     return max(run.peak_mib for run in runs)
 
 
-def run(case: Case, setting: str, gigabytes: float, rounds: int, parent: Path | None) -> Result:
+def run(case: Case, setting: str, gigabytes: float, rounds: int, parent: Path | None, *, verify: bool) -> Result:
     with scratch(parent) as folder:
         source, output, spare = (folder / name for name in ("source", "output", "spare"))
         case.write(source, gigabytes)
-        result = Result(case, setting, folder_size(source) / 1e9, [], [], [])
+        result = Result(case, setting, folder_size(source) / 1e9, [], [], [], [])
+        convert = [*BLOCKPORT, "convert", source, output, *case.options.split()]
         for number in range(rounds):
             result.copies.append(copy_baseline(source, spare))
-            result.ours.append(measure([*BLOCKPORT, "convert", source, output, *case.options.split()], then_sync=True))
+            result.ours.append(measure(convert, then_sync=True))
             assert folder_size(output) < 1.01 * folder_size(source), "The source is not the larger side."
             if case.theirs and setting == "disk" and number < 2:
                 stock = source if (source / "config.json").exists() else output
@@ -126,6 +150,10 @@ def run(case: Case, setting: str, gigabytes: float, rounds: int, parent: Path | 
                 )
                 shutil.rmtree(spare)
             shutil.rmtree(output)
+            if verify and (case.is_legacy or not number):
+                # The command exits with 1, which ends the benchmark, unless the output is verified.
+                result.verified.append(measure([*convert, "--verify"], then_sync=True))
+                shutil.rmtree(output)
     print(result.row(), flush=True)
     return result
 
@@ -168,6 +196,7 @@ def main() -> int:
     parser.add_argument("--only", action="append", help="the cases whose names have this text; may be repeated")
     parser.add_argument("--setting", choices=list(TIME_TARGETS), help="only this one (default: both)")
     parser.add_argument("--no-large", action="store_true")
+    parser.add_argument("--no-verify", action="store_true", help="leave out the runs with --verify")
     parser.add_argument("--folder", type=Path, help="on the disk to measure (default: the working directory)")
     parser.add_argument("--tmpfs", type=Path, default=Path("/dev/shm"), help="a folder in memory (default: /dev/shm)")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw, of the disk's figures")
@@ -187,12 +216,18 @@ def main() -> int:
         if arguments.setting not in (None, setting):
             continue
         print(f"\n{setting}:\n| Path | GB | Copy, s | blockport, s | Against the copy | Target | Peak MiB |", end="")
-        print(" transformers |\n" + "| --- " * 8 + "|" if setting == "disk" else "\n" + "| --- " * 7 + "|")
-        results += [run(case, setting, arguments.gigabytes, arguments.rounds, folder) for case in CASES if chosen(case)]
+        print(" Verified, s | Against unverified, and the copy | Verified, peak MiB |", end="")
+        print(" transformers |\n" + "| --- " * 11 + "|" if setting == "disk" else "\n" + "| --- " * 10 + "|")
+        measured = partial(run, setting=setting, parent=folder, verify=not arguments.no_verify)
+        results += [
+            measured(case, gigabytes=arguments.gigabytes, rounds=arguments.rounds) for case in CASES if chosen(case)
+        ]
         if setting == "disk" and arguments.chart:
             draw(results, arguments.chart)
         if setting == "disk" and not arguments.no_large:
-            results += [run(case, setting, gigabytes, 1, folder) for case, gigabytes in LARGE if chosen(case)]
+            results += [
+                run(case, setting, gigabytes, 1, folder, verify=False) for case, gigabytes in LARGE if chosen(case)
+            ]
     starts_in_time = bool(arguments.only) or start_up()
     return 0 if starts_in_time and not any(result.misses for result in results) else 1
 

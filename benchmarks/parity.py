@@ -2,7 +2,7 @@
 
     python benchmarks/parity.py [large] [wide] [narrow] [full] [--scratch DIR]
 
-large   A 2 GB Llama in bfloat16, converted to `hf` with --verify: the logits check and the independent one.
+large   A 2 GB Llama in bfloat16, converted to `hf` with --full-run: the logits check and the independent one.
 wide    That model at its depth and at ten times it, against itself. One block is stored and shared, which saves the
         disk but not the work, since every use is read and built anew.
 narrow  A narrower Llama at both depths, with every block stored, converted as in `large`.
@@ -46,13 +46,13 @@ def peak(name: str, config: dict[str, object], folder: Path, *, convert: bool) -
     source, output = folder / "source", folder / "output"
     blockport.init(config, source, dtype="bfloat16")
     if convert:
-        result = measure([*BLOCKPORT, "convert", source, output, "--to", "hf", "--verify"])
+        result = measure([*BLOCKPORT, "convert", source, output, "--to", "hf", "--full-run"])
         checks = json.loads((output / "blockport_report.json").read_text())["checks"]
         if any(check["status"] != "passed" for check in checks.values()):
             sys.exit(f"A check did not run, so the peak means nothing: {checks}")
         shutil.rmtree(output)
     else:
-        result = measure([*BLOCKPORT, "verify", source, source])
+        result = measure([*BLOCKPORT, "verify", source, source, "--full-run"])
     size = folder_size(source) / 1e9
     shutil.rmtree(source)
     depth = config["num_blocks"]

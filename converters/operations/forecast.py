@@ -26,7 +26,7 @@ def _to_run(source: Checkpoint, plan: Plan, options: ConvertOptions) -> list[Pai
     return [
         each
         for each in pairings
-        if not each.may_be_identical or any(old.cast(new.dtype) != new for old, new in each.tensors.values())
+        if not each.may_be_identical or any(old.cast(new.dtype) != new for old, new in each.unchanged.values())
     ]
 
 
@@ -53,7 +53,7 @@ def forecast(source: Checkpoint, plan: Plan, options: ConvertOptions, outside_co
             if obstacle:
                 output.log.warn(f"The {check} would be skipped. {obstacle}")
     if not to_run:
-        return "The output is to be identical, so this check would only compare bytes."
+        return "This check would only compare bytes, and run nothing."
     more = f" and {len(to_run) - 1} more of the model's parts" if len(to_run) > 1 else ""
     return f"This check would run {to_run[0].location}{more}."
 

@@ -54,7 +54,9 @@ def compare_checkpoints(
     if mismatch := check_sizes(first, second):
         return _finish(first, second, mismatch, request, roles)
 
-    identity = find_identical(first, second, request.progress or (lambda *_: None), full_run=request.full_run)
+    progress = request.progress or (lambda *_: None)
+    identity = find_identical(first, second, _percent(progress, 0, 50), full_run=request.full_run)
+    request = replace(request, progress=_percent(progress, 50, 100))
     findings = Findings("The two", {roles[0]: first.tensors, roles[1]: second.tensors})
     if identity.to_run:
         missing = torch_is_missing("Running the parts that differ")
@@ -66,7 +68,13 @@ def compare_checkpoints(
     if first.moments and second.moments:
         outcome.checks["optimizer"], moments = check_optimizer(first, second, identity.pairings)
         proven += moments
+    progress("verifying", 100, 100)
     return replace(outcome, pairings=tuple(identity.pairings), proven=tuple(proven))
+
+
+def _percent(progress: Progress, start: int, end: int) -> Progress:
+    """Report one step of the verification as this range of the whole."""
+    return lambda stage, done, total: progress(stage, start + (end - start) * done // max(total, 1), 100)
 
 
 def _finish(

@@ -16,6 +16,7 @@ from blockport.converters.core.options import Progress
 from blockport.converters.core.report import Check
 from blockport.converters.core.settings import architecture
 from blockport.converters.parity.comparison.findings import Findings, Location
+from blockport.converters.parity.comparison.logit_scale import scaled_norm
 from blockport.converters.parity.comparison.settings import differing_settings, same_settings
 from blockport.converters.parity.execution import parts
 from blockport.converters.parity.execution.parts import Part, Sublayer
@@ -64,16 +65,29 @@ class Pairing:
             if name in second.tensors and second.tensors[name].shape == mine.shape
         }
 
+    @cached_property
+    def rescaled(self) -> list[tuple[str, str]]:
+        """These tensors of a head have absorbed its logit scale exactly, which is all that its settings differ in."""
+        first, second = self.first, self.second
+        if not (first and second and first.kind == "head") or self.same_settings:
+            return []
+        return [(first.names[name], second.names[name]) for name in scaled_norm(first, second)]
+
+    @property
+    def unchanged(self) -> dict[tuple[str, str], Pair]:
+        """If these tensors have kept their values, the two parts are the same function."""
+        return {key: pair for key, pair in self.tensors.items() if key not in self.rescaled}
+
     @property
     def sublayers(self) -> list[Sublayer]:
         return [part for part in (self.first, self.second) if part and part.block is not None]
 
     @property
     def may_be_identical(self) -> bool:
-        """This is what headers can tell. A wider type holds the very same numbers, so it makes no difference."""
+        """This can be told before the weights are read. A wider type holds the very same numbers."""
         complete = all(part and len(part.tensors) == len(self.tensors) for part in (self.first, self.second))
         lossless = all(common_type({a.dtype, b.dtype}) == b.dtype for a, b in self.tensors.values())
-        return complete and lossless and self.same_settings
+        return complete and lossless and (self.same_settings or bool(self.rescaled))
 
 
 def pair_parts(first: Checkpoint, second: Checkpoint) -> list[Pairing]:
@@ -134,7 +148,7 @@ class Identity:
         return [each for each in self.pairings if not (self.may_skip and self._is_identical(each))]
 
     def _is_identical(self, pairing: Pairing) -> bool:
-        return pairing.may_be_identical and not any(self.comparisons[key].changed for key in pairing.tensors)
+        return pairing.may_be_identical and not any(self.comparisons[key].changed for key in pairing.unchanged)
 
     def skips(self, location: Location) -> bool:
         """Tell whether the parts that both models have at this place are identical, and are not to be run."""
@@ -158,14 +172,20 @@ class Identity:
     def conclude(self, findings: Findings, blocks: int) -> Check:
         """Build the `logits` check of two models that have nothing to run."""
         self.record_all(findings)
+        if findings.failed:
+            return findings.conclude("")
+        if any(each.rescaled for each in self.pairings):
+            return findings.conclude(
+                f"The embeddings, all {blocks} blocks and the output matrix are identical, and the final norm has "
+                "absorbed the logit scale, exactly as float32 rounds it. So nothing had to be run. "
+                "No value is NaN or infinite."
+            )
         widened = any(a.dtype != b.dtype for each in self.pairings for a, b in each.tensors.values())
         values = "the same values, some in a wider type" if widened else "the same tensors, bit for bit"
         detail = (
             f"The two are identical: the embeddings, all {blocks} blocks and the head have the same settings and "
             f"{values}. They compute the same logits for every input, so nothing was run. No value is NaN or infinite."
         )
-        if findings.failed:
-            return findings.conclude("")
         return findings.conclude(detail, identical=True, max_error=0, tolerance=0, kl_divergence=0, top1_agreement=1)
 
     def _damaged(self, pairing: Pairing) -> list[str]:
@@ -199,8 +219,8 @@ def find_identical(first: Checkpoint, second: Checkpoint, progress: Progress, *,
 
     def advance(size: int) -> None:
         nonlocal done
-        done = min(done + size, total)
-        progress("comparing", done, total)
+        done += size
+        progress("verifying", done, total)
 
     return Identity(pairings, _compare(pairs, advance), not full_run and same_frame(first, second, pairings))
 

@@ -71,6 +71,20 @@ def test_only_what_differs_is_run(factory, source, loaded):
     assert [block.identical for block in check.blocks] == [True, False]
 
 
+@pytest.mark.parametrize("norm", [RMS, {"type": "layer_norm", "zero_centered": True}], ids=["rms", "centred"])
+def test_a_folded_logit_scale_needs_no_run_but_a_wrong_fold_fails(factory, norm):
+    source = factory.make({"a": BLOCK}, head={"normalization": norm, "logits_scale_factor": 0.3})
+    report = factory.convert(source, "fast-llm")
+    assert (report.verified, report.checks["logits"].identical, report.environment.device) == (True, False, None)
+    assert blockport.verify(source, report.destination, full_run=True).verified
+    for wrong in (
+        factory.alter(source, settings={"head.logits_scale_factor": 1.0}),
+        factory.alter(report.destination, settings={"head.normalization.epsilon": 1e-3}),
+        factory.alter(report.destination, lambda weights: weights["head.output_weights"][5].neg_()),
+    ):
+        assert blockport.verify(source, wrong).checks["logits"].sublayer == "head"
+
+
 def test_where_the_extra_heads_branch_off_counts(factory):
     def split(weights):
         weights.update({name.replace("decoder.0", "decoder.1"): tensor for name, tensor in weights.copy().items()})
