@@ -10,9 +10,10 @@ install: $(VENV)/.installed
 run: $(VENV)/.installed
 	$(BIN)/blockport serve $(ARGS)
 
+# The tests that are marked slow run only where CI is set.
 test: $(VENV)/.installed-dev
 	@$(BIN)/python -m compileall -q cli service converters model src
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(if $(CI),,-m 'not slow') $(ARGS)
 
 test-faults: $(VENV)/.installed-dev
 	BLOCKPORT_FAULT_JOBS=100 $(BIN)/pytest tests/service/jobs/test_fault_injection.py $(ARGS)
