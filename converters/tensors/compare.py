@@ -23,8 +23,10 @@ from blockport.converters.tensors.tasks import transposes
 T = TypeVar("T")
 Pair = tuple[LazyTensor, LazyTensor]
 
-_STRIP_BYTES = 1 << 19
+_STRIP_BYTES = 1 << 20
 _TILE_BYTES = 8 << 20
+_TRANSPOSED_BYTES = 48 << 20
+"""The threads share this much for each side. The larger a transposed tile is, the longer are its reads."""
 _SMALL_BYTES = 8 << 20
 """Below this, threads cost more than they save."""
 _MOST_THREADS = 8
@@ -76,12 +78,13 @@ def map_strips(
     The strips cover each value once, in no fixed order or orientation, and their buffers are reused after the call.
     The result lists what the calls returned for each pair. `advance` gets the bytes done of the second tensors.
     """
+    threads = min(usable_cores(), _MOST_THREADS)
     tiles = (
         (index, tile)
         for index, (first, second) in enumerate(pairs)
         if first.size
         for piece in _pieces(first.node, second.node)
-        for tile in _tiles(*piece)
+        for tile in _tiles(*piece, threads)
     )
     results: list[list[T]] = [[] for _ in pairs]
     lock, stop = threading.Lock(), threading.Event()
@@ -103,7 +106,6 @@ def map_strips(
     if sum(second.nbytes for _, second in pairs) < _SMALL_BYTES:
         work()
         return results
-    threads = min(usable_cores(), _MOST_THREADS)
     with ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor(threads))
         stack.callback(stop.set)
@@ -138,31 +140,36 @@ class _Tile:
     column: int
     height: int
     width: int
-    strip_height: int
+    read_whole: bool
+    """A transposition and a remote file are read a tile at a time. Otherwise each strip is read into the cache."""
 
     def strips(self, mine: Evaluator, theirs: Evaluator) -> Iterator[tuple[Bits, Bits]]:
+        strip = max(_STRIP_BYTES // max(self.first.dtype.size, self.second.dtype.size) // self.width, 1)
+        step = self.height if self.read_whole else min(strip, self.height)
         with (
-            mine.scratch(self.strip_height, self.width, bits_type(self.first.dtype)) as first,
-            theirs.scratch(self.strip_height, self.width, bits_type(self.second.dtype)) as second,
+            mine.scratch(step, self.width, bits_type(self.first.dtype)) as first_buffer,
+            theirs.scratch(step, self.width, bits_type(self.second.dtype)) as second_buffer,
         ):
-            for top in range(0, self.height, self.strip_height):
-                strips = first[: self.height - top], second[: self.height - top]
-                mine.fill(self.first, self.row + top, self.column, strips[0])
-                theirs.fill(self.second, self.row + top, self.column, strips[1])
-                yield strips
+            for top in range(0, self.height, step):
+                first, second = first_buffer[: self.height - top], second_buffer[: self.height - top]
+                mine.fill(self.first, self.row + top, self.column, first)
+                theirs.fill(self.second, self.row + top, self.column, second)
+                yield from (
+                    (first[row : row + strip], second[row : row + strip]) for row in range(0, len(first), strip)
+                )
 
 
-def _tiles(first: Node, second: Node) -> Iterator[_Tile]:
+def _tiles(first: Node, second: Node, threads: int) -> Iterator[_Tile]:
     """Yield bands of whole rows, or squares for a wide transposition, so that the reads of neither side are tiny."""
     rows, columns, size = first.rows, first.columns, max(first.dtype.size, second.dtype.size)
-    values, turned = _TILE_BYTES // size, transposes(first) or transposes(second)
+    turned = transposes(first) or transposes(second)
+    values = (_TRANSPOSED_BYTES // threads if turned else _TILE_BYTES) // size
     height = min(rows, max(values // columns, math.isqrt(values) if turned else 1))
     width = min(columns, values // height)
     stored = (node for side in (first, second) for node in side.walk() if isinstance(node, Stored))
     remote = any(extent.file.path is None for node in stored for extent in node.extents)
-    strip_height = height if turned or remote else min(max(_STRIP_BYTES // size // width, 1), height)
     for row, column in product(range(0, rows, height), range(0, columns, width)):
-        yield _Tile(first, second, row, column, min(height, rows - row), min(width, columns - column), strip_height)
+        yield _Tile(first, second, row, column, min(height, rows - row), min(width, columns - column), turned or remote)
 
 
 def read_strips(tensor: LazyTensor) -> Iterator[Bits]:

@@ -15,7 +15,7 @@ VALUES = np.random.default_rng(0).standard_normal((37, 23))
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
-    for name, size in {"_STRIP_BYTES": 200, "_TILE_BYTES": 600, "_SMALL_BYTES": 0}.items():
+    for name, size in {"_STRIP_BYTES": 200, "_TILE_BYTES": 600, "_TRANSPOSED_BYTES": 2000, "_SMALL_BYTES": 0}.items():
         monkeypatch.setattr(compare, name, size)
     paths = (tmp_path / str(number) for number in itertools.count())
 
