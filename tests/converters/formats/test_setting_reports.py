@@ -108,7 +108,7 @@ def without_weights(document):
     config, trace = family.read(keys)
     tensors = {name: LazyTensor.constant(spec.shape, FLOAT32, 1) for name, spec in config.tensors().items()}
     checkpoint = Checkpoint(Origin(path="", format="huggingface", era=family.name), config, tensors, trace)
-    return reader._carry(family, keys, complete=True).put_into(checkpoint)
+    return reader._carry(family, keys, None, complete=True).put_into(checkpoint)
 
 
 def written(checkpoint, target):

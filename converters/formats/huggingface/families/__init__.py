@@ -5,6 +5,7 @@ from blockport.converters.formats.huggingface.families import (
     attention,
     deepseek,
     falcon_h1,
+    kimi,
     lfm2,
     nemotron,
     olmo,
@@ -44,7 +45,7 @@ STOCK = _by_name(
     qwen.QWEN3_5_MOE,
     olmo.OLMO_HYBRID,
     deepseek.DEEPSEEK_V3,
-    deepseek.KIMI_LINEAR,
+    kimi.KIMI_LINEAR,
 )
 """transformers has these types, which are listed simplest first."""
 

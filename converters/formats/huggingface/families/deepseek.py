@@ -1,17 +1,15 @@
-"""DeepSeek-V3 has latent attention and experts. Kimi Linear has the same layers, among Kimi delta attention."""
+"""DeepSeek-V3 has latent attention, and experts that a sigmoid weights."""
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from blockport.converters.core.draft import Draft
-from blockport.converters.formats.huggingface.families.attention import LLAMA_NAMES, MIXTRAL_EXPERTS
+from blockport.converters.formats.huggingface.families.attention import LLAMA_NAMES
 from blockport.converters.formats.huggingface.templates import layouts, parts, rotary
 from blockport.converters.formats.huggingface.templates.family import Family, model
 from blockport.converters.formats.huggingface.templates.keys import Keys, Place, Setting, Template, key, named
-from blockport.converters.formats.huggingface.templates.tensors import GLU, STACKED, Module, Names, Rows, same, under
-from blockport.model.config import KimiDeltaAttentionConfig, LatentAttentionConfig, ModelConfig, MoEConfig
+from blockport.converters.formats.huggingface.templates.tensors import GLU, STACKED, Module, Names, under
+from blockport.model.config import LatentAttentionConfig, ModelConfig, MoEConfig
 
 _BIAS = key("attention_bias", False)
 _ALL_CHANNELS = "rope_scaling.mscale_all_dim"
@@ -26,7 +24,7 @@ def _heads(default: int) -> Setting:
     return Setting(read, lambda place: dict.fromkeys(("num_attention_heads", "num_key_value_heads"), place.value))
 
 
-def _latent_attention(heads: int, query_rank: int | None, **others: Any) -> Template:
+def latent_attention(heads: int, query_rank: int | None, **others: Any) -> Template:
     return {
         "type": "latent_attention",
         "heads": _heads(heads),
@@ -42,7 +40,7 @@ def _latent_attention(heads: int, query_rank: int | None, **others: Any) -> Temp
     }
 
 
-def _experts(size: int, shared_key: str, **routed: Any) -> Template:
+def sigmoid_experts(size: int, shared_key: str, **routed: Any) -> Template:
     """The shared experts are one MLP, as wide as that many routed experts."""
 
     def read_width(keys: Keys) -> int:
@@ -67,12 +65,12 @@ def _experts(size: int, shared_key: str, **routed: Any) -> Template:
     }
 
 
-def _blocks(mixers: dict[str, Template], dense: Template, sparse: Template) -> dict[str, Template]:
+def blocks_of(mixers: dict[str, Template], dense: Template, sparse: Template) -> dict[str, Template]:
     without_shared = {f"{name}_routed": {"mixer": mixer, "mlp": sparse["routed"]} for name, mixer in mixers.items()}
     return parts.with_and_without_experts(mixers, dense, sparse) | without_shared
 
 
-def _shared_or_not(layout: layouts.Layout, shared_key: str) -> layouts.Layout:
+def shared_or_not(layout: layouts.Layout, shared_key: str) -> layouts.Layout:
     def read(keys: Keys) -> list[str]:
         ending = "_experts" if keys.count(shared_key, 1, least=0) else "_routed"
         return [name.replace("_experts", ending) for name in layout.read(keys)]
@@ -84,22 +82,22 @@ def _shared_or_not(layout: layouts.Layout, shared_key: str) -> layouts.Layout:
     return layouts.Layout(read, write)
 
 
-def _only(name: str, word: str, meaning: Any) -> Setting:
+def only(name: str, word: str, meaning: Any) -> Setting:
     """transformers ignores this key, but the authors' code and inference servers obey it."""
     return named(name, word, {word: meaning})
 
 
-def _after_dense_layers(keys: Keys, count: int, default: int) -> list[bool]:
+def after_dense_layers(keys: Keys, count: int, default: int) -> list[bool]:
     keys.require("moe_layer_freq", 1, "transformers ignores this key, and the authors' code does not")
     first = keys.count(_FIRST_SPARSE, default, least=0)
     return [index >= first for index in range(count)]
 
 
-def _write_dense_layers(sparse: list[bool]) -> dict[str, Any]:
+def write_dense_layers(sparse: list[bool]) -> dict[str, Any]:
     return {_FIRST_SPARSE: [*sparse, True].index(True), "moe_layer_freq": 1}
 
 
-def _groups_of_two(config: ModelConfig) -> Iterator[str]:
+def groups_of_two(config: ModelConfig) -> Iterator[str]:
     mlps = (leaf for block in config.blocks.values() if block.mlp for leaf in block.mlp.leaves().values())
     if any(isinstance(mlp, MoEConfig) and mlp.experts < 2 * mlp.expert_groups for mlp in mlps):
         yield "a group of experts has only one, where transformers needs two"
@@ -120,7 +118,7 @@ def _latent_names(mixer: LatentAttentionConfig) -> Module:
     )
 
 
-def _names(prefix: str, experts: Module) -> Names:
+def names_with_experts(prefix: str, experts: Module) -> Names:
     router = {"gate": "router", "gate.e_score_correction_bias": "router_selection_bias"}
     return LLAMA_NAMES.but(empty_shared_expert=f"{prefix}.shared_experts").with_modules(
         latent_attention=_latent_names,
@@ -174,9 +172,9 @@ DEEPSEEK_V3 = Family(
     architecture="DeepseekV3ForCausalLM",
     model=model(7168, 129280),
     norm=parts.rms_norm("rms_norm_eps", 1e-6),
-    blocks=_blocks(
+    blocks=blocks_of(
         {
-            "attention": _latent_attention(
+            "attention": latent_attention(
                 128,
                 1536,
                 shared_key_size=Setting(_read_rotated_size, _write_rotated_size),
@@ -186,169 +184,31 @@ DEEPSEEK_V3 = Family(
             )
         },
         parts.mlp(18432),
-        _experts(
+        sigmoid_experts(
             2048,
             "n_shared_experts",
             experts=key("n_routed_experts", 256),
             experts_per_token=key("num_experts_per_tok", 8),
-            routing=_only("scoring_func", "sigmoid", "sigmoid"),
-            router_selection_bias={"enabled": _only("topk_method", "noaux_tc", True)},
+            routing=only("scoring_func", "sigmoid", "sigmoid"),
+            router_selection_bias={"enabled": only("topk_method", "noaux_tc", True)},
             normalize_weights=key("norm_topk_prob", True),
             routed_scale=key("routed_scaling_factor", 2.5),
             expert_groups=key("n_group", 8),
             groups_per_token=key("topk_group", 4),
         ),
     ),
-    layout=_shared_or_not(
+    layout=shared_or_not(
         layouts.with_experts(
             layouts.uniform("attention", 61),
-            lambda keys, count: _after_dense_layers(keys, count, 3),
-            _write_dense_layers,
+            lambda keys, count: after_dense_layers(keys, count, 3),
+            write_dense_layers,
         ),
         "n_shared_experts",
     ),
-    spellings=(_names("mlp", under("experts.{e}", GLU)), _names("mlp", STACKED)),
+    spellings=(names_with_experts("mlp", under("experts.{e}", GLU)), names_with_experts("mlp", STACKED)),
     aliases={"num_local_experts": "n_routed_experts"},
     token_ids=(0, 1, None),
     context_length=4096,
-    limits=_groups_of_two,
+    limits=groups_of_two,
     skipped_heads=_layers_of_extra_heads,
-)
-
-_NESTED = "linear_attn_config"
-_NUMBERED = {"attention": f"{_NESTED}.full_attn_layers", "kda": f"{_NESTED}.kda_layers"}
-_KIMI_NORM = parts.rms_norm("rms_norm_eps", 1e-5)
-
-
-def _kda_size(flat: str, nested: str, default: int) -> Setting:
-    """The published key, which is nested, overrides the one that transformers saves. Both are written."""
-    nested = f"{_NESTED}.{nested}"
-    return Setting(
-        lambda keys: keys.count(nested, keys.count(flat, default)),
-        lambda place: {flat: place.value, nested: place.value},
-    )
-
-
-def _numbered_mixers(keys: Keys, count: int) -> list[str]:
-    """The published config lists the layers of each kind, and counts them from 1."""
-    numbers = {kind: layouts.places(keys, name) for kind, name in _NUMBERED.items()}
-    if keys.get("layer_types") is not None or any(name not in keys for name in _NUMBERED.values()):
-        return ["attention" if index and index % 4 == 0 else "kda" for index in range(count)]
-    if sorted(numbers["attention"] + numbers["kda"]) != list(range(1, count + 1)):
-        raise keys.refuse(_NUMBERED["kda"], f"expected each layer from 1 to {count} either here or in full_attn_layers")
-    return ["kda" if index + 1 in numbers["kda"] else "attention" for index in range(count)]
-
-
-_KIMI_MIXERS = layouts.listed("layer_types", layouts.linear_or_full("kda", "attention"), _numbered_mixers, 27)
-_KIMI_MLPS = layouts.listed(
-    "mlp_layer_types",
-    {"dense": "dense", "sparse": "sparse"},
-    lambda keys, count: ["sparse" if each else "dense" for each in _after_dense_layers(keys, count, 1)],
-    27,
-)
-
-
-def _write_kimi_mixers(layers: list[str]) -> dict[str, Any]:
-    numbers = {name: [at for at, each in enumerate(layers, 1) if each == kind] for kind, name in _NUMBERED.items()}
-    return {**_KIMI_MIXERS.write(layers), **numbers}
-
-
-def _write_kimi_mlps(sparse: list[bool]) -> dict[str, Any]:
-    published = _write_dense_layers(sparse) if sparse == sorted(sparse) else {}
-    return {**_KIMI_MLPS.write(["sparse" if each else "dense" for each in sparse]), **published}
-
-
-def _read_no_rotary(keys: Keys) -> str:
-    keys.require("mla_use_nope", True, "transformers never rotates in this type")
-    return "none"
-
-
-def _kda(mixer: KimiDeltaAttentionConfig, convolutions: Module, decay_prefix: str = "") -> Module:
-    decay = {**same("f_a_proj", "f_b_proj", "dt_bias"), "A_log": Rows("A_log", 0, mixer.heads, (1, 1, mixer.heads, 1))}
-    return under(
-        "self_attn",
-        {
-            **same("q_proj", "k_proj", "v_proj", "g_a_proj", "g_b_proj", "o_proj"),
-            **convolutions,
-            **{decay_prefix + name: part for name, part in decay.items()},
-            "b_proj": "beta_proj",
-            "o_norm": "norm",
-        },
-    )
-
-
-_KIMI_NAMES = _names("block_sparse_moe", MIXTRAL_EXPERTS).with_modules(
-    kda=lambda mixer: _kda(mixer, {f"{part}_conv1d": f"{part}_conv" for part in "qkv"})
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _KimiLinear(Family):
-    def read_blocks(self, keys: Keys, native: Draft) -> None:
-        super().read_blocks(keys, native)
-        keys.require_known(_NESTED, ("num_heads", "head_dim", "short_conv_kernel_size"))
-
-
-KIMI_LINEAR = _KimiLinear(
-    name="kimi_linear",
-    architecture="KimiLinearForCausalLM",
-    model=model(2304, 163840),
-    norm=_KIMI_NORM,
-    blocks=_blocks(
-        {
-            "attention": _latent_attention(
-                32, None, rotary={"type": Setting(_read_no_rotary, lambda _: {"mla_use_nope": True})}
-            ),
-            "kda": {
-                "type": "kda",
-                "heads": _kda_size("linear_num_heads", "num_heads", 32),
-                "head_dim": _kda_size("linear_head_dim", "head_dim", 128),
-                "convolution_layer.kernel_size": _kda_size("linear_conv_kernel_dim", "short_conv_kernel_size", 4),
-                "convolution_layer.activation": parts.activation(),
-                "normalization": {"epsilon": _KIMI_NORM["epsilon"], "activation": "sigmoid"},
-            },
-        },
-        parts.mlp(9216),
-        _experts(
-            1024,
-            "num_shared_experts",
-            experts=key("num_experts", 256),
-            experts_per_token=key("num_experts_per_token", 8),
-            routing=_only("moe_router_activation_func", "sigmoid", "sigmoid"),
-            router_selection_bias={"enabled": True},
-            normalize_weights=key("moe_renormalize", True),
-            routed_scale=key("routed_scaling_factor", 2.446),
-            expert_groups=key("num_expert_group", 1),
-            groups_per_token=key("topk_group", 1),
-        ),
-    ),
-    layout=_shared_or_not(
-        layouts.with_experts(
-            layouts.Layout(_KIMI_MIXERS.read, _write_kimi_mixers),
-            lambda keys, _: [each == "sparse" for each in _KIMI_MLPS.read(keys)],
-            _write_kimi_mlps,
-        ),
-        "num_shared_experts",
-    ),
-    spellings=(
-        _KIMI_NAMES,
-        _KIMI_NAMES.with_modules(mlp=under("block_sparse_moe", GLU)).but(label="saved"),
-        _names("mlp", STACKED).with_modules(
-            kda=lambda mixer: _kda(mixer, {"conv1d": ("q_conv", "k_conv", "v_conv")}, "forget_gate.")
-        ),
-    ),
-    aliases={
-        "max_position_embeddings": "model_max_length",
-        "norm_topk_prob": "moe_renormalize",
-        "n_group": "num_expert_group",
-        "num_local_experts": "num_experts",
-        "num_experts_per_tok": "num_experts_per_token",
-        "n_shared_experts": "num_shared_experts",
-    },
-    token_ids=(163584, 163586, 163839),
-    context_key="model_max_length",
-    context_length=1048576,
-    ties=False,
-    cache_needs_attention=True,
-    limits=_groups_of_two,
 )
