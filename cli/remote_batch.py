@@ -59,13 +59,17 @@ def _round_trip(
         origin.update(format=pushed.architecture.format, era=pushed.architecture.era)
 
     request = ConversionRequest(**dict(task.options), source=pushed.reference, destination=str(output))
+    if task.reference is not None:
+        file, holder = Path(task.reference), ModelName(owner, name_from_path(task.path, f"-{tag}-logits"))
+        recorded = push(client, file.parent, holder, only=[file]).revision
+        request = request.model_copy(update={"reference": f"{recorded.reference}:{file.name}"})
     job = client.wait(client.convert(request), progress)
     if not isinstance(result := job.result, ConversionResult):
         cancelled = f"Job {job.id} was cancelled on the server. Run the batch again to go on."
         raise RemoteError(job.error) if job.error else TransferError(cancelled)
 
     # The report is stored as a local batch would store it, since the next batch of either kind reads it.
-    local = {"destination": task.destination, "fingerprint": task.fingerprint}
+    local = {"destination": task.destination, "fingerprint": task.fingerprint, "reference": task.reference}
     report = ConversionReport.model_validate(
         dict(result.report, source=dict(result.report.source, path=task.source), **local)
     )

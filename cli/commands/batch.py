@@ -12,7 +12,7 @@ from blockport.cli import options
 from blockport.cli.progress import progress_bars
 from blockport.cli.render.batch import render_batch
 from blockport.cli.render.text import print_json
-from blockport.errors import require_torch
+from blockport.errors import UsageError, require_torch
 
 Patterns = list[str] | None
 
@@ -25,6 +25,15 @@ def batch(
         int | None, typer.Option(metavar="N", help="How many at a time.  [default: the cores, up to 4]")
     ] = None,
     verify: options.Verify = False,
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Compare each with the recording of this name, in its folder or next to it. "
+            "{name} stands for the folder's name.",
+        ),
+    ] = None,
+    judge: options.Judge = None,
     include: Annotated[Patterns, typer.Option(metavar="GLOB", help="Only paths that match. May be repeated.")] = None,
     exclude: Annotated[Patterns, typer.Option(metavar="GLOB", help="No paths that match. May be repeated.")] = None,
     latest: Annotated[bool, typer.Option("--latest", help="Only the last finished step of each run.")] = False,
@@ -51,6 +60,9 @@ def batch(
     from blockport.converters.operations.batch.run import Selection, run_batch
     from blockport.converters.operations.options import ConvertOptions
 
+    if judge is not None and server is not None:
+        raise UsageError("A server's judges are named by its operator, in BLOCKPORT_JUDGES. Leave out --judge.")
+    verify = verify or reference is not None or judge is not None
     dates = {pattern or "*": day for pattern, _, day in (entry.rpartition("=") for entry in code_date or ())}
     settings = ConvertOptions.parse(
         to=to, verify=verify, dtype=dtype, max_shard_size=max_shard_size, keep_optimizer=keep_optimizer
@@ -69,6 +81,8 @@ def batch(
             Path(out),
             settings,
             selection,
+            reference=reference,
+            judge=judge,
             jobs=jobs,
             dry_run=dry_run,
             overwrite=overwrite,

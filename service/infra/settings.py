@@ -20,6 +20,7 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from blockport.converters.core.options import PositiveSize
+from blockport.converters.formats import registry
 from blockport.errors import UsageError
 from blockport.model.config.section import known
 from blockport.service.infra import logs
@@ -62,6 +63,7 @@ class Settings(BaseSettings, Limits):
     worker_timeout_seconds: float = Field(default=DEFAULT_TIMEOUT_SECONDS, ge=1, le=_DAY)
     drain_seconds: float = Field(default=60, ge=0, le=7 * _DAY)
     batch_roots: Annotated[tuple[Path, ...], NoDecode] = ()
+    judges: Annotated[dict[str, Path], NoDecode] = {}
     hub_endpoint: HttpUrl | None = None
     hub_token: SecretStr | None = None
 
@@ -81,6 +83,10 @@ class Settings(BaseSettings, Limits):
             )
         password = self.database_password.get_secret_value() if self.database_password else url.password
         return url.set(drivername="postgresql+psycopg", password=password)
+
+    def judge_for(self, target: str) -> Path | None:
+        """Return the interpreter that judges conversions to this target. That of `hf` serves each `hf:TYPE` too."""
+        return self.judges.get(target) or self.judges.get(target.partition(":")[0])
 
     def misspellings(self) -> list[str]:
         """List warnings about variables that resemble a setting. Other programs may use the same prefix."""
@@ -126,6 +132,19 @@ class Settings(BaseSettings, Limits):
         if missing := [root for root in roots if not root.is_dir()]:
             raise ValueError(f"{missing[0]} is not a folder")
         return roots
+
+    @field_validator("judges", mode="before")
+    @classmethod
+    def _interpreters_by_target(cls, value: str | dict[str, Path]) -> dict[str, Path]:
+        if not isinstance(value, str):
+            return value
+        pairs = (entry.partition("=") for entry in value.split(",") if entry.strip())
+        judges = {target.strip(): Path(python.strip()) for target, _, python in pairs}
+        if not all(python.is_absolute() for python in judges.values()):
+            raise ValueError("Write it as TARGET=/path/to/python, with commas between several")
+        if unknown := sorted(judges.keys() - registry.targets().keys()):
+            raise ValueError(f"{unknown[0]} is not a target, such as fast-llm or hf")
+        return judges
 
     # These two raise UsageError, which pydantic lets through, since its own errors quote the value.
     @field_validator("hub_endpoint", "s3_endpoint", mode="before")

@@ -17,6 +17,7 @@ from blockport.converters.io.files import unreadable
 from blockport.converters.io.litter import is_litter
 from blockport.converters.io.publish import STAGING_SUFFIX
 from blockport.converters.io.source import LocalSource
+from blockport.converters.operations.batch.recordings import Recordings
 
 OWN_FOLDER = "_checkpoint"
 """A checkpoint with others inside it has its output in this subfolder, so that each output can be replaced alone."""
@@ -65,7 +66,9 @@ def _is_checkpoint(folder: Path, names: list[str]) -> bool:
     return False
 
 
-def discover(root: Path, skip: Collection[Path] = (), *, follow_links: bool = True) -> list[Found]:
+def discover(
+    root: Path, skip: Collection[Path] = (), *, follow_links: bool = True, recordings: Recordings | None = None
+) -> list[Found]:
     """Each folder is visited once, and under its real path rather than a link's where both lie in the tree."""
     LocalSource(root).names()  # This refuses a root that cannot be listed.
     seen = {(status.st_dev, status.st_ino) for status in (path.stat() for path in skip if path.exists())}
@@ -85,6 +88,8 @@ def discover(root: Path, skip: Collection[Path] = (), *, follow_links: bool = Tr
             found.append(Found(path, folder, path, error=str(unreadable(folder, error))))
             continue
         unfinished = is_unfinished(LocalSource(folder))
+        # A recording is a safetensors file too, but it is no sign of a model.
+        entries = [each for each in entries if _is_folder(each) or not (recordings and recordings.matches(each.name))]
         names = [entry.name for entry in entries]
         files = [entry.name for entry in entries if not _is_folder(entry)]
         if _is_checkpoint(folder, names):

@@ -15,6 +15,7 @@ from blockport.converters.core.options import Progress, ReadOptions, StrPath
 from blockport.converters.core.report import BatchItem, BatchReport
 from blockport.converters.operations.batch.discover import Found, discover, matches, select
 from blockport.converters.operations.batch.record import record
+from blockport.converters.operations.batch.recordings import Recordings
 from blockport.converters.operations.batch.sources import Sources
 from blockport.converters.operations.batch.task import (
     Converter,
@@ -27,7 +28,8 @@ from blockport.converters.operations.batch.task import (
 )
 from blockport.converters.operations.batch.worker import local_converter
 from blockport.converters.operations.options import ConvertOptions
-from blockport.errors import OutputError, UsageError, require_torch
+from blockport.converters.parity.outside.request import find_interpreter
+from blockport.errors import CheckpointError, OutputError, UsageError, require_torch
 
 CodeDates = date | str | Mapping[str, date | str] | None
 
@@ -39,6 +41,8 @@ def batch(
     to: str,
     jobs: int | None = None,
     verify: bool = False,
+    reference: str | None = None,
+    judge: StrPath | None = None,
     include: Collection[str] = (),
     exclude: Collection[str] = (),
     latest: bool = False,
@@ -54,7 +58,10 @@ def batch(
 
     The report has this run's rows. blockport_batch.json in `out` keeps those of earlier runs too.
     `code_date` is one date, or a mapping from path patterns to dates in which the longest matching pattern wins.
+    `reference` is the file name of each checkpoint's recording, in its folder or next to it, and `{name}` in it stands
+    for the folder's name. `judge` is as in `convert`. Either implies `verify`.
     """
+    verify = verify or reference is not None or judge is not None
     options = ConvertOptions.parse(
         to=to, verify=verify, dtype=dtype, max_shard_size=max_shard_size, keep_optimizer=keep_optimizer
     )
@@ -65,6 +72,8 @@ def batch(
         Path(out),
         options,
         Selection.of(include, exclude, latest, code_date),
+        reference=reference,
+        judge=judge,
         jobs=jobs,
         dry_run=dry_run,
         overwrite=overwrite,
@@ -109,6 +118,8 @@ def run_batch(
     options: ConvertOptions,
     selection: Selection,
     *,
+    reference: str | None = None,
+    judge: StrPath | None = None,
     jobs: int | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -127,10 +138,12 @@ def run_batch(
     if os.path.lexists(out) and not out.is_dir():
         raise OutputError(f"{out} exists, and is not a folder. Name another place for the output.")
 
-    found = discover(root, [] if root.resolve().is_relative_to(out.resolve()) else [out])
+    recordings = None if reference is None else Recordings(os.fspath(reference))
+    python = None if judge is None else find_interpreter(judge)
+    found = discover(root, [] if root.resolve().is_relative_to(out.resolve()) else [out], recordings=recordings)
     sources = Sources(found)
     prepared = [
-        _prepare(each, sources, root, out, selection.options_for(each, options), dry_run, overwrite)
+        _prepare(each, sources, root, out, selection.options_for(each, options), recordings, python, dry_run, overwrite)
         for each in selection.choose(found, f"under {root}")
     ]
     tasks = [each for each in prepared if isinstance(each, Task)]
@@ -150,7 +163,15 @@ def run_batch(
 
 
 def _prepare(
-    found: Found, sources: Sources, root: Path, out: Path, options: ConvertOptions, dry_run: bool, overwrite: bool
+    found: Found,
+    sources: Sources,
+    root: Path,
+    out: Path,
+    options: ConvertOptions,
+    recordings: Recordings | None,
+    judge: str | None,
+    dry_run: bool,
+    overwrite: bool,
 ) -> Task | BatchItem:
     """Return the task that converts a checkpoint, or its final row if there is nothing to do."""
     item, fingerprint = triage(found, options)
@@ -160,6 +181,10 @@ def _prepare(
     if root.resolve().is_relative_to(out.resolve()) and destination.resolve().is_relative_to(root.resolve()):
         error = f"Its output, {destination}, would lie among the sources. Name an output folder that is not above them."
         return item.model_copy(update={"status": "failed", "error": error})
+    try:
+        reference = str(recordings.find(found.folder)) if recordings else None
+    except CheckpointError as missing:
+        return item.model_copy(update={"status": "failed", "error": str(missing)})
     report = earlier_report(destination)
     overwrite = overwrite or report is not None
     task = Task(
@@ -167,6 +192,8 @@ def _prepare(
         source=str(found.folder),
         destination=str(destination),
         options=options,
+        reference=reference,
+        judge=judge,
         size=item.size or 0,
         fingerprint=fingerprint,
         overwrite=overwrite,

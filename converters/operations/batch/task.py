@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from blockport.converters.operations.batch.discover import Found
 from blockport.converters.operations.convert import run_conversion
 from blockport.converters.operations.destination import Folder
 from blockport.converters.operations.options import ConvertOptions
+from blockport.converters.parity.outside.request import OutsideCode
 from blockport.errors import BlockportError, VerificationError
 
 _UNFINISHED = "The trainer never finished it: it has no `ok` file. To try it all the same, run `convert` on it."
@@ -39,6 +41,8 @@ class Task(BaseModel):
     dry_run: bool
     replaces: str | None = None
     """This text describes what the destination holds now."""
+    reference: str | None = None
+    judge: str | None = None
 
     def item(self, **values: Any) -> BatchItem:
         replaced = self.replaces if values["status"] in ("converted", "ready") else None
@@ -133,7 +137,8 @@ def evidence_of(report: ConversionReport | None) -> dict[str, Any]:
 def outcome_of(report: ConversionReport) -> dict[str, Any]:
     """Return the fields that a batch's row takes from the report of its conversion."""
     # The source may be deleted next, so the row warns of weight files beside it that the output lacks.
-    left = possible_weights([item.name for item in report.dropped if "/" not in item.name])
+    recording = re.split("[:/]", report.reference or "")[-1]
+    left = possible_weights([item.name for item in report.dropped if "/" not in item.name and item.name != recording])
     lacking = [f"The output lacks {some(left)}, which the checkpoint does not refer to."] if left else []
     return {
         "format": report.source.format,
@@ -150,15 +155,26 @@ def already_done(task: Task, stored: dict[str, Any] | None) -> BatchItem | None:
     with suppress(OSError, ValueError):
         report = ConversionReport.model_validate(stored)
         whole = all(Path(task.destination, name).stat().st_size == size for name, size in report.files.items())
-        if whole and (report.verified or not task.options.verify):
+        if whole and (report.verified or not task.options.verify) and _met_outside_code(task, report):
             return task.item(status="unchanged", destination=task.destination, **outcome_of(report))
     return None
+
+
+def _met_outside_code(task: Task, report: ConversionReport) -> bool:
+    """Tell whether an output was checked by the task's judge, and against its recording as that is now."""
+    if task.judge not in (None, report.judge) or task.reference not in (None, report.reference):
+        return False
+    checked = Path(task.destination, REPORT_FILE).stat().st_mtime_ns
+    return task.reference is None or Path(task.reference).stat().st_ctime_ns <= checked
 
 
 def perform(task: Task, progress: Progress) -> BatchItem:
     source, destination = Path(task.source), Folder(Path(task.destination), task.overwrite, task.fingerprint)
     try:
-        report = run_conversion(source, destination, task.options, dry_run=task.dry_run, progress=progress)
+        outside = OutsideCode.of(task.reference, task.judge)
+        report = run_conversion(
+            source, destination, task.options, outside=outside, dry_run=task.dry_run, progress=progress
+        )
     except BlockportError as error:
         failure = {"error": str(error), **evidence_of(error.report if isinstance(error, VerificationError) else None)}
         with suppress(BlockportError):  # Even a failed row tells the format, if the source can be read.

@@ -14,6 +14,13 @@ Device = Annotated[
         description="Where to run the models: `cpu`, `cuda` or `cuda:N`. A job for CUDA waits for a GPU worker.",
     ),
 ]
+Recording = Annotated[
+    Text | None,
+    Field(
+        description="A safetensors file with `input_ids` and the source's recorded `logits`: "
+        "its path in the source's revision, or `owner/name[@revision]:path`."
+    ),
+]
 Source = Annotated[str, Field(description="`owner/name`, or `owner/name@revision` with an id or a tag.")]
 Destination = Annotated[str, Field(description="The `owner/name` of the model that gets the new revision.")]
 

@@ -17,7 +17,6 @@ from blockport.service.jobs.kinds.batch.plan import Planned, plan_batch, plan_ch
 from blockport.service.jobs.kinds.batch.schemas import BatchEntry, BatchRequest, BatchResult
 from blockport.service.jobs.kinds.conversion.job import CONVERSION
 from blockport.service.jobs.kinds.conversion.schemas import ConversionResult
-from blockport.service.jobs.kinds.folders import Roots
 from blockport.service.zoo.catalogue import find_newest
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.tables import RevisionRow
@@ -46,7 +45,7 @@ def _run(run: Run, request: BatchRequest) -> Publish:
 def _plan(run: Run, request: BatchRequest) -> list[Planned]:
     planned, taken = list[Planned](), dict[str, str]()
     run.report("searching", 0, 0)
-    for entry, child in plan_children(run.zoo, Roots.of(run.settings), request, run.job.warnings):
+    for entry, child in plan_children(run.zoo, run.settings, request, run.job.warnings):
         run.check()
         output = child and child.request.model_dump()["destination"].lower()
         if output and (rival := taken.setdefault(output, entry.path)) != entry.path:

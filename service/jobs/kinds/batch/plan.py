@@ -107,15 +107,16 @@ def _expand(zoo: Zoo, caller: Caller, request: BatchRequest) -> Iterator[str]:
             yield from (reference for key, reference in found.items() if key not in outputs)
 
 
-def plan_children(zoo: Zoo, roots: Roots, request: BatchRequest, warnings: Sequence[str]) -> Iterator[Planned]:
+def plan_children(zoo: Zoo, settings: Settings, request: BatchRequest, warnings: Sequence[str]) -> Iterator[Planned]:
     if request.folder is None:
-        return (_plan_model(zoo, request, reference, warnings) for reference in request.models or ())
+        return (_plan_model(zoo, settings, request, reference, warnings) for reference in request.models or ())
+    roots = Roots.of(settings)
     root = roots.folder(request.folder)
     found = _selection(request).choose(discover(root, [roots.data_dir], follow_links=False), f"under {root}")
-    return (_plan_folder(zoo, roots, request, each, warnings) for each in found)
+    return (_plan_folder(zoo, settings, request, each, warnings) for each in found)
 
 
-def _plan_model(zoo: Zoo, batch: BatchRequest, reference: str, warnings: Sequence[str]) -> Planned:
+def _plan_model(zoo: Zoo, settings: Settings, batch: BatchRequest, reference: str, warnings: Sequence[str]) -> Planned:
     with zoo.data.database.read() as session:
         row = find_revision(session, *parse_reference(reference))
         size, format_, stored = row.size, row.format, read_options(row)
@@ -123,10 +124,11 @@ def _plan_model(zoo: Zoo, batch: BatchRequest, reference: str, warnings: Sequenc
     request = _child_request(batch, found, reference, _output_of(reference, batch))
     request = request.model_copy(update=dict(read_options(request, stored)))
     entry = BatchEntry(path=str(found.path), status="ready", size=size, format=format_)
-    return entry, _child(zoo, request, [reference], recipe_of(request), warnings)
+    return entry, _child(zoo, request, [reference], recipe_of(request, settings), warnings)
 
 
-def _plan_folder(zoo: Zoo, roots: Roots, batch: BatchRequest, found: Found, warnings: Sequence[str]) -> Planned:
+def _plan_folder(zoo: Zoo, settings: Settings, batch: BatchRequest, found: Found, warnings: Sequence[str]) -> Planned:
+    roots = Roots.of(settings)
     if not str(found.folder).isprintable():
         found = replace(found, error="Its path is not UTF-8, or has control characters. Rename it.")
     elif not (found.error or found.unreadable):
@@ -142,7 +144,7 @@ def _plan_folder(zoo: Zoo, roots: Roots, batch: BatchRequest, found: Found, warn
     output = ModelName(batch.destination, name_from_path(roots.relative(found.folder), batch.suffix))
     request = _child_request(batch, found, str(found.folder), output)
     return entry, replace(
-        _child(zoo, request, [], recipe_of(request, fingerprint), warnings), administers=[EVERY_OWNER]
+        _child(zoo, request, [], recipe_of(request, settings, fingerprint), warnings), administers=[EVERY_OWNER]
     )
 
 

@@ -12,6 +12,7 @@ from blockport.converters.core.report import ConversionReport
 from blockport.converters.formats import registry
 from blockport.converters.operations.batch.task import survey
 from blockport.converters.operations.convert import run_conversion
+from blockport.converters.parity.outside.request import Judge, OutsideCode
 from blockport.errors import MissingDependencyError, require_torch
 from blockport.service.access.caller import Caller
 from blockport.service.infra.settings import Settings
@@ -23,7 +24,7 @@ from blockport.service.jobs.kinds.conversion.schemas import ConversionFields, Co
 from blockport.service.jobs.kinds.conversion.shards import finished_shards, keep_shard
 from blockport.service.jobs.kinds.conversion.work import IntoStore, convert
 from blockport.service.jobs.kinds.folders import Roots
-from blockport.service.jobs.kinds.planning import digest, readable
+from blockport.service.jobs.kinds.planning import check_out_recording, digest, fix_recording, readable
 from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest
 from blockport.service.zoo.names import CARD, ModelName
 from blockport.service.zoo.publishing import Derivation, Draft, ensure_model, has_own_card, publish, publish_copy
@@ -35,15 +36,21 @@ F = TypeVar("F", bound=ConversionFields)
 _UNVERIFIED = "The output's logits are not verified, because torch is not installed on the server."
 
 
-def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ConversionRequest) -> Submission:
+def _plan(zoo: Zoo, settings: Settings, caller: Caller, request: ConversionRequest) -> Submission:
     """Refuse a request that the files' headers show cannot work, and fill in its revisions and defaults."""
     destination = ModelName.parse(request.destination)
     caller.require("write", destination.owner)
+    if request.reference is not None:
+        request = request.model_copy(update={"verify": True})
     request, warnings = resolve_defaults(zoo, caller, request)
     source = readable(zoo, caller, request.source)
     request = request.model_copy(update={"source": source.reference, **dict(read_options(request, source))})
+    inputs = [source.reference, *filter(None, [request.tokenizer])]
+    if request.reference is not None:
+        holder, reference = fix_recording(zoo, caller, request.reference, source)
+        inputs, request = [*inputs, holder], request.model_copy(update={"reference": reference})
 
-    recipe = recipe_of(request)
+    recipe = recipe_of(request, settings)
     with zoo.data.database.read() as session:
         known = _find_output(session, caller, destination, recipe) is not None
     if not known:
@@ -53,10 +60,11 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ConversionRequest) -> 
             # Looking for the device would import torch, so that is left to the job.
             options = request.options.model_copy(update={"device": "cpu"})
             output = IntoStore(workspace, request.destination)
-            run_conversion(folder, output, options, tokenizer=tokenizer, dry_run=True)
+            outside = OutsideCode(check_out_recording(zoo, workspace, request.reference))
+            run_conversion(folder, output, options, tokenizer=tokenizer, outside=outside, dry_run=True)
     return Submission(
         request,
-        inputs=[source.reference, *filter(None, [request.tokenizer])],
+        inputs=inputs,
         writes=[destination.owner],
         warnings=warnings,
         key=digest([recipe, destination.key]),
@@ -80,13 +88,21 @@ def resolve_defaults(zoo: Zoo, caller: Caller, request: F) -> tuple[F, list[str]
     return request.model_copy(update={"tokenizer": tokenizer, "verify": verify}), warnings
 
 
-def recipe_of(request: ConversionRequest, fingerprint: str | None = None) -> str:
+def _judge_of(request: ConversionRequest, settings: Settings) -> Judge | None:
+    """A judge is a program that the server runs, so only its operator can name one."""
+    python = settings.judge_for(request.to) if request.verify else None
+    return None if python is None else Judge(str(python), "the server's judge", standing=True)
+
+
+def recipe_of(request: ConversionRequest, settings: Settings, fingerprint: str | None = None) -> str:
     """Return a hash of all that decides a conversion's output, by which an equal conversion is recognised.
 
     A source that is a folder can change, so it comes with the `fingerprint` of its files.
     """
     options = request.options.model_dump(mode="json")
-    return digest([request.source, fingerprint, request.tokenizer, options, blockport.__version__])
+    judge = _judge_of(request, settings)
+    checked_by = filter(None, [request.reference, judge and judge.python])
+    return digest([request.source, fingerprint, request.tokenizer, options, blockport.__version__, *checked_by])
 
 
 def _find_output(session: Session, caller: Caller, destination: ModelName, recipe: str) -> RevisionRow | None:
@@ -125,16 +141,22 @@ def _run(run: Run, request: ConversionRequest) -> Publish:
     if request.source.startswith("/"):
         roots = Roots.of(run.settings)
         place = roots.folder(request.source)
-        recipe, source = recipe_of(request, survey(place, request.options)[1]), roots.label(place)
+        recipe, source = recipe_of(request, run.settings, survey(place, request.options)[1]), roots.label(place)
         folder = workspace.assemble(source, roots.files(place))
     else:
-        recipe, source, folder = recipe_of(request), request.source, zoo.check_out(request.source, workspace)
+        recipe, source, folder = (
+            recipe_of(request, run.settings),
+            request.source,
+            zoo.check_out(request.source, workspace),
+        )
     tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
-    destination = request.destination
-    work = partial(convert, workspace, folder, destination, tokenizer, request.options, finished_shards(run, recipe))
+    outside = OutsideCode(check_out_recording(zoo, workspace, request.reference), _judge_of(request, run.settings))
+    finished = finished_shards(run, recipe)
+    work = partial(convert, workspace, folder, request.destination, tokenizer, request.options, outside, finished)
     output = run.in_child(work, partial(keep_shard, run, recipe), torch=request.options.verify)
 
-    report = output.report.model_copy(update={"warnings": output.report.warnings + run.job.warnings})
+    warnings = output.report.warnings + run.job.warnings
+    report = output.report.model_copy(update={"warnings": warnings, "reference": request.reference})
     draft = Draft(
         ModelName.parse(request.destination),
         output.files,

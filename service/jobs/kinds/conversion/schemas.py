@@ -5,7 +5,7 @@ from pydantic import Field
 from blockport.converters.core.report import ConversionReport
 from blockport.converters.operations.options import ConvertOptions
 from blockport.service.jobs.engine.schemas import Result, Summary
-from blockport.service.jobs.kinds.requests import Destination, Device, Source, request_config
+from blockport.service.jobs.kinds.requests import Destination, Device, Recording, Source, request_config
 from blockport.service.zoo.schemas import RevisionLink
 
 
@@ -30,6 +30,7 @@ class ConversionRequest(ConversionFields):
 
     source: Source
     destination: Destination
+    reference: Recording = None
 
 
 class ConversionResult(RevisionLink, Result):

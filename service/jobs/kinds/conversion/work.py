@@ -11,6 +11,7 @@ from blockport.converters.io.source import Source
 from blockport.converters.operations.convert import run_conversion
 from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import Plan
+from blockport.converters.parity.outside.request import OutsideCode
 from blockport.converters.tensors.tasks import content_size
 from blockport.service.storage.blobs import Blob, StagedBlob
 from blockport.service.storage.workspace import Workspace
@@ -61,9 +62,10 @@ def convert(
     destination: str,
     tokenizer: Source | None,
     options: ConvertOptions,
+    outside: OutsideCode,
     finished: Mapping[str, Blob],
     parent: Parent,
 ) -> Output:
     output = IntoStore(workspace, destination, finished, parent.ask)
-    report = run_conversion(source, output, options, tokenizer=tokenizer, progress=parent.report)
+    report = run_conversion(source, output, options, tokenizer=tokenizer, outside=outside, progress=parent.report)
     return Output(report, output.files, workspace.describe(workspace.assemble(destination, output.files)))

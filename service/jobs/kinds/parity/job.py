@@ -17,8 +17,8 @@ from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.run import Publish, Run
 from blockport.service.jobs.engine.schemas import Result, Summary
 from blockport.service.jobs.kinds.parity.work import compare
-from blockport.service.jobs.kinds.planning import digest, readable
-from blockport.service.jobs.kinds.requests import Device, Source, Text, request_config
+from blockport.service.jobs.kinds.planning import check_out_recording, digest, fix_recording, readable
+from blockport.service.jobs.kinds.requests import Device, Recording, Source, request_config
 from blockport.service.zoo.catalogue import Zoo, find_revision
 from blockport.service.zoo.names import parse_reference
 from blockport.service.zoo.schemas import Parity, RevisionLink
@@ -30,11 +30,7 @@ class ParityRequest(ReadOptions):
 
     source: Source
     other: str | None = Field(default=None, description="A revision to compare it with, named as `source` is.")
-    reference: Text | None = Field(
-        default=None,
-        description="A safetensors file with `input_ids` and recorded `logits`: its path in the source's revision, "
-        "or `owner/name[@revision]:path`.",
-    )
+    reference: Recording = None
     kernels: bool = Field(default=False, description="Compare each fast back end with the reference, and time it.")
     device: Device = "cpu"
 
@@ -63,10 +59,8 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ParityRequest) -> Subm
     other = None if request.other is None else readable(zoo, caller, request.other)
     inputs, reference = [each.reference for each in (source, other) if each], None
     if request.reference is not None:
-        holder, path = request.reference.split(":", 1) if ":" in request.reference else ("", request.reference)
-        inputs.append(readable(zoo, caller, holder or source.reference).reference)
-        zoo.file(*parse_reference(inputs[-1]), path)
-        reference = f"{inputs[-1]}:{path}"
+        holder, reference = fix_recording(zoo, caller, request.reference, source)
+        inputs.append(holder)
     if request.device == "cpu":
         require_torch("A parity check")
 
@@ -90,10 +84,8 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ParityRequest) -> Subm
 
 def _run(run: Run, request: ParityRequest) -> Publish:
     folder_of = partial(run.zoo.check_out, workspace=run.workspace)
-    other, recording = folder_of(request.other) if request.other else None, None
-    if request.reference is not None:
-        holder, path = request.reference.split(":", 1)
-        recording = folder_of(holder) / path
+    other = folder_of(request.other) if request.other else None
+    recording = check_out_recording(run.zoo, run.workspace, request.reference)
     work = partial(compare, folder_of(request.source), other, recording, request.kernels, request.device)
     report = run.in_child(partial(work, read_options(request)), torch=True)
     report = report.model_copy(update={"reference": request.reference})
