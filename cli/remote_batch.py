@@ -19,6 +19,7 @@ from blockport.service.zoo.names import ModelName, name_from_path
 
 # Each stage has the point at which it begins in a task's progress, and its share of that progress.
 _STAGES = {"hashing": (0.0, 0.1), "uploading": (0.1, 0.35), "writing": (0.45, 0.2), "downloading": (0.65, 0.35)}
+_RECORDING = "blockport-reference/logits.safetensors"
 
 
 @contextmanager
@@ -54,15 +55,14 @@ def _round_trip(
     tag = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:8]
     model, output = (ModelName(owner, name_from_path(task.path, f"-{tag}{end}")) for end in ("", "-out"))
     files = [path for path in own_files(source) if path.is_file()]
-    pushed = push(client, source, model, options=task.options, only=files, progress=progress).revision
+    recording = {_RECORDING: Path(task.reference)} if task.reference else {}
+    pushed = push(client, source, model, options=task.options, only=files, also=recording, progress=progress).revision
     if pushed.architecture is not None:
         origin.update(format=pushed.architecture.format, era=pushed.architecture.era)
 
     request = ConversionRequest(**dict(task.options), source=pushed.reference, destination=str(output))
-    if task.reference is not None:
-        file, holder = Path(task.reference), ModelName(owner, name_from_path(task.path, f"-{tag}-logits"))
-        recorded = push(client, file.parent, holder, only=[file]).revision
-        request = request.model_copy(update={"reference": f"{recorded.reference}:{file.name}"})
+    if recording:
+        request = request.model_copy(update={"reference": _RECORDING})
     job = client.wait(client.convert(request), progress)
     if not isinstance(result := job.result, ConversionResult):
         cancelled = f"Job {job.id} was cancelled on the server. Run the batch again to go on."

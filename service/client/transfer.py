@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -71,9 +71,13 @@ def push(
     message: str | None = None,
     parent: str | None = None,
     only: Collection[Path] | None = None,
+    also: Mapping[str, Path] | None = None,
     progress: Progress | None = None,
 ) -> Transfer:
-    """Make the checkpoint in `folder` the model's newest revision: all its files, or `only` these."""
+    """Make the checkpoint in `folder` the model's newest revision: all its files, or `only` these.
+
+    `also` adds files from elsewhere, by the names that they get in the revision.
+    """
     if message is not None and (len(message) > MAX_MESSAGE or not message.replace("\n", "").isprintable()):
         raise UsageError(f"A message has at most {MAX_MESSAGE:,} printable characters. Shorten or reword it.")
     if parent is not None and not REVISION_ID.fullmatch(parent):
@@ -86,6 +90,7 @@ def push(
         paths = dict(_walk(folder, folder) if only is None else _named(folder, only))
         if not paths:
             raise CheckpointError(f"{folder}: expected a checkpoint, found no files. Name the checkpoint's folder.")
+        paths.update(also or {})
         client.begin_uploads(model, [])  # A wrong address or token should show before a terabyte is hashed.
         contents = _hash_all(paths, progress)
         sources = {contents[name].sha256: path for name, path in paths.items()}

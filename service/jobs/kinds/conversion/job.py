@@ -144,11 +144,8 @@ def _run(run: Run, request: ConversionRequest) -> Publish:
         recipe, source = recipe_of(request, run.settings, survey(place, request.options)[1]), roots.label(place)
         folder = workspace.assemble(source, roots.files(place))
     else:
-        recipe, source, folder = (
-            recipe_of(request, run.settings),
-            request.source,
-            zoo.check_out(request.source, workspace),
-        )
+        recipe, source = recipe_of(request, run.settings), request.source
+        folder = zoo.check_out(source, workspace)
     tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
     outside = OutsideCode(check_out_recording(zoo, workspace, request.reference), _judge_of(request, run.settings))
     finished = finished_shards(run, recipe)
