@@ -31,6 +31,9 @@ Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder to c
 To = Annotated[str, typer.Option("--to", metavar="FORMAT", help=_TO)]
 Verify = Annotated[bool, typer.Option("--verify", help="Compare the logits of source and output before publishing.")]
 FullRun = Annotated[bool, typer.Option("--full-run", help="Verify by running every sublayer, even the identical ones.")]
+Checksums = Annotated[
+    bool, typer.Option("--checksums", help="List each file's sha256 in the report, which ties it to those files.")
+]
 Reference = Annotated[
     str | None,
     typer.Option("--reference", metavar="FILE", help="Compare with these logits of SRC, as `record` writes them."),

@@ -24,6 +24,7 @@ def verify(
         bool, typer.Option("--kernels", help="Compare each fast back end with the reference, and time it.")
     ] = False,
     full_run: options.FullRun = False,
+    checksums: options.Checksums = False,
     code_date: options.CodeDate = None,
     as_json: options.Json = False,
 ) -> None:
@@ -40,6 +41,7 @@ def verify(
             device=device,
             kernels=kernels,
             full_run=full_run,
+            checksums=checksums,
             code_date=code_date,
             progress=progress,
         )

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -40,6 +40,11 @@ class Source(ABC):
     @property
     def local(self) -> Path | None:
         """The path, if this is an ordinary file or folder of this machine."""
+        return None
+
+    @property
+    def known_sha256(self) -> str | None:
+        """The file's hash, if it can be told without reading the file."""
         return None
 
     @property
@@ -138,6 +143,7 @@ class MappedSource(Source):
     _prefix: str
     _scratch: Path
     headers_only: bool = False
+    _hashes: Mapping[str, str] = field(default_factory=dict)
     _inside: str = ""
 
     @classmethod
@@ -149,6 +155,7 @@ class MappedSource(Source):
         *,
         prefix: str = "",
         headers_only: bool = False,
+        hashes: Mapping[str, str] | None = None,
     ) -> Self:
         """Messages call the whole tree `label`, and a file by its name after `prefix`. Copies go in `scratch`."""
         tree: _Tree = {}
@@ -160,10 +167,14 @@ class MappedSource(Source):
                 assert isinstance(inner, dict)
                 folder = inner
             folder[last] = content
-        return cls(tree, label, prefix, scratch, headers_only)
+        return cls(tree, label, prefix, scratch, headers_only, hashes or {})
 
     def __str__(self) -> str:
         return self._prefix + self._inside if self._inside else self._label
+
+    @property
+    def known_sha256(self) -> str | None:
+        return self._hashes.get(self._inside)
 
     @property
     def name(self) -> str:

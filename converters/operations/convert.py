@@ -9,12 +9,13 @@ from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.option_names import option
 from blockport.converters.core.options import Progress, StrPath
-from blockport.converters.core.report import Check, CheckName, ConversionReport, DroppedItem
+from blockport.converters.core.report import Check, CheckName, Checksums, ConversionReport, DroppedItem
 from blockport.converters.formats import native
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.files import SourceFile
 from blockport.converters.io.hub import is_hub_source
 from blockport.converters.io.source import Source
+from blockport.converters.operations.checksums import hashing
 from blockport.converters.operations.destination import Destination, Folder
 from blockport.converters.operations.environment import describe_environment
 from blockport.converters.operations.options import ConvertOptions
@@ -34,6 +35,7 @@ def convert(
     full_run: bool = False,
     reference: StrPath | None = None,
     judge: StrPath | None = None,
+    checksums: bool = False,
     device: object = "cpu",
     dtype: object = None,
     max_shard_size: int | str | None = None,
@@ -52,6 +54,8 @@ def convert(
 
     `reference` is a file of the source's logits, as `record` makes it. `judge` is an interpreter in which the target's
     own code loads and runs the output. Either implies `verify`, and the output appears only if they agree.
+
+    With `checksums`, the report lists the sha256 of each file, so the output keeps its evidence when it is pushed.
 
     A refusal raises a `BlockportError` and a failed check a `VerificationError`. Neither leaves anything behind.
     """
@@ -75,6 +79,7 @@ def convert(
         tokenizer=tokenizer,
         modeling_files=modeling_files,
         outside=OutsideCode.of(reference, judge),
+        checksums=checksums,
     )
 
 
@@ -86,6 +91,7 @@ def run_conversion(
     tokenizer: StrPath | Source | None = None,
     modeling_files: StrPath | None = None,
     outside: OutsideCode = NO_OUTSIDE_CODE,
+    checksums: bool = False,
     dry_run: bool = False,
     insist_on_torch: bool = True,
     progress: Progress | None = None,
@@ -115,6 +121,7 @@ def run_conversion(
         destination,
         options,
         outside=outside,
+        checksums=checksums,
         dry_run=dry_run,
         insist_on_torch=insist_on_torch,
         progress=progress,
@@ -128,6 +135,7 @@ def write_checkpoint(
     options: ConvertOptions,
     *,
     outside: OutsideCode = NO_OUTSIDE_CODE,
+    checksums: bool = False,
     dry_run: bool = False,
     insist_on_torch: bool = True,
     progress: Progress | None = None,
@@ -155,9 +163,9 @@ def write_checkpoint(
 
         require_torch_if_needed(checkpoint, plan, options)
 
-    def conclude(ran_model: bool) -> ConversionReport:
+    def conclude(ran_model: bool, hashes: Checksums | None) -> ConversionReport:
         report = _report(plan, destination.label, options, checks, dry_run, ran_model, time.monotonic() - started)
-        report = report.model_copy(update=outside.labels())
+        report = report.model_copy(update={**outside.labels(), "checksums": hashes})
         if report.failed:
             name, check = next((name, check) for name, check in checks.items() if check.status == "failed")
             raise VerificationError(
@@ -171,8 +179,11 @@ def write_checkpoint(
         return ConversionReport.model_validate(dict(report, replaced=replaced)) if replaced else report
 
     if dry_run or checks["tensors"].status == "failed":
-        return conclude(ran_model=False)
-    with destination.write(plan, _counter(plan, progress)) as folder:
+        return conclude(ran_model=False, hashes=None)
+    with hashing(checksums) as hasher, destination.write(plan, _counter(plan, progress)) as folder:
+        hasher.add_folder("output", folder)
+        hasher.add_folder("source", checkpoint.folder)
+        hasher.add_reference(outside.reference)
         checks["tensors"] = check_written(plan, folder, checks["tensors"])
         ran_model = False
         if options.verify and checks["tensors"].status == "passed":
@@ -183,9 +194,10 @@ def write_checkpoint(
             outcome = check_conversion(checkpoint, folder, planned, request)
             checks.update(outcome.checks)
             ran_model = outcome.ran_model
+        hashes = hasher.result()
         for file in plan.source_files():
             file.require_unchanged()
-        report = conclude(ran_model)
+        report = conclude(ran_model, hashes)
         destination.keep_report(report, folder)
     return report
 
@@ -251,6 +263,7 @@ def _report(
         destination=destination,
         target=options.to,
         dry_run=dry_run,
+        options=options.model_dump(mode="json"),
         config_changes=plan.output.settings.changes(),
         tensor_moves=plan.moves(),
         dropped=[DroppedItem(name=item.name, reason=item.reason) for item in checkpoint.dropped],

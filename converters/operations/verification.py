@@ -9,6 +9,7 @@ from blockport.converters.core.report import Check, CheckName, ParityReport
 from blockport.converters.formats import native
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.source import Source
+from blockport.converters.operations.checksums import hashing
 from blockport.converters.operations.environment import describe_environment
 from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import check_plan, make_plan
@@ -26,6 +27,7 @@ def verify(
     device: object = "cpu",
     kernels: bool = False,
     full_run: bool = False,
+    checksums: bool = False,
     code_date: date | str | None = None,
     progress: Progress | None = None,
 ) -> ParityReport:
@@ -33,7 +35,7 @@ def verify(
 
     `judge` is an interpreter in which the last checkpoint is loaded by its own code, Fast-LLM or transformers.
     With `kernels`, also compare each fast back end with the reference one. With `full_run`, also run the sublayers
-    that the two checkpoints have in common bit for bit.
+    that the two checkpoints have in common bit for bit. With `checksums`, list the sha256 of each file.
 
     A difference is a `failed` check in the report, and a comparison that could not be made is a `skipped` one.
     Either way the report is not `verified`. Only input that cannot be checked raises.
@@ -57,9 +59,14 @@ def verify(
     from blockport.converters.parity.bytes_first import Request, compare_checkpoints
 
     checks: dict[CheckName, Check] = {"tensors": _check_reading([first] if second is None else [first, second])}
-    outcome = compare_checkpoints(first, second, Request(outside, kernels, full_run, place, progress))
-    if outcome.checks["logits"].status == "skipped" and not outcome.ran_model:
-        require_torch("Running the parts that differ")
+    with hashing(checksums) as hasher:
+        hasher.add_folder("source", first.folder)
+        hasher.add_folder("output", second and second.folder)
+        hasher.add_reference(outside.reference)
+        outcome = compare_checkpoints(first, second, Request(outside, kernels, full_run, place, progress))
+        if outcome.checks["logits"].status == "skipped" and not outcome.ran_model:
+            require_torch("Running the parts that differ")
+        hashes = hasher.result()
     checks |= outcome.checks
     one, two = known(first.folder).local, second and known(second.folder).local
     same_folder = bool(one and two and one.samefile(two))
@@ -73,6 +80,7 @@ def verify(
         notes=first.log.notes,
         warnings=first.log.warnings + [itself] * same_folder,
         checks=checks,
+        checksums=hashes,
         environment=describe_environment(place if outcome.ran_model else None),
     )
 

@@ -36,7 +36,8 @@ class Workspace:
     def assemble(self, label: str, files: Mapping[str, Blob | Path]) -> Source:
         """Messages call the result `label`, such as `team/model@revision`, and its files by their keys in `files`."""
         places = {name: each if isinstance(each, Path) else self.blobs.locate(each) for name, each in files.items()}
-        return MappedSource.of(label, places, self.root)
+        hashes = {name: each.sha256 for name, each in files.items() if isinstance(each, Blob)}
+        return MappedSource.of(label, places, self.root, hashes=hashes)
 
     def describe(self, folder: Source, options: ReadOptions | None = None) -> Inspection | str:
         """Return a sound checkpoint's architecture, or the reason that it cannot be told yet."""
