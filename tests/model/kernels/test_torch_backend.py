@@ -86,6 +86,28 @@ def test_stateful_kernels_match_the_reference(make, size, time, initial_state, m
     assert_same_values_and_gradients(make.__name__, [*arguments, state if initial_state else None])
 
 
+def test_the_selective_scan_saves_few_states_for_its_backward_pass(monkeypatch):
+    monkeypatch.setattr(selective, "CPU_BLOCK_VALUES", 1)
+    arguments, saved = [each.requires_grad_() for each in selective_scan(400, 1)], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None):
+        FAST.selective_scan(*arguments)
+    assert sum(saved) - sum(each.numel() for each in arguments) == 20 * arguments[-1].numel()
+
+
+def test_the_selective_scan_has_second_derivatives_and_suits_torch_func():
+    x, *others = selective_scan(9, 3)
+
+    def derivatives(backend):
+        def total(x):
+            return backend.selective_scan(x, *others)[0].sin().sum()
+
+        leaf = x.clone().requires_grad_()
+        (first,) = torch.autograd.grad(total(leaf), leaf, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), leaf), torch.func.vmap(torch.func.grad(total))(x[None])
+
+    assert_close(derivatives(FAST), derivatives(REFERENCE), rtol=1e-8, atol=1e-8)
+
+
 @pytest.mark.parametrize("backend", [FAST, REFERENCE], ids=lambda backend: backend.name)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("make", "size"), STATEFUL[2:])
