@@ -53,4 +53,7 @@ def _runs(layout: Sequence[str]) -> str:
 def _fit(fit: "TargetFit") -> str:
     if fit.model_type == "blockport":
         return "as blockport, since no stock type fits: its users will need blockport installed to load it"
-    return f"as {fit.model_type}" if fit.model_type else "; ".join(fit.obstacles)
+    if fit.fits:
+        return f"as {fit.model_type}" if fit.model_type else ""
+    first, *others = fit.obstacles
+    return f"{first}; and {len(others)} more, which --json lists" if others else first

@@ -12,6 +12,7 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import blockport
+from blockport.cli.render.inspection import render_inspection
 from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS, ROOT, fixture
 from support.editing import assert_recorded, copy, edit_tensors, perturbed
 
@@ -155,6 +156,14 @@ def test_a_batch_shows_what_it_replaces_and_what_it_cannot_read_and_exits_with_0
 def test_inspect_says_that_an_hf_output_of_no_stock_type_needs_blockport():
     (row,) = [line for line in run("inspect", EXAMPLE).stdout.splitlines() if line.split()[:2] == ["hf", "fits"]]
     assert "its users will need blockport" in row
+
+
+def test_inspect_gives_one_reason_for_each_refusal():
+    report = blockport.inspect(ROOT / "tests" / "frozen" / "native-1-gates-and-latent-attention" / "checkpoint")
+    first, *others = report.targets["fast-llm-0.2-split"].obstacles
+    shown = render_inspection(report)
+    assert f"{first}; and {len(others)} more" in shown
+    assert "hf:llama" not in shown
 
 
 @pytest.mark.parametrize("version", [5, 4])
