@@ -129,7 +129,7 @@ def _cut_rows(matrix: LazyTensor, spans: list[_Span], offset: int = 0) -> dict[_
     """
     if len(spans) <= _FEW_SPANS:
         return {(start, rows): matrix.rows(start - offset, rows) for start, rows in spans}
-    cuts = {}
+    cuts: dict[_Span, LazyTensor] = {}
     for half in (spans[: len(spans) // 2], spans[len(spans) // 2 :]):
         start, end = half[0][0], max(map(sum, half))
         cuts |= _cut_rows(matrix.rows(start - offset, end - start), half, start)

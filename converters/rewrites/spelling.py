@@ -5,15 +5,9 @@ from typing import Any
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.draft import Draft
-from blockport.converters.core.settings import (
-    sections,
-    setting_at,
-    transform,
-)
-from blockport.converters.rewrites.common import (
-    with_config,
-)
-from blockport.model.config import AttentionConfig, BlockConfig, EmbeddingsConfig, ModelConfig, MoEConfig
+from blockport.converters.core.settings import C, sections, setting_at, transform
+from blockport.converters.rewrites.common import with_config
+from blockport.model.config import AttentionConfig, BlockConfig, EmbeddingsConfig, MoEConfig
 from blockport.model.config.normalization import NO_NORM
 from blockport.model.config.section import known
 
@@ -26,7 +20,7 @@ _NORM_FIELDS = {
 _SUCCESSORS = {"softmax_scale": "softmax_scale_power", "normalize_weights": "routing"}
 
 
-def to_canonical_spelling(config: ModelConfig) -> ModelConfig:
+def to_canonical_spelling(config: C) -> C:
     """Choose one spelling for each setting, so that two configs can be compared. It undoes `to_implicit_spelling`."""
     return transform(config, _canonical)
 

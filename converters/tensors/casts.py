@@ -92,7 +92,7 @@ def _round_to_bfloat16(values: Floats, out: Bits) -> None:
 
 def _add_rounding(bits: Bits, dropped: int) -> Bits:
     """Return bits whose last `dropped` can be cut off to round to the nearest, ties to even."""
-    rounded = bits >> dropped
+    rounded: Bits = np.right_shift(bits, dropped)
     rounded &= 1
     rounded += (1 << dropped - 1) - 1
     rounded += bits

@@ -36,7 +36,8 @@ class _Entry:
     def get(self, device: torch.device) -> Backend | Exception:
         """Return the back end, or the reason why it cannot run on this device."""
         if device == torch.device("cuda"):  # Tensors name it by its number, and both names must share one `declined`.
-            device = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+            started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+            device = torch.device("cuda", torch.cuda.current_device() if started else 0)
         if device not in self.loaded:
             try:
                 self.loaded[device] = self.load(device)

@@ -36,7 +36,7 @@ class _Groups:
             x: Tensor, chosen: Tensor, weights: Tensor, _first: Tensor, _second: Tensor, activation: str, gated: bool
         ) -> Tensor:
             y = torch.zeros_like(upcast(x))
-            for group in chosen.unique().split(self._count):
+            for group in torch.unique(chosen).split(self._count):
                 tokens, slots = torch.where(torch.isin(chosen, group))
                 places = torch.searchsorted(group, chosen[tokens, slots])[:, None]
                 first, second = (self._read(stack, group.tolist(), x.device) for stack in self._stacks)
