@@ -27,6 +27,7 @@ def push(
 ) -> None:
     """Upload a checkpoint to a server. Run it again to resume."""
     from blockport.converters.core.options import ReadOptions
+    from blockport.converters.core.report import REPORT_FILE
     from blockport.service.client import transfer
     from blockport.service.client.connection import Client
     from blockport.service.zoo.names import ModelName
@@ -36,9 +37,18 @@ def push(
         done = transfer.push(client, source, name, options=reading, message=message, parent=parent, progress=progress)
     if done.kept_card:
         print(f"note: {name} keeps the card that it had, as README.md.", file=sys.stderr)
+    if done.revision.lineage is None and any(file.path == REPORT_FILE for file in done.revision.files):
+        print(
+            f"note: {REPORT_FILE} gives no evidence, since it does not list the hashes of exactly these files. "
+            "Convert with --checksums, and push the output unchanged.",
+            file=sys.stderr,
+        )
     if as_json:
         print_json(done.revision)
     else:
         print(
             f"Pushed {done.revision.reference}: sent {display.size(done.moved)} of {display.size(done.revision.size)}."
         )
+        whose = ", reported by the uploader" if done.revision.reported_by_uploader else ""
+        if done.revision.lineage is not None:
+            print(f"Evidence: {done.revision.evidence}{whose}. It was converted from {done.revision.lineage.source}.")

@@ -109,7 +109,7 @@ def receive_commit(zoo: Zoo, caller: Caller, model: ModelName, body: Iterator[by
                 changes.steps.append((path, _uploaded(zoo, caller, model, path, line.value.oid)))
             else:
                 changes.steps.append((path, line.key))
-        return commit(zoo, workspace, model, changes.apply, message=changes.message)
+        return commit(zoo, workspace, model, changes.apply, caller=caller, message=changes.message)
 
 
 def _read_lines(zoo: Zoo, body: Iterator[bytes]) -> Iterator[_Line]:

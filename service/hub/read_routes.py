@@ -6,6 +6,7 @@ from typing import Annotated, Literal, get_args
 from fastapi import APIRouter, Depends, Form, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
+from blockport.converters.core.evidence import Evidence
 from blockport.service.access.guard import Access, TheCaller
 from blockport.service.http.paging import MAX_PAGE, PageRequest
 from blockport.service.hub.files import EMPTY, Json, locate, snapshot
@@ -45,15 +46,18 @@ class Listing(BaseModel):
 
     def as_search(self) -> Search | None:
         """Translate the filters into a search of the zoo, or return None if no model can match them."""
-        kinds: dict[str, set[str]] = {"format": set(), "mixer": set(), "parity": set()}
+        kinds: dict[str, set[str]] = {"format": set(), "mixer": set(), "parity": set(), "evidence": set()}
+        choices = {"parity": get_args(Parity), "evidence": get_args(Evidence)}
         for tag in self.filter:
             kind, _, value = tag.partition(":")
-            if kind not in kinds or (kind == "parity" and value not in get_args(Parity)):
+            if kind not in kinds or (kind in choices and value not in choices[kind]):
                 return None
             kinds[kind].add(value)
         fields: Json = {"search": self.search, "owner": self.author, "mixer": sorted(kinds.pop("mixer"))}
         if any(len(values) > 1 for values in kinds.values()):
             return None
+        if kinds["evidence"]:
+            fields["reported_by_uploader"] = False
         return Search(**fields, **{kind: value for kind, values in kinds.items() for value in values})
 
 
@@ -128,6 +132,8 @@ def _info(model: Model, revision: RevisionSummary | None) -> Json:
     if revision is not None:
         tags = [f"format:{revision.format}"] if revision.format else []
         tags += [*(f"mixer:{mixer}" for mixer in revision.mixers), f"parity:{revision.parity}"]
+        # A tag cannot carry the mark that an uploader's word needs.
+        tags += [] if revision.reported_by_uploader else [f"evidence:{revision.evidence}"]
     return {
         "id": model.id,
         "author": model.id.partition("/")[0],

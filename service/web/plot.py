@@ -41,7 +41,7 @@ def plots_of(report: CheckedReport | None) -> dict[str, Plot]:
 
 
 def plot_errors(blocks: Sequence[BlockResult]) -> Plot:
-    powers = [math.log10(value) for each in blocks for value in (each.relative_error, each.tolerance) if value]
+    powers = [math.log10(abs(value)) for each in blocks for value in (each.relative_error, each.tolerance) if value]
     low, high = math.floor(min(powers, default=-6)) - 1, math.floor(max(powers, default=-6)) + 1
 
     def height(power: float) -> float:
@@ -49,7 +49,7 @@ def plot_errors(blocks: Sequence[BlockResult]) -> Plot:
 
     def place(value: float | None) -> float:
         """Return a value's y coordinate. None stands for NaN or infinity, and goes at the top."""
-        return Plot.top if value is None else height(math.log10(value)) if value else Plot.zero
+        return Plot.top if value is None else height(math.log10(abs(value))) if value else Plot.zero
 
     step = (Plot.right - Plot.left) / len(blocks)
     every = math.ceil(len(blocks) / _MAX_LABELS)

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import Session, selectinload
 
 from blockport.converters.core.options import read_options
-from blockport.converters.core.report import Inspection
+from blockport.converters.core.report import Inspection, ParityReport
 from blockport.converters.io.source import Source
 from blockport.converters.operations.options import ConvertOptions
 from blockport.service.access.caller import Caller
@@ -17,6 +17,7 @@ from blockport.service.infra.limits import Limits
 from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import Blob
 from blockport.service.storage.workspace import Workspace
+from blockport.service.zoo.evidence import standing
 from blockport.service.zoo.inspections import Inspector
 from blockport.service.zoo.names import MAIN, ModelName, parse_reference
 from blockport.service.zoo.schemas import File, Lineage, Model, Revision, RevisionSummary, Search, StoredReport
@@ -89,14 +90,36 @@ def blobs_of(row: RevisionRow | None) -> dict[str, Blob]:
 
 
 def shown_to(caller: Caller, revision: Revision) -> Revision:
-    """Return the revision without the names of those sources that the caller may not read."""
+    """Return the revision without the names and hashes of those sources that the caller may not read."""
     lineage = revision.lineage and caller.conceal(revision.lineage)
-    return revision.model_copy(update={"lineage": lineage, "reports": list(map(caller.conceal, revision.reports))})
+    reports = [_without_private_hashes(caller.conceal(stored)) for stored in revision.reports]
+    return revision.model_copy(update={"lineage": lineage, "reports": reports})
+
+
+def _without_private_hashes(stored: StoredReport) -> StoredReport:
+    """A hash would let its reader confirm a guess at what a private revision holds."""
+    report = stored.report
+    if report.checksums is None:
+        return stored
+    hidden: dict[str, object] = {}
+    if report.source.path == "private":
+        hidden["source"] = {}
+    if isinstance(report, ParityReport) and report.other is not None and report.other.path == "private":
+        hidden["output"] = {}
+    if (report.reference or "").startswith("private:"):
+        hidden["reference"] = None
+    report = report.model_copy(update={"checksums": report.checksums.model_copy(update=hidden)})
+    return stored.model_copy(update={"report": report})
 
 
 def _conditions(search: Search) -> list[ColumnElement[bool]]:
     conditions = [RevisionRow.mixers.contains(f" {mixer} ", autoescape=True) for mixer in search.mixer]
-    for column, value in ((RevisionRow.format, search.format), (RevisionRow.parity, search.parity)):
+    for column, value in (
+        (RevisionRow.format, search.format),
+        (RevisionRow.parity, search.parity),
+        (RevisionRow.evidence, search.evidence),
+        (RevisionRow.reported_by_uploader, search.reported_by_uploader),
+    ):
         if value is not None:
             conditions.append(column == value)
     for amount, least, most in (
@@ -161,15 +184,21 @@ def _summary(row: RevisionRow) -> RevisionSummary:
         parameters=row.parameters,
         mixers=row.mixers.split(),
         parity=row.parity,
+        evidence=row.evidence,
+        reported_by_uploader=row.reported_by_uploader,
     )
 
 
 def describe_revision(row: RevisionRow) -> Revision:
-    lineage = None
+    lineage, reports = None, [StoredReport.model_validate(report) for report in row.reports]
     if row.source is not None:
         options = ConvertOptions.model_validate(row.options)
         lineage = Lineage(
-            source=row.source, tokenizer=row.tokenizer, options=options, blockport_version=row.blockport_version
+            source=row.source,
+            tokenizer=row.tokenizer,
+            options=options,
+            blockport_version=row.blockport_version,
+            reported_by_uploader=any(each.reported_by_uploader for each in reports),
         )
     found = row.inspection
     return Revision(
@@ -179,5 +208,6 @@ def describe_revision(row: RevisionRow) -> Revision:
         architecture=None if found.architecture is None else Inspection.model_validate(found.architecture),
         architecture_error=found.error,
         lineage=lineage,
-        reports=[StoredReport.model_validate(report) for report in row.reports],
+        reports=reports,
+        evidence_detail=standing(reports, row.source).detail,
     )

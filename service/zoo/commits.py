@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from blockport.converters.core.options import ReadOptions, read_options
 from blockport.converters.core.report import Inspection
 from blockport.errors import CheckpointError, ConfigError
+from blockport.service.access.caller import Caller
 from blockport.service.infra.errors import ConflictError, UploadError
 from blockport.service.storage.blobs import Blob
 from blockport.service.storage.workspace import Workspace
@@ -20,6 +21,7 @@ from blockport.service.zoo.names import CARD, ModelName
 from blockport.service.zoo.publishing import Draft, add_revision, changed_paths, ensure_model
 from blockport.service.zoo.schemas import Revision
 from blockport.service.zoo.tables import RevisionRow
+from blockport.service.zoo.uploaded_reports import reported_derivation
 
 Edit = Callable[[str | None, dict[str, Blob]], Mapping[str, Blob]]
 """An edit maps the id and the files of the newest revision to the files of the next. It may be called repeatedly."""
@@ -31,6 +33,7 @@ def commit(
     model: ModelName,
     edit: Edit,
     *,
+    caller: Caller | None = None,
     message: str | None = None,
     options: ReadOptions | None = None,
     replacing: bool = False,
@@ -42,6 +45,7 @@ def commit(
     card, the model's stays. Any other commit keeps the reader options, and may leave files that are no checkpoint yet.
 
     `started_from` is the id of the revision whose card the sender had. A card written since then is not replaced.
+    If the files hold a report of their conversion, its source is looked for among what `caller` may read.
     """
     while True:
         with zoo.data.database.read() as session:
@@ -63,13 +67,16 @@ def commit(
         reading = read_options(options) if replacing else old_options
         draft = Draft(model, files, _examine(zoo, workspace, model, files, reading, strict=replacing), reading, message)
         changed = changed_paths(before, files)
+        new_model = parent_id is None or bool(changed - {CARD}) or reading != old_options
+        if new_model:
+            draft = replace(draft, derivation=reported_derivation(zoo, workspace, model, files, caller))
 
         with zoo.data.database.write() as session:
             ensure_model(session, model) if replacing else find_model(session, model, lock=True)
             parent = find_newest(session, model)
             if (parent and parent.id) != parent_id:
                 continue
-            if parent is None or changed - {CARD} or reading != old_options:
+            if parent is None or new_model:
                 return describe_revision(add_revision(zoo, session, draft))
             if changed:
                 return describe_revision(add_revision(zoo, session, replace(draft, same_model_as=parent)))

@@ -14,10 +14,11 @@ from blockport.converters.operations.options import ConvertOptions
 from blockport.service.infra.database import now, upsert
 from blockport.service.storage.blobs import Blob
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model, find_newest
+from blockport.service.zoo.evidence import standing, verdict
 from blockport.service.zoo.inspections import is_current, record_architecture
 from blockport.service.zoo.maintenance import retention
 from blockport.service.zoo.names import CARD, MAIN, ModelName
-from blockport.service.zoo.schemas import Revision
+from blockport.service.zoo.schemas import Revision, StoredReport
 from blockport.service.zoo.tables import FileRow, ModelRow, ReportRow, RevisionRow, TagRow
 
 
@@ -28,8 +29,10 @@ class Derivation:
     source: str
     tokenizer: str | None
     options: ConvertOptions
-    recipe: str
+    recipe: str | None
     report: ConversionReport
+    blockport_version: str = blockport.__version__
+    reported_by_uploader: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,10 @@ def ensure_model(session: Session, name: ModelName) -> ModelRow:
 
 def publish(zoo: Zoo, session: Session, draft: Draft) -> Revision:
     """Add a job's output to its model, which keeps its card."""
-    draft = _keep_card(session, draft, converted=draft.derivation is not None)
+    converted = draft.derivation is not None and not draft.derivation.reported_by_uploader
+    draft = _keep_card(session, draft, converted=converted)
     newest = find_newest(session, draft.model)
-    if newest is not None and draft.derivation is None:
+    if newest is not None and not converted:
         unchanged = not changed_paths(blobs_of(newest), draft.files)
         if unchanged and read_options(newest) == draft.options:
             return describe_revision(newest)
@@ -109,11 +113,18 @@ def publish_copy(zoo: Zoo, session: Session, original: RevisionRow, model: Model
     return describe_revision(row)
 
 
-def attach_report(row: RevisionRow, kind: str, report: CheckedReport) -> None:
-    """The newest report that reached a verdict decides the revision's `parity`."""
-    row.reports.append(ReportRow(kind=kind, report=report.model_dump(mode="json")))
-    if report.failed or report.verified:
-        row.parity = "failed" if report.failed else "passed"
+def attach_report(row: RevisionRow, kind: str, report: CheckedReport, *, reported_by_uploader: bool = False) -> None:
+    """Store a report, and weigh the revision's evidence again. The server's own newest verdict is its `parity`."""
+    found, document = verdict(report, row.source), report.model_dump(mode="json")
+    row.reports.append(
+        ReportRow(
+            kind=kind, created_at=now(), report=document, verdict=found, reported_by_uploader=reported_by_uploader
+        )
+    )
+    if found != "unverified" and not reported_by_uploader:
+        row.parity = found
+    weighed = standing([StoredReport.model_validate(each) for each in row.reports], row.source)
+    row.evidence, row.reported_by_uploader = weighed.evidence, weighed.reported_by_uploader
 
 
 def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
@@ -133,14 +144,23 @@ def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
     )
     record_architecture(row, draft.architecture, current=draft.inspected)
     if (made := draft.derivation) is not None:
-        row.source, row.tokenizer = made.source, made.tokenizer
+        row.source, row.tokenizer, row.blockport_version = made.source, made.tokenizer, made.blockport_version
         row.options, row.recipe = made.options.model_dump(mode="json"), made.recipe
-        attach_report(row, "conversion", made.report.model_copy(update={"destination": row.reference}))
+        report = made.report.model_copy(update={"destination": row.reference})
+        attach_report(row, "conversion", report, reported_by_uploader=made.reported_by_uploader)
     elif (original := draft.same_model_as) is not None:
         row.source, row.options, row.parity = original.source, original.options, original.parity
         row.tokenizer, row.blockport_version = original.tokenizer, original.blockport_version
+        row.evidence, row.reported_by_uploader = original.evidence, original.reported_by_uploader
         row.reports = [
-            ReportRow(kind=old.kind, created_at=old.created_at, report=old.report) for old in original.reports
+            ReportRow(
+                kind=old.kind,
+                created_at=old.created_at,
+                report=old.report,
+                verdict=old.verdict,
+                reported_by_uploader=old.reported_by_uploader,
+            )
+            for old in original.reports
         ]
     session.add(row)
     session.flush()

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from blockport.converters.core.evidence import DETAIL_DESCRIPTION, EVIDENCE_DESCRIPTION, Evidence
 from blockport.converters.core.options import Size
 from blockport.converters.core.report import ConversionReport, Inspection, ParityReport
 from blockport.converters.operations.options import ConvertOptions
@@ -63,6 +64,12 @@ class RevisionSummary(RevisionLink):
         "from, with recorded logits, or with transformers alone. A skipped check leaves it unchanged. So does any "
         "other comparison, unless that shows that blockport misreads the revision itself."
     )
+    evidence: Evidence = Field(default="unverified", description=EVIDENCE_DESCRIPTION)
+    reported_by_uploader: bool = Field(
+        default=False,
+        description="Whether `evidence` rests on a report that was uploaded with the files, and lists their hashes. "
+        "The server has not run those checks, so they do not count for `parity`.",
+    )
 
     @computed_field(description="Whether `parity` is `passed`.")  # type: ignore[prop-decorator]
     @property
@@ -77,6 +84,7 @@ class Lineage(BaseModel):
     tokenizer: str | None = Field(description="The revision that gave its tokenizer, named in the same way.")
     options: ConvertOptions
     blockport_version: str
+    reported_by_uploader: bool = Field(default=False, description="Whether it was converted elsewhere.")
 
 
 class StoredReport(BaseModel):
@@ -85,14 +93,17 @@ class StoredReport(BaseModel):
     kind: Literal["conversion", "parity"]
     created_at: datetime.datetime
     report: ConversionReport | ParityReport = Field(union_mode="left_to_right")
+    verdict: Parity = Field(default="unverified", description="What the report shows about this revision, if anything.")
+    reported_by_uploader: bool = Field(default=False, description="Whether it came with the files.")
 
 
 class Revision(RevisionSummary):
+    evidence_detail: str = Field(default="", description=DETAIL_DESCRIPTION)
     files: list[File]
     code_date: datetime.date | None = Field(description="As given with the upload. The default of its conversions.")
     architecture: Inspection | None = Field(description="As the server's release of blockport reads its files.")
     architecture_error: str | None = Field(description="Why `architecture` is null.")
-    lineage: Lineage | None = Field(description="Null for an upload.")
+    lineage: Lineage | None = Field(description="Null for an upload, unless its own report lists its hashes.")
     reports: list[StoredReport]
 
 
@@ -111,6 +122,10 @@ class Search(BaseModel):
     format: Term | None = None
     mixer: list[Term] = Field(default=[], max_length=20, description="A type of mixer. Repeat it to ask for several.")
     parity: Parity | None = None
+    evidence: Evidence | None = None
+    reported_by_uploader: bool | None = Field(
+        default=None, description="`false` leaves out what only an uploader says."
+    )
     min_size: SizeBound | None = Field(default=None, description="In bytes, or with a unit: `2GB`.")
     max_size: SizeBound | None = None
     min_parameters: Amount | None = None

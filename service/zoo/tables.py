@@ -5,6 +5,7 @@ import datetime
 from sqlalchemy import BigInteger, ForeignKey, String, exists, or_
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
+from blockport.converters.core.evidence import Evidence
 from blockport.service.infra.database import Document, Table, now
 from blockport.service.storage.tables import BlobRow
 from blockport.service.zoo.schemas import Parity
@@ -39,6 +40,8 @@ class RevisionRow(Table):
     # Each type of mixer has a space on both sides, so that a search can match it whole.
     mixers: Mapped[str]
     parity: Mapped[Parity] = mapped_column(String)
+    evidence: Mapped[Evidence] = mapped_column(String, default="unverified")
+    reported_by_uploader: Mapped[bool] = mapped_column(default=False)
 
     code_date: Mapped[datetime.date | None]
     message: Mapped[str | None]
@@ -102,6 +105,9 @@ class ReportRow(Table):
     kind: Mapped[str]
     created_at: Mapped[datetime.datetime] = mapped_column(default=now)
     report: Mapped[Document]
+    # The verdict is stored, since the reports of earlier releases lack fields that today's rules read.
+    verdict: Mapped[Parity] = mapped_column(String, default="unverified")
+    reported_by_uploader: Mapped[bool] = mapped_column(default=False)
 
 
 class HoldRow(Table):

@@ -144,6 +144,7 @@ def commit_uploaded(zoo: Zoo, caller: Caller, model: ModelName, request: CommitR
             workspace,
             model,
             lambda *_: files,
+            caller=caller,
             message=request.message,
             options=read_options(request),
             replacing=True,

@@ -56,7 +56,8 @@ async def upload_revision(
     """
     content_type = request.headers.get("content-type", "")
     revision = await consume(
-        request, lambda body: shown_to(caller, receive_upload(zoo, model, read_form(content_type, body), parent))
+        request,
+        lambda body: shown_to(caller, receive_upload(zoo, caller, model, read_form(content_type, body), parent)),
     )
     response.headers["Location"] = revision.url
     return revision

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from blockport.converters.core.options import ReadOptions
+from blockport.service.access.caller import Caller
 from blockport.service.http.bodies import as_file
 from blockport.service.infra.errors import UploadError
 from blockport.service.infra.limits import Limits
@@ -16,14 +17,23 @@ from blockport.service.zoo.uploads.archives import is_archive, may_be_archive, r
 from blockport.service.zoo.uploads.form import Part
 
 
-def receive_upload(zoo: Zoo, model: ModelName, form: Iterable[Part], parent: str | None = None) -> Revision:
+def receive_upload(
+    zoo: Zoo, caller: Caller, model: ModelName, form: Iterable[Part], parent: str | None = None
+) -> Revision:
     with zoo.data.staging() as workspace:
         upload = _Upload(workspace, zoo.limits)
         for part in form:
             upload.take(part)
         files = upload.checkpoint_files()
         return commit(
-            zoo, workspace, model, lambda *_: files, options=upload.options, replacing=True, started_from=parent
+            zoo,
+            workspace,
+            model,
+            lambda *_: files,
+            caller=caller,
+            options=upload.options,
+            replacing=True,
+            started_from=parent,
         )
 
 

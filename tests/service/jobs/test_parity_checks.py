@@ -14,9 +14,9 @@ from sqlalchemy import select, update
 
 import blockport
 from blockport.service.infra.presence import Presence, ProcessRow, is_served
-from blockport.service.jobs.kinds.parity import job as parity
 from blockport.service.storage.disk.embedded import open_data_dir
 from blockport.service.zoo.catalogue import describe_revision
+from blockport.service.zoo.evidence import standing, verdict
 from blockport.service.zoo.tables import RevisionRow
 from support.checkpoints import EXAMPLE_LOGITS, ROOT
 
@@ -86,10 +86,10 @@ def test_only_its_source_or_other_code_decides_a_revisions_parity(server, owner,
         ({"kernels": True}, "failed"),
         ({"other": new}, "failed"),
     ]
-    for count, (body, verdict) in enumerate(steps, 2):
+    for count, (body, expected) in enumerate(steps, 2):
         server.finished(check(server, source=new, **body).json()["id"])
         revision = server.http.get(f"/v1/models/{new}/revisions/main").json()
-        assert (revision["parity"], len(revision["reports"])) == (verdict, count), body
+        assert (revision["parity"], len(revision["reports"])) == (expected, count), body
 
     server.finished(check(server, source=old, other=new).json()["id"])
     assert server.http.get(f"/v1/models/{old}/revisions/main").json()["parity"] == "unverified"
@@ -111,7 +111,7 @@ def test_transformers_passes_a_revision_only_when_it_is_what_was_asked_for(tmp_p
     blockport.convert(make_llama(tmp_path / "old", 1), stock := tmp_path / "new", to="hf:llama")
     reports = [blockport.verify(stock), blockport.verify(stock, stock), blockport.verify(stock, kernels=True)]
     assert {report.checks["independent"].status for report in reports} == {"passed"}
-    assert [parity._verdict(report, None) for report in reports] == ["passed", None, None]
+    assert [verdict(report, None) for report in reports] == ["passed", "unverified", "unverified"]
 
 
 def test_the_verdicts_that_schema_0002_stored_are_corrected(tmp_path):
@@ -137,6 +137,19 @@ def test_the_verdicts_that_schema_0002_stored_are_corrected(tmp_path):
         "recording-with-unrelated": ("failed", "failed"),
     }
     assert not after["team/converted-logits-skipped"].reports[0].report.verified
+    proven = {
+        name.removeprefix("team/"): each.evidence for name, each in after.items() if each.evidence != "unverified"
+    }
+    assert proven == {
+        "converted": "consistent",
+        "converted-then-unrelated": "consistent",
+        "source": "consistent",
+        "transformers": "independent",
+        "recording-then-kernels": "failed",
+        "recording-with-unrelated": "failed",
+    }
+    for each in after.values():
+        assert standing(each.reports, each.lineage and each.lineage.source).evidence == each.evidence
 
 
 def test_the_page_of_a_cast_shows_the_figures_of_the_cast_model(server, owner, tmp_path):
@@ -151,7 +164,7 @@ def test_the_page_of_a_cast_shows_the_figures_of_the_cast_model(server, owner, t
     for url in (f"/jobs/{job['id']}/report", f"/models/{owner}/new/report"):
         page = server.http.get(url).text
         assert re.findall(r"([\d.]+%) of positions", page) == [f"{drift['top1_agreement']:.2%}"]
-        assert "Verified: the logits agree, but for a cast to bfloat16" in page
+        assert ", but for a cast to bfloat16" in page
 
 
 def test_refusals(server, owner, refusal):

@@ -75,7 +75,7 @@ def test_from_signing_in_and_uploading_to_the_report_and_the_download(guarded, v
     page.get_by_label("What Fast-LLM 0.4 loads").check()
     page.get_by_role("button", name="Start the conversion").click()
     page.get_by_role("link", name="Read the report").click()
-    expect(page.get_by_role("heading", name="Verified: the logits agree")).to_be_visible()
+    expect(page.get_by_role("heading", name="Consistent: the same model, as blockport reads them")).to_be_visible()
     expect(page.locator(".plot .passed .point")).to_have_count(3)
     expect(page.get_by_role("region", name="Config changes")).to_contain_text("hybrid_block_layout")
     expect(page.get_by_role("region", name="Tensor moves")).to_contain_text("decoder.0.mixer.convolution.weight")

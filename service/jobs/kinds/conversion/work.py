@@ -67,5 +67,7 @@ def convert(
     parent: Parent,
 ) -> Output:
     output = IntoStore(workspace, destination, finished, parent.ask)
-    report = run_conversion(source, output, options, tokenizer=tokenizer, outside=outside, progress=parent.report)
+    report = run_conversion(
+        source, output, options, tokenizer=tokenizer, outside=outside, checksums=True, progress=parent.report
+    )
     return Output(report, output.files, workspace.describe(workspace.assemble(destination, output.files)))

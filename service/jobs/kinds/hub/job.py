@@ -22,6 +22,7 @@ from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, fi
 from blockport.service.zoo.names import ModelName, parse_reference
 from blockport.service.zoo.publishing import Draft, ensure_model, publish
 from blockport.service.zoo.schemas import MAX_MESSAGE, RevisionLink
+from blockport.service.zoo.uploaded_reports import reported_derivation
 
 
 class ImportRequest(ReadOptions):
@@ -88,7 +89,8 @@ def _run_import(run: Run, request: ImportRequest) -> Publish:
     )
     origin = str(HubModel(HubModel.parse(request.source).repo, fetched.commit))
     model = ModelName.parse(request.destination)
-    draft = Draft(model, fetched.files, fetched.architecture, read_options(request), f"Imported from {origin}")
+    made = reported_derivation(run.zoo, run.workspace, model, fetched.files, None)
+    draft = Draft(model, fetched.files, fetched.architecture, read_options(request), f"Imported from {origin}", made)
 
     def publish_if_new(session: Session) -> ImportResult:
         ensure_model(session, model)

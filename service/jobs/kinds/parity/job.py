@@ -21,8 +21,8 @@ from blockport.service.jobs.kinds.planning import check_out_recording, digest, f
 from blockport.service.jobs.kinds.requests import Device, Recording, Source, request_config
 from blockport.service.zoo.catalogue import Zoo, find_revision
 from blockport.service.zoo.names import parse_reference
-from blockport.service.zoo.schemas import Parity, RevisionLink
-from blockport.service.zoo.tables import ReportRow
+from blockport.service.zoo.publishing import attach_report
+from blockport.service.zoo.schemas import RevisionLink
 
 
 class ParityRequest(ReadOptions):
@@ -92,29 +92,10 @@ def _run(run: Run, request: ParityRequest) -> Publish:
 
     def publish(session: Session) -> ParityResult:
         row = find_revision(session, *parse_reference(request.source), lock=True)
-        row.reports.append(ReportRow(kind="parity", report=report.model_dump(mode="json")))
-        row.parity = _verdict(report, row.source) or row.parity
+        attach_report(row, "parity", report)
         return ParityResult(model=row.model.id, revision=row.id, report=report)
 
     return publish
-
-
-def _verdict(report: ParityReport, converted_from: str | None) -> Parity | None:
-    """Return what the report shows about a revision against its own source or against other code, if anything.
-
-    transformers runs beside every other check of a stock type. It can then fail the revision, but not pass it.
-    """
-    tensors, logits, independent = report.checks["tensors"], report.checks["logits"], report.checks["independent"]
-    against_source = report.other is not None and report.other.path == converted_from
-    against_code = report.reference is not None or (report.other is None and "kernels" not in report.checks)
-    if any(check.status == "failed" and check.side == "source" for check in (tensors, independent)):
-        return "failed"
-    asked = [logits] * against_source + [independent] * against_code
-    if against_source and "failed" in (tensors.status, logits.status):
-        return "failed"
-    if asked and all(check.status == "passed" for check in asked) and independent.status != "failed":
-        return "passed"
-    return None
 
 
 PARITY_CHECK = JobKind(

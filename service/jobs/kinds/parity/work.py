@@ -17,5 +17,12 @@ def compare(
     parent: Parent,
 ) -> ParityReport:
     return verify(
-        source, other, reference=reference, kernels=kernels, device=device, progress=parent.report, **options.stated()
+        source,
+        other,
+        reference=reference,
+        kernels=kernels,
+        device=device,
+        checksums=True,
+        progress=parent.report,
+        **options.stated(),
     )
