@@ -51,12 +51,12 @@ def has_all_of(found, recorded):
 
 
 def only_stored(answer):
-    """Leave out the parts of an architecture that the running code works out again."""
+    """Leave out what the running code works out again: the sentence about evidence, and parts of an architecture."""
     if isinstance(answer, list):
         return list(map(only_stored, answer))
     if not isinstance(answer, dict):
         return answer
-    kept = {key: only_stored(value) for key, value in answer.items()}
+    kept = {key: only_stored(value) for key, value in answer.items() if key != "evidence_detail"}
     if kept.get("architecture"):
         for key in ("targets", "notes", "warnings"):
             del kept["architecture"][key]

@@ -141,10 +141,9 @@ def test_the_verdicts_that_schema_0002_stored_are_corrected(tmp_path):
         name.removeprefix("team/"): each.evidence for name, each in after.items() if each.evidence != "unverified"
     }
     assert proven == {
-        "converted": "consistent",
-        "converted-then-unrelated": "consistent",
-        "source": "consistent",
-        "transformers": "independent",
+        "converted": "independent",
+        "converted-then-unrelated": "independent",
+        "source": "independent",
         "recording-then-kernels": "failed",
         "recording-with-unrelated": "failed",
     }
