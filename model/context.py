@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from blockport.errors import UsageError
 from blockport.model.cache import Cache, State
 from blockport.model.kernels import Backend, get_backend
+from blockport.model.packing import Packing
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Context:
     """This is the input of the first block, which an input block may read again."""
     adapters: Mapping[nn.Module, nn.Module] = field(default_factory=dict)
     """The running use of a shared block adds these modules' outputs to those of its linear layers."""
+    packing: Packing | None = None
+    """This is set if a row holds several sequences. A mixer that is run through `mix` never sees it."""
 
     @classmethod
     def start(
@@ -67,6 +70,22 @@ class Context:
     def remember(self, module: nn.Module, value: object) -> None:
         if self.state is not None:
             self.state[module] = value
+
+    def mix(self, mixer: nn.Module, x: Tensor) -> Tensor:
+        """Run a mixer on each sequence of packed rows by itself, unless it declares that it `takes_packed_rows`."""
+        if self.packing is None or getattr(mixer, "takes_packed_rows", False):
+            y: Tensor = mixer(x, self)
+            return y
+        outputs, places = [], []
+        for indices, real in self.packing.batches:
+            embeddings = None if self.embeddings is None else self.embeddings.flatten(0, 1)[indices]
+            positions = torch.arange(indices.size(1), device=x.device)[None]
+            # Mixers are causal, so padding on the right needs no mask.
+            apart = replace(self, positions=positions, mask=None, memo={}, embeddings=embeddings, packing=None)
+            outputs.append(mixer(x.flatten(0, 1)[indices.to(x.device)], apart)[real.to(x.device)])
+            places.append(indices[real].to(x.device))
+        y = torch.cat(outputs)
+        return y.new_zeros(x.shape).flatten(0, 1).index_copy(0, torch.cat(places), y).view(x.shape)
 
     def project(self, layer: nn.Module, x: Tensor) -> Tensor:
         """Apply a linear layer, with its adapter if it has one in this use."""

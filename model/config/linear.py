@@ -27,10 +27,10 @@ class LinearConfig(LayerConfig):
         return self.gather({"weight": self.weight.tensor(*stack, outputs, inputs)})
 
     def get_layer(self, inputs: int, outputs: int, stack: tuple[int, ...] = ()) -> "Linear":
-        from blockport.model.layers.linear import Linear
+        from blockport.model.layers.linear import ExpertStack, Linear
 
-        config = self.resolve(NormalInitialization(std=inputs**-0.5))
-        return self.freeze_if_unscaled(Linear(config.weight.get_parameter(*stack, outputs, inputs), None))
+        weight = self.resolve(NormalInitialization(std=inputs**-0.5)).weight.get_parameter(*stack, outputs, inputs)
+        return self.freeze_if_unscaled((ExpertStack if stack else Linear)(weight, None))
 
 
 class AffineLinearConfig(LayerConfig):

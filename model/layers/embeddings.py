@@ -17,12 +17,12 @@ class Embeddings(nn.Module):
         )
 
     def forward(self, input_ids: Tensor, context: Context) -> Tensor:
-        config, words = self.config, self.word_embeddings_weight
-        if context.mask is not None:
-            input_ids = input_ids.masked_fill(~context.mask, 0)
-        for extreme in input_ids.aminmax():
-            check_token(int(extreme), len(words))
-        hidden = upcast(F.embedding(input_ids, words))
+        words = self.word_embeddings_weight
+        return self.finish(F.embedding(checked_ids(input_ids, len(words), context), words), context)
+
+    def finish(self, words: Tensor, context: Context) -> Tensor:
+        """Add the positions to word vectors, [batch, time, hidden], and scale them."""
+        config, hidden = self.config, upcast(words)
         if self.position_embeddings_weight is not None:
             self.check_length(int(context.positions.max()) + 1)
             hidden = hidden + F.embedding(context.positions, self.position_embeddings_weight)
@@ -37,6 +37,15 @@ class Embeddings(nn.Module):
                 f"which has {len(table)} positions. "
                 "Use fewer tokens."
             )
+
+
+def checked_ids(input_ids: Tensor, vocab_size: int, context: Context) -> Tensor:
+    """Return the ids with 0 at padding, which may hold any id."""
+    if context.mask is not None:
+        input_ids = input_ids.masked_fill(~context.mask, 0)
+    for extreme in input_ids.aminmax():
+        check_token(int(extreme), vocab_size)
+    return input_ids
 
 
 def check_token(token: int, vocab_size: int, name: str = "Token id") -> None:

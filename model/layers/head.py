@@ -17,7 +17,10 @@ class Head(nn.Module):
 
     def forward(self, hidden: Tensor, output_weights: Tensor) -> Tensor:
         """Compute the logits for the given rows of the output matrix, which need not be all of them."""
-        logits = F.linear(cast(self.final_norm(hidden), output_weights.dtype), output_weights)
+        return self.finish(F.linear(cast(self.final_norm(hidden), output_weights.dtype), output_weights))
+
+    def finish(self, logits: Tensor) -> Tensor:
+        """Scale and cap the product with the output matrix."""
         if self.config.logits_scale_factor != 1:
             logits = logits * self.config.logits_scale_factor
         cap = self.config.final_logit_softcap

@@ -5,7 +5,8 @@ from torch.nn import functional as F
 from blockport.model.config.mlp import HybridMoEConfig, MoEConfig
 from blockport.model.config.section import known
 from blockport.model.context import Context
-from blockport.model.kernels.functions import upcast, without_autocast
+from blockport.model.kernels.functions import activate, cast, upcast, without_autocast
+from blockport.model.layers.linear import ExpertStack, Router
 from blockport.model.layers.normalization import normalize, optional_norm
 from blockport.model.recording import Probe
 
@@ -24,7 +25,7 @@ class MixtureOfExperts(nn.Module):
         self.layer_2 = config.layer_2.get_layer(config.width, size, (config.experts,))
         self.latent_in = down.get_layer(hidden_size, size) if down else None
         self.latent_out = up.get_layer(size, hidden_size) if up else None
-        self.router = config.router.get_layer(hidden_size, config.routed_experts)
+        self.router = Router(config.router.get_layer(hidden_size, config.routed_experts).weight, None)
         self.router_normalization = optional_norm(config.router_normalization, hidden_size)
         self.pre_norm = optional_norm(config.pre_norm, hidden_size)
         self.post_norm = optional_norm(config.post_norm, hidden_size)
@@ -47,27 +48,32 @@ class MixtureOfExperts(nn.Module):
         if self.router_per_expert_scale is not None:
             weights = weights * self.router_per_expert_scale[chosen]
         x = normalize(self.pre_norm, x)
-        y = context.kernels.experts(
-            x if self.latent_in is None else self.latent_in(x),
-            chosen,
-            self.expert_weights(weights),
-            self.layer_1.weight,
-            self.layer_2.weight,
-            known(config.activation),
-            config.gated,
-        )
+        x = x if self.latent_in is None else self.latent_in(x)
+        y = self._experts(x, chosen, self.expert_weights(weights), context)
         y = normalize(self.post_norm, y if self.latent_out is None else self.latent_out(y))
         if context.mask is None:
             return y.view(hidden.shape)
         return y.new_zeros(hidden.shape).index_put_((context.mask,), y)
 
+    def _experts(self, x: Tensor, chosen: Tensor, weights: Tensor, context: Context) -> Tensor:
+        first: nn.Module = self.layer_1
+        second: nn.Module = self.layer_2
+        activation, gated = known(self.config.activation), self.config.gated
+        if isinstance(first, ExpertStack) and isinstance(second, ExpertStack):
+            return context.kernels.experts(x, chosen, weights, first.weight, second.weight, activation, gated)
+        # A kernel would read the layers' weights, and pass over the adapters that are wrapped around them.
+        order = chosen.flatten().argsort(stable=True)
+        tokens, counts = order // chosen.size(1), chosen.flatten().bincount(minlength=self.config.experts).tolist()
+        outputs = second(activate(first(x[tokens], counts), activation, gated), counts)
+        outputs = upcast(outputs) * weights.flatten()[order, None]
+        return cast(outputs.new_zeros(x.shape).index_add_(0, tokens, outputs), x.dtype)
+
     def _logits(self, x: Tensor) -> Tensor:
-        # In half precision, near ties between experts become exact ones.
         x = normalize(self.router_normalization, upcast(x))
         if self.router_scale is not None:
             x = x * self.router_scale
         with without_autocast(x):
-            logits = F.linear(x, upcast(self.router.weight)) * self.config.router_input_scale
+            logits = self.router(x) * self.config.router_input_scale
         if self.training and (jitter := self.config.jitter_eps):
             logits = logits * torch.empty_like(logits).uniform_(1 - jitter, 1 + jitter)
         return logits

@@ -17,6 +17,8 @@ def named_mixers(configs: dict[str, MixerConfig], hidden_size: int) -> nn.Module
 
 
 class StochasticMixer(nn.Module):
+    takes_packed_rows = True
+
     def __init__(self, config: StochasticMixerConfig, hidden_size: int) -> None:
         super().__init__()
         self.config = config
@@ -25,8 +27,7 @@ class StochasticMixer(nn.Module):
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         # A cache holds the past of one mixer only.
         name = self._draw() if self.training and context.state is None else known(self.config.main_mixer_name)
-        output: Tensor = self.mixers[name](hidden, context)
-        return output
+        return context.mix(self.mixers[name], hidden)
 
     def _draw(self) -> str:
         weights = self.config.sampling_weights or dict.fromkeys(self.mixers, 1.0)
