@@ -43,6 +43,7 @@ def batch(
     verify: bool = False,
     reference: str | None = None,
     judge: StrPath | None = None,
+    checksums: bool = False,
     include: Collection[str] = (),
     exclude: Collection[str] = (),
     latest: bool = False,
@@ -59,7 +60,7 @@ def batch(
     The report has this run's rows. blockport_batch.json in `out` keeps those of earlier runs too.
     `code_date` is one date, or a mapping from path patterns to dates in which the longest matching pattern wins.
     `reference` is the file name of each checkpoint's recording, in its folder or next to it, and `{name}` in it stands
-    for the folder's name. `judge` is as in `convert`. Either implies `verify`.
+    for the folder's name. It implies `verify`. `judge` and `checksums` are as in `convert`.
     """
     verify = verify or reference is not None or judge is not None
     options = ConvertOptions.parse(
@@ -74,6 +75,7 @@ def batch(
         Selection.of(include, exclude, latest, code_date),
         reference=reference,
         judge=judge,
+        checksums=checksums,
         jobs=jobs,
         dry_run=dry_run,
         overwrite=overwrite,
@@ -120,6 +122,7 @@ def run_batch(
     *,
     reference: str | None = None,
     judge: StrPath | None = None,
+    checksums: bool = False,
     jobs: int | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -143,7 +146,18 @@ def run_batch(
     found = discover(root, [] if root.resolve().is_relative_to(out.resolve()) else [out], recordings=recordings)
     sources = Sources(found)
     prepared = [
-        _prepare(each, sources, root, out, selection.options_for(each, options), recordings, python, dry_run, overwrite)
+        _prepare(
+            each,
+            sources,
+            root,
+            out,
+            selection.options_for(each, options),
+            recordings,
+            python,
+            checksums,
+            dry_run,
+            overwrite,
+        )
         for each in selection.choose(found, f"under {root}")
     ]
     tasks = [each for each in prepared if isinstance(each, Task)]
@@ -170,6 +184,7 @@ def _prepare(
     options: ConvertOptions,
     recordings: Recordings | None,
     judge: str | None,
+    checksums: bool,
     dry_run: bool,
     overwrite: bool,
 ) -> Task | BatchItem:
@@ -194,6 +209,7 @@ def _prepare(
         options=options,
         reference=reference,
         judge=judge,
+        checksums=checksums,
         size=item.size or 0,
         fingerprint=fingerprint,
         overwrite=overwrite,

@@ -43,6 +43,7 @@ class Task(BaseModel):
     """This text describes what the destination holds now."""
     reference: str | None = None
     judge: str | None = None
+    checksums: bool = False
 
     def item(self, **values: Any) -> BatchItem:
         replaced = self.replaces if values["status"] in ("converted", "ready") else None
@@ -155,7 +156,8 @@ def already_done(task: Task, stored: dict[str, Any] | None) -> BatchItem | None:
     with suppress(OSError, ValueError):
         report = ConversionReport.model_validate(stored)
         whole = all(Path(task.destination, name).stat().st_size == size for name, size in report.files.items())
-        if whole and (report.verified or not task.options.verify) and _met_outside_code(task, report):
+        hashed = report.checksums is not None or not task.checksums
+        if whole and hashed and (report.verified or not task.options.verify) and _met_outside_code(task, report):
             return task.item(status="unchanged", destination=task.destination, **outcome_of(report))
     return None
 
@@ -173,7 +175,13 @@ def perform(task: Task, progress: Progress) -> BatchItem:
     try:
         outside = OutsideCode.of(task.reference, task.judge)
         report = run_conversion(
-            source, destination, task.options, outside=outside, dry_run=task.dry_run, progress=progress
+            source,
+            destination,
+            task.options,
+            outside=outside,
+            checksums=task.checksums,
+            dry_run=task.dry_run,
+            progress=progress,
         )
     except BlockportError as error:
         failure = {"error": str(error), **evidence_of(error.report if isinstance(error, VerificationError) else None)}
