@@ -48,7 +48,9 @@ def _check_rows(name: str, check: "Check") -> list[tuple[str, str, str]]:
     lines = []
     if wrong := [str(block.block) for block in check.blocks if not block.passed]:
         lines.append(f"Blocks that differ: {', '.join(wrong)}.")
-    if check.top1_agreement is not None and not check.identical:
+    if name == "edit" and check.top1_agreement is not None:
+        lines.append(f"Mean KL divergence from the source: {_figure(check.kl_divergence)} nats.")
+    elif check.top1_agreement is not None and not check.identical:
         lines.append(f"Logits{' without the cast' if check.drift else ''}: {figures(check)}.")
     if check.drift:
         lines.append(f"Drift from the cast: {figures(check.drift)}.")

@@ -1,4 +1,4 @@
-"""This module renders the reports of `convert` and `init`."""
+"""This module renders the reports of `convert`, `edit` and `init`."""
 
 import re
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from blockport.cli.render.checks import check_sections, evidence_line
+from blockport.cli.render.edit import edit_sections
 from blockport.cli.render.migration import config_changes
 from blockport.cli.render.text import describe_origin, remarks, section
 from blockport.converters.core.display import size
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 def render_conversion(report: "ConversionReport") -> str:
     source = report.source
     lines = [f"{source.path} ({describe_origin(source)}) -> {report.destination} ({report.target})"]
+    lines += edit_sections(report.edit, every_tensor=report.dry_run) if report.edit else []
     if report.dry_run:
         lines += ["", "Config changes", config_changes(report.config_changes)] if report.config_changes else []
         lines += section("Tensor moves", _tensor_moves(report.tensor_moves))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from blockport.cli.render.text import section
 
 if TYPE_CHECKING:
-    from blockport.converters.core.report import EditSummary
+    from blockport.converters.core.edit_summary import EditSummary
 
 
 def edit_sections(edit: "EditSummary", *, every_tensor: bool) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, computed_field
 
+from blockport.converters.core.edit_summary import EditSummary
 from blockport.converters.core.evidence import (
     DETAIL_DESCRIPTION,
     EVIDENCE_DESCRIPTION,
@@ -27,7 +28,7 @@ Measure = Annotated[
 ]
 """A measure is null where the value was NaN or infinite, which JSON cannot hold."""
 
-CheckName = Literal["tensors", "logits", "independent", "kernels", "optimizer"]
+CheckName = Literal["tensors", "logits", "independent", "kernels", "optimizer", "edit"]
 
 
 class Record(BaseModel):
@@ -199,6 +200,9 @@ class CheckedReport(Record):
     @computed_field(description=DETAIL_DESCRIPTION)  # type: ignore[prop-decorator]
     @property
     def evidence_detail(self) -> str:
+        return self._explain_evidence()
+
+    def _explain_evidence(self) -> str:
         agreed: Agreement = {
             side: [each.label for each in self.agreeing if each.side == side] for side in get_args(Side)
         }
@@ -259,6 +263,7 @@ class ConversionReport(CheckedReport):
     )
     seconds: float
     fingerprint: str | None = Field(default=None, description="Of the source's files and the options, in a batch.")
+    edit: EditSummary | None = Field(default=None, description="What an edit changed. It is null for a conversion.")
 
     @property
     def unfinished(self) -> list[CheckName]:
@@ -267,7 +272,12 @@ class ConversionReport(CheckedReport):
         return [name for name, check in self.checks.items() if asked and check.status == "skipped"]
 
     def _logits_agree(self) -> bool:
-        return self._passed("logits") and not self.unfinished
+        return self.edit is None and self._passed("logits") and not self.unfinished
+
+    def _explain_evidence(self) -> str:
+        if self.edit is None or self.failed:
+            return super()._explain_evidence()
+        return "An edit makes another model, so it is never verified against its source."
 
 
 class RecordingReport(Record):

@@ -1,12 +1,16 @@
 """A conversion reads a checkpoint, plans the output, streams it, checks it and publishes it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from blockport.converters.containers.registry import read_container
-from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.checkpoint import Checkpoint, Weights
+from blockport.converters.core.edit_summary import EditSummary
 from blockport.converters.core.option_names import option
 from blockport.converters.core.options import Progress, StrPath
 from blockport.converters.core.report import Check, CheckName, Checksums, ConversionReport, DroppedItem
@@ -23,7 +27,18 @@ from blockport.converters.operations.plan import Plan, check_plan, check_written
 from blockport.converters.parity.outside.request import NO_OUTSIDE_CODE, OutsideCode
 from blockport.errors import OutputError, VerificationError, require_torch
 
+if TYPE_CHECKING:
+    from blockport.converters.parity.bytes_first import Outcome, Request
+
 _AFTER_A_FAILURE = "Keep the source, and see the report for what each check found."
+
+
+@dataclass(frozen=True)
+class Edit:
+    """An edited checkpoint is written like any other. Its `check` takes the place of the comparison of logits."""
+
+    summary: EditSummary
+    check: Callable[[Source, Mapping[str, Weights], "Request"], "Outcome"]
 
 
 def convert(
@@ -103,11 +118,7 @@ def run_conversion(
     options = options.model_copy(update={"verify": options.verify or options.full_run or bool(outside)})
     if (options.full_run or outside) and not dry_run:
         require_torch("Verifying")
-    if options.device != "cpu":
-        require_torch("Using a device")
-        from blockport.converters.runtime.weights import find_device
-
-        find_device(options.device)
+    require_device(options.device)
     started = time.monotonic()
     if is_hub_source(source):
         destination.check(None, 0)  # This refuses a bad destination before a long download.
@@ -129,11 +140,20 @@ def run_conversion(
     )
 
 
+def require_device(device: str) -> None:
+    if device != "cpu":
+        require_torch("Using a device")
+        from blockport.converters.runtime.weights import find_device
+
+        find_device(device)
+
+
 def write_checkpoint(
     checkpoint: Checkpoint,
     destination: Destination,
     options: ConvertOptions,
     *,
+    edit: Edit | None = None,
     outside: OutsideCode = NO_OUTSIDE_CODE,
     checksums: bool = False,
     dry_run: bool = False,
@@ -154,7 +174,10 @@ def write_checkpoint(
         "logits": Check(status="skipped", detail=why),
         "independent": Check(status="skipped", detail=why),
     }
-    if options.verify and dry_run:
+    if edit:
+        skipped = Check(status="skipped", detail=why if dry_run else "It was turned off.")
+        checks = {"tensors": checks["tensors"], "edit": skipped}
+    elif options.verify and dry_run:
         from blockport.converters.operations.forecast import forecast
 
         checks["logits"] = Check(status="skipped", detail=f"{why} {forecast(checkpoint, plan, options, bool(outside))}")
@@ -165,7 +188,7 @@ def write_checkpoint(
 
     def conclude(ran_model: bool, hashes: Checksums | None) -> ConversionReport:
         report = _report(plan, destination.label, options, checks, dry_run, ran_model, time.monotonic() - started)
-        report = report.model_copy(update={**outside.labels(), "checksums": hashes})
+        report = report.model_copy(update={**outside.labels(), "checksums": hashes, "edit": edit and edit.summary})
         if report.failed:
             name, check = next((name, check) for name, check in checks.items() if check.status == "failed")
             raise VerificationError(
@@ -191,7 +214,7 @@ def write_checkpoint(
 
             request = Request(outside, full_run=options.full_run, device=options.device, progress=progress)
             planned = {name: shard.tensors for name, shard in plan.files.shards.items()}
-            outcome = check_conversion(checkpoint, folder, planned, request)
+            outcome = (edit.check if edit else partial(check_conversion, checkpoint))(folder, planned, request)
             checks.update(outcome.checks)
             ran_model = outcome.ran_model
         hashes = hasher.result()

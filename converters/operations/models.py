@@ -85,20 +85,39 @@ def init(
     options = ConvertOptions.parse(to=to, dtype=dtype, max_shard_size=max_shard_size)
     if type(seed) is not int or seed < 0:
         raise UsageError(f"The seed must be a whole number from 0, found {seed!r}. Pass one such as 0 or 42.")
-    name, source = "the config", None
-    if isinstance(config, ModelConfig):
-        config = config.model_dump()
-    elif not isinstance(config, Mapping):
-        name, source = str(config), as_source(config)
-        config = read_document(source)
-    resolved = native.parse_config(config, name)
-    tensors = {
-        key: LazyTensor.drawn(spec.shape, spec.initialization, (seed, *hashlib.sha256(key.encode()).digest()[:16]))
-        for key, spec in resolved.tensors().items()
-    }
     folder = Folder(Path(destination), overwrite)
-    folder.check(source, 0)
-    return write_checkpoint(_in_memory(resolved, tensors, name), folder, options, progress=progress)
+    document, name = read_config(config, folder)
+    resolved = native.parse_config(document, name)
+    checkpoint = with_token_settings(_in_memory(resolved, draw(resolved, seed), name), document, name)
+    return write_checkpoint(checkpoint, folder, options, progress=progress)
+
+
+def read_config(config: StrPath | Mapping[str, Any] | ModelConfig, destination: Folder) -> tuple[dict[str, Any], str]:
+    """Return a config as plain data, and its name in messages. The destination must not replace its file."""
+    if isinstance(config, ModelConfig):
+        return config.model_dump(), "the config"
+    if isinstance(config, Mapping):
+        return dict(config), "the config"
+    source = as_source(config)
+    document = read_document(source)
+    destination.check(source, 0)
+    return document, str(config)
+
+
+def with_token_settings(checkpoint: Checkpoint, document: Mapping[str, Any], name: str) -> Checkpoint:
+    """Take the token ids and context length that a stored config states. Its record of training is not taken."""
+    section = native.HUGGINGFACE_SECTION
+    if stated := native.parse_carried(document, name).get(section):
+        return checkpoint.replace(carried={**checkpoint.carried, section: checkpoint.carried.get(section, {}) | stated})
+    return checkpoint
+
+
+def draw(config: ModelConfig, seed: int) -> Weights:
+    """Return fresh lazy tensors for a resolved config. Each depends only on its name and the seed."""
+    return {
+        key: LazyTensor.drawn(spec.shape, spec.initialization, (seed, *hashlib.sha256(key.encode()).digest()[:16]))
+        for key, spec in config.tensors().items()
+    }
 
 
 def _in_memory(config: ModelConfig, tensors: Weights, name: str) -> Checkpoint:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from blockport.converters.core.checkpoint import Checkpoint, Dropped, Weights
+from blockport.converters.core.edit_summary import EditedBlock, EditedTensor, EditSummary
 from blockport.converters.core.option_names import option
-from blockport.converters.core.report import EditedBlock, EditedTensor, EditSummary
 from blockport.converters.operations.editing.blueprint import Blueprint, is_untouched, make_blueprint, type_of
 from blockport.converters.operations.editing.options import EditOptions
 from blockport.converters.operations.editing.weights import gather_weights
@@ -69,7 +69,10 @@ def _left_behind(source: Checkpoint, tensors: Weights, fates: list[EditedTensor]
     }
     return [
         *(Dropped(name, reason, source.tensors[name]) for name, reason in reasons.items()),
-        *(Dropped(name, f"{_NO_OPTIMIZER[0].upper()}{_NO_OPTIMIZER[1:]}.", source.stored[name]) for name in source.optimizer_names),
+        *(
+            Dropped(name, f"{_NO_OPTIMIZER[0].upper()}{_NO_OPTIMIZER[1:]}.", source.stored[name])
+            for name in source.optimizer_names
+        ),
     ]
 
 

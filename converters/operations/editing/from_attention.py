@@ -58,10 +58,15 @@ def fits(attention: AttentionConfig, mixer: MixerConfig) -> bool:
     return False
 
 
-def derive(attention: AttentionConfig, old: Mapping[str, LazyTensor], mixer: MixerConfig, seeded: Weights) -> dict[str, Made]:
+def derive(
+    attention: AttentionConfig, old: Mapping[str, LazyTensor], mixer: MixerConfig, seeded: Weights
+) -> dict[str, Made]:
     """Return those tensors of a mixer that `fits` which do not start as `seeded`. All names are within the mixers."""
     names = ["query.weight", "key.weight", "key.weight" if attention.shared_key_value else "value.weight"]
-    (query, key, value), output = (Made(old[name], (name,)) for name in names), Made(old["dense.weight"], ("dense.weight",))
+    (query, key, value), output = (
+        (Made(old[name], (name,)) for name in names),
+        Made(old["dense.weight"], ("dense.weight",)),
+    )
     heads, size, groups = attention.heads, known(attention.head_size), known(attention.head_groups)
     repeats = heads // groups
 
@@ -71,8 +76,14 @@ def derive(attention: AttentionConfig, old: Mapping[str, LazyTensor], mixer: Mix
     def shut(gate: LazyTensor) -> LazyTensor:
         return gate.affine(_GATE_SCALE).cast(gate.dtype)
 
-    made = {name: Made(_passing(each)) for name, each in seeded.items() if name.endswith(("conv.weight", "convolution.weight"))}
-    made |= {name: _filled(each, 0) for name, each in seeded.items() if name.endswith(("conv.bias", "convolution.bias"))}
+    made = {
+        name: Made(_passing(each))
+        for name, each in seeded.items()
+        if name.endswith(("conv.weight", "convolution.weight"))
+    }
+    made |= {
+        name: _filled(each, 0) for name, each in seeded.items() if name.endswith(("conv.bias", "convolution.bias"))
+    }
     if isinstance(mixer, Mamba2Config):
         # The scan cuts x and B into pieces of state_size, and repeats each piece where attention repeats whole heads.
         order = [

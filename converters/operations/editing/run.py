@@ -21,7 +21,7 @@ from blockport.converters.operations.destination import Destination, Folder
 from blockport.converters.operations.editing.check import check_edit
 from blockport.converters.operations.editing.edited import apply_edit
 from blockport.converters.operations.editing.options import EditOptions
-from blockport.converters.operations.models import read_config
+from blockport.converters.operations.models import read_config, with_token_settings
 from blockport.converters.operations.supplements import supplement
 from blockport.errors import UsageError
 from blockport.model.config import ModelConfig
@@ -96,7 +96,8 @@ def run_edit(
         destination.check(None, 0)  # This refuses a bad destination before a long download.
     original = read_checkpoint(source, writing)
     edited = apply_edit(original, options, config_name)
-    checkpoint = supplement(edited.checkpoint, tokenizer, None, None)
+    checkpoint = with_token_settings(edited.checkpoint, options.config or {}, config_name)
+    checkpoint = supplement(checkpoint, tokenizer, None, None)
     if checkpoint.config.embeddings.vocab_size < original.config.embeddings.vocab_size:
         _check_trimmed(checkpoint, own_tokenizer=tokenizer is None)
     return write_checkpoint(
@@ -119,9 +120,9 @@ def _check_trimmed(checkpoint: Checkpoint, *, own_tokenizer: bool) -> None:
                 f"A vocabulary of {size:,} would lose the model's {name}, {largest:,}. "
                 f"Keep more tokens than that, or give a smaller tokenizer with {option('tokenizer')}."
             )
-    if own_tokenizer and checkpoint.folder and has_tokenizer(checkpoint.side_files):
-        if lost := sum(token >= size for token in read_vocabulary(checkpoint.folder).values()):
-            checkpoint.log.warn(
-                f"The tokenizer has {lost:,} tokens beyond the new vocabulary, and the model will fail on text with "
-                f"any of them. Give a smaller one with {option('tokenizer')}."
-            )
+    folder = checkpoint.folder if own_tokenizer and has_tokenizer(checkpoint.side_files) else None
+    if folder and (lost := sum(token >= size for token in read_vocabulary(folder).values())):
+        checkpoint.log.warn(
+            f"The tokenizer has {lost:,} tokens beyond the new vocabulary, and the model will fail on text with "
+            f"any of them. Give a smaller one with {option('tokenizer')}."
+        )

@@ -7,7 +7,7 @@ import numpy as np
 
 from blockport.converters.core.checkpoint import Checkpoint, Weights
 from blockport.converters.core.display import some
-from blockport.converters.core.report import EditedTensor
+from blockport.converters.core.edit_summary import EditedTensor
 from blockport.converters.operations.editing import from_attention
 from blockport.converters.operations.editing.blueprint import Blueprint, is_untouched, leaves, type_of
 from blockport.converters.operations.editing.from_attention import Made
@@ -23,7 +23,9 @@ from blockport.model.config import AttentionConfig, MixerConfig
 from blockport.model.config.model import BlockUse
 
 
-def gather_weights(source: Checkpoint, blueprint: Blueprint, options: EditOptions) -> tuple[Weights, list[EditedTensor]]:
+def gather_weights(
+    source: Checkpoint, blueprint: Blueprint, options: EditOptions
+) -> tuple[Weights, list[EditedTensor]]:
     """Return the new model's lazy tensors, and what the report says of each."""
     dtype = source.tensors[WORDS].dtype
     seeded = {name: tensor.cast(dtype) for name, tensor in draw(blueprint.config, options.seed).items()}
@@ -107,7 +109,9 @@ class _Search:
                 old = {local: self.source.tensors[name] for local, name in old_names.items()}
                 seeded = {local: self.seeded[name] for local, name in names.items()}
                 for local, made in from_attention.derive(attention, old, mixer, seeded).items():
-                    self.found.setdefault(names[local], Made(made.tensor, tuple(map(old_names.__getitem__, made.sources))))
+                    self.found.setdefault(
+                        names[local], Made(made.tensor, tuple(map(old_names.__getitem__, made.sources)))
+                    )
                 return
         self.underived += [str(use.index)] if attentions else []
 
