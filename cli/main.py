@@ -16,6 +16,7 @@ from blockport.cli.commands.generate import generate
 from blockport.cli.commands.init import init
 from blockport.cli.commands.inspect import inspect
 from blockport.cli.commands.migrate_config import migrate_config
+from blockport.cli.commands.migrate_run import migrate_run
 from blockport.cli.commands.pull import pull
 from blockport.cli.commands.push import push
 from blockport.cli.commands.ready import ready
@@ -41,6 +42,7 @@ for command in (
     verify,
     record,
     migrate_config,
+    migrate_run,
     batch,
     init,
     generate,

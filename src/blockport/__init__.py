@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from blockport.converters.operations.migration.migrate import migrate_config
     from blockport.converters.operations.models import init, load, save
     from blockport.converters.operations.recording import record, recording_script
+    from blockport.converters.operations.runs.migrate import migrate_run
     from blockport.converters.operations.verification import verify
     from blockport.model.config import ModelConfig
 
@@ -47,6 +48,7 @@ __all__ = [
     "inspect",
     "load",
     "migrate_config",
+    "migrate_run",
     "record",
     "recording_script",
     "save",
@@ -57,6 +59,7 @@ __all__ = [
 _HOMES = {
     "batch": "converters.operations.batch.run",
     "migrate_config": "converters.operations.migration.migrate",
+    "migrate_run": "converters.operations.runs.migrate",
     "convert": "converters.operations.convert",
     "inspect": "converters.operations.inspection",
     "init": "converters.operations.models",

@@ -259,7 +259,7 @@ def test_a_prepared_dataset_config_is_migrated_alone_or_written_into_the_trainin
     shard = {**memmap("shard"), "num_documents": 4, "num_tokens": 99}
     path = tmp_path / "dataset.yaml"
     data = {"datasets": {"training": {"type": "file", "path": str(path)}}}
-    assert warned(migrate(data=data), "could not be read")
+    assert "could not be read" in migrate(data=data).obsolete_keys["data.datasets.training"]
 
     path.write_text(yaml.safe_dump({"type": "slice", "dataset": shard, "begin": 0, "end": 0.5}))
     assert migrate(data=data).config["data"]["datasets"] == {"training": part(str(tmp_path / "shard"), 0, 0.5)}

@@ -59,7 +59,7 @@ def mixer_types(model: Draft, ssm: Draft, blocks: int, extra_blocks: int, proven
     _date(ssm, set(kinds[:blocks]), provenance)
     if extra_blocks and kinds[-1] != "attention":
         kinds[blocks:] = [_extra_ssm(kinds[:blocks], kinds[-1], provenance)] * extra_blocks
-    if "type" in ssm and (others := set(kinds) - {"attention", ssm.typed("type", str, "")}):
+    if ssm.get("type") and (others := set(kinds) - {"attention", ssm.typed("type", str, "")}):
         raise ssm.refuse(
             "type",
             f"expected {others.pop()}, as hybrid_block_layout says, found {ssm.get('type')}",

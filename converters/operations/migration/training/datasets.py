@@ -166,11 +166,13 @@ class _Migration:
         except BlockportError:
             content = None
         if content is None:
-            if self.config.is_old and self.key not in self.config.to_do:
-                self.config.log.warn(
+            if self.config.is_old:
+                self.config.to_do.setdefault(
+                    self.key,
                     f"The dataset config {path} could not be read from here. If Fast-LLM prepared it before November "
-                    "2025, 0.4 refuses its num_documents and num_tokens. Run `blockport migrate-config` on that file "
-                    "too, and name the result here. Its .bin and .idx files need not be prepared again."
+                    "2025, 0.4 refuses its num_documents and num_tokens. Migrate this config where that file can be "
+                    "read, or run `blockport migrate-config` on the file too, and name the result here. Its .bin and "
+                    ".idx files need not be prepared again.",
                 )
             return definition
         content = content["config"] if content.keys() == {"config", "metadata"} else content
