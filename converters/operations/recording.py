@@ -90,6 +90,11 @@ def _read(source: StrPath, code_date: date | str | None) -> Checkpoint:
         raise UsageError(
             f"{source} is in the native format, which only blockport runs. Record the checkpoint that it came from."
         )
+    if checkpoint.origin.format == "state_dict":
+        raise UsageError(
+            f"{source} is in the format of Fast-LLM 0.1, and recording needs 0.2 or later. "
+            "Convert it with a judge, or save its logits yourself as a reference."
+        )
     return checkpoint
 
 

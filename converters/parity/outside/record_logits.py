@@ -270,7 +270,7 @@ def main() -> int:
         threading.Thread(target=end_with_reader, daemon=True).start()
     os.environ.update(ENVIRONMENT)
 
-    # Fast-LLM logs what is wrong with a checkpoint, and then raises an error that only points to the log.
+    # Fast-LLM's errors only point to its log. The reason is in the error that it was handling, or else in that log.
     logged = logging.handlers.BufferingHandler(10_000)
     logged.setLevel(logging.ERROR)
     logging.getLogger("fast_llm").addHandler(logged)
@@ -281,7 +281,9 @@ def main() -> int:
         print(f"Wrote {arguments.output}:", "{code} {version} on {device} in {dtype}.".format(**about))
     except Exception as error:
         traceback.print_exc()
-        problem = " ".join([describe(error), *(each.getMessage() for each in logged.buffer)])
+        hidden = None if error.__suppress_context__ else error.__context__
+        reasons = [describe(hidden)] if hidden else [each.getMessage() for each in logged.buffer]
+        problem = " ".join([describe(error), *reasons])
         outcome = {"problem": problem, "refused": "dtype" in about and is_refusal(error)}
         print(f"Nothing was recorded. {problem}", file=sys.stderr)
     if status_file:
