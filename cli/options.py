@@ -58,6 +58,10 @@ KeepOptimizer = Annotated[bool, typer.Option("--keep-optimizer", help="Carry Ada
 Tokenizer = Annotated[
     str | None, typer.Option("--tokenizer", metavar="SRC", help="Add the tokenizer of this folder or Hub model.")
 ]
+Adapter = Annotated[
+    str | None,
+    typer.Option("--adapter", metavar="SRC", help="Merge the PEFT LoRA adapter of this folder or Hub model."),
+]
 ContextLength = Annotated[
     int | None, typer.Option("--context-length", metavar="N", help="Record the length that the model was trained on.")
 ]

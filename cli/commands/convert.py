@@ -31,6 +31,7 @@ def convert(
     tokenizer: options.Tokenizer = None,
     context_length: options.ContextLength = None,
     modeling_files: options.ModelingFiles = None,
+    adapter: options.Adapter = None,
     as_json: options.Json = False,
 ) -> None:
     """Convert a checkpoint to another format."""
@@ -55,6 +56,7 @@ def convert(
                 tokenizer=tokenizer,
                 context_length=context_length,
                 modeling_files=modeling_files,
+                adapter=adapter,
                 progress=progress,
             )
     except blockport.VerificationError as error:

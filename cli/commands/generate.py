@@ -20,6 +20,7 @@ def generate(
     tokenizer: Annotated[
         str | None, typer.Option(metavar="SRC", help="A folder with the tokenizer, if the checkpoint has none.")
     ] = None,
+    adapter: options.Adapter = None,
     device: options.Device = "cpu",
     dtype: Annotated[str, typer.Option(metavar="D", help="The type to compute in.")] = "float32",
     code_date: options.CodeDate = None,
@@ -34,7 +35,7 @@ def generate(
     from blockport.converters.runtime.text import TextModel
 
     reading = ReadOptions.parse(code_date=code_date)
-    model = TextModel.open(source, tokenizer=tokenizer, device=device, dtype=dtype, reading=reading)
+    model = TextModel.open(source, tokenizer=tokenizer, adapter=adapter, device=device, dtype=dtype, reading=reading)
     pieces = model.stream(
         prompt, chat=chat, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )

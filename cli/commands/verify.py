@@ -26,6 +26,7 @@ def verify(
     full_run: options.FullRun = False,
     checksums: options.Checksums = False,
     code_date: options.CodeDate = None,
+    adapter: options.Adapter = None,
     as_json: options.Json = False,
 ) -> None:
     """Check that a checkpoint computes the same logits as another, as its own code, or as recorded ones.
@@ -43,6 +44,7 @@ def verify(
             full_run=full_run,
             checksums=checksums,
             code_date=code_date,
+            adapter=adapter,
             progress=progress,
         )
     print_json(report) if as_json else print(render_verification(report))

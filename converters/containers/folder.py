@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePosixPath
 
+from blockport.converters.containers import training_state
 from blockport.converters.containers.base import Contents
 from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Dropped, Weights
@@ -20,6 +21,8 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TORCH_FILE = "pytorch_model.bin"
 TORCH_INDEX = "pytorch_model.bin.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"}
 _UNFIT = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
@@ -106,6 +109,16 @@ def is_weight_file(name: str) -> bool:
     return PurePosixPath(name).suffix in _WEIGHT_SUFFIXES and not is_litter(name)
 
 
+def _is_training_state(entry: Source, name: str) -> bool:
+    """A folder counts by its name, or because it holds state and no model of its own."""
+    if not entry.is_folder():
+        return training_state.is_state_file(name)
+    inside = entry.names()
+    if {SINGLE_FILE, INDEX_FILE, TORCH_FILE, TORCH_INDEX}.intersection(inside):
+        return False
+    return training_state.is_state_folder(name) or any(training_state.is_state_file(n) for n in inside if "." in n)
+
+
 def side_files(folder: Source, used: Collection[str]) -> tuple[dict[str, Source], tuple[Dropped, ...]]:
     """Return the files that travel with a checkpoint, by their paths in the folder, and those that stay behind."""
     carried: dict[str, Source] = {}
@@ -120,6 +133,10 @@ def side_files(folder: Source, used: Collection[str]) -> tuple[dict[str, Source]
                 dropped.append(
                     Dropped(ascii(name), "Its name has control characters, or is not in the system's encoding.")
                 )
+            elif _is_training_state(entry, last):
+                dropped.append(Dropped(name, training_state.REASON))
+            elif name == ADAPTER_CONFIG:
+                dropped.append(Dropped(name, "The config of an adapter that was not merged."))
             elif entry.is_folder() and name.count("/") < 32:
                 if any(map(is_weight_file, entry.names())):
                     dropped.append(Dropped(name, "A folder with weights of its own. Convert it separately."))

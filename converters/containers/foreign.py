@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
-from blockport.converters.containers.folder import is_weight_file
+from blockport.converters.containers.folder import ADAPTER_WEIGHTS, is_weight_file
 from blockport.converters.core.display import some
+from blockport.converters.core.option_names import option
 from blockport.converters.io.litter import is_litter
 
 _SAVE_AGAIN = "Load it with the program that wrote it, and save it with `save_pretrained`."
@@ -19,11 +20,6 @@ _FORMS = [
         r".*\.distcp",
         "a torch.distributed.checkpoint save",
         _SAVE_AGAIN,
-    ),
-    (
-        r"adapter_model\.\w+",
-        "a PEFT adapter without its base model",
-        "Merge it into that model with PEFT's `merge_and_unload`, and convert the result.",
     ),
     (r"random_states_\d+\.pkl", "a training state of accelerate", _SAVE_AGAIN),
     (
@@ -49,6 +45,11 @@ def possible_weights(names: Collection[str]) -> list[str]:
 
 def known_form(names: Collection[str]) -> str | None:
     """Say which other program's format these files are in, and how to get a checkpoint out of it."""
+    if sign := next((name for name in names if name in ADAPTER_WEIGHTS), None):
+        return (
+            f"It holds a PEFT adapter without its base model ({sign}). "
+            f"Convert that model, and name this adapter with {option('adapter')}."
+        )
     for pattern, form, remedy in _FORMS:
         if sign := next((name for name in names if re.fullmatch(pattern, name) and not is_litter(name)), None):
             return f"It holds {form} ({sign}), which blockport cannot read. {remedy}"

@@ -25,6 +25,15 @@ class Dropped:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """This describes a PEFT adapter that has been merged into a checkpoint."""
+
+    folder: Source
+    base: Weights
+    """These are the stored tensors of the model without it."""
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     origin: Origin
     config: ModelConfig
@@ -50,7 +59,13 @@ class Checkpoint:
     documents: tuple[SourceFile, ...] = ()
     """These record its configs and indexes before any was read, so that a later change can be noticed."""
     stock: bool = False
-    """This says whether transformers, given that folder and no remote code, builds this very model."""
+    """This says whether transformers, given that folder and no remote code, builds this very model.
+
+    If there is an `adapter`, PEFT has to apply it too.
+    """
+    adapter: Adapter | None = None
+    widened: bool = False
+    """Some weights are stored in FP8, and `tensors` has them multiplied by their scales."""
 
     @property
     def log(self) -> ConversionLog:

@@ -13,6 +13,7 @@ from blockport.converters.core.output import Files, Output
 from blockport.converters.core.report import Origin
 from blockport.converters.core.settings import trace_native
 from blockport.converters.core.table import require_tensors
+from blockport.converters.formats.wrappers import unwrap
 from blockport.converters.io.documents import dump_json, read_document
 from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError, ConfigError
@@ -107,13 +108,15 @@ class NativeFormat(Format):
         config = parse_config(document, path)
         stored, used = read_hub_layout(folder)
         shapes = {name: spec.shape for name, spec in config.tensors().items()}
-        require_tensors(stored, shapes, path)
+        trace = trace_native(config, str(path))
+        tensors = unwrap(stored, list(shapes)[:1], trace.log, path)
+        require_tensors(tensors, shapes, path)
         carried_files, dropped = side_files(folder, {CONFIG_FILE, SHIM_FILE, *used})
         return Checkpoint(
             origin=Origin(path=str(folder), format=MODEL_TYPE, era=str(document.get("format_version", FORMAT_VERSION))),
             config=config,
-            tensors={name: stored[name] for name in shapes},
-            trace=trace_native(config, str(path)),
+            tensors={name: tensors[name] for name in shapes},
+            trace=trace,
             stored=stored,
             dropped=dropped,
             side_files=carried_files,

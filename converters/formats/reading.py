@@ -4,23 +4,36 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from blockport.converters.containers import training_state
+from blockport.converters.containers.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from blockport.converters.containers.foreign import why_unreadable
 from blockport.converters.core.checkpoint import Checkpoint
+from blockport.converters.core.display import some
+from blockport.converters.core.option_names import option
 from blockport.converters.core.options import ReadOptions, StrPath
-from blockport.converters.formats import registry
+from blockport.converters.formats import native, registry
 from blockport.converters.formats.hub_files import locate
 from blockport.converters.io.hub import HubModel, is_hub_source
 from blockport.converters.io.source import Source
-from blockport.errors import CheckpointError
+from blockport.errors import CheckpointError, UsageError
+
+_ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
 
 
 def read_checkpoint(
-    source: StrPath | Source, options: ReadOptions | None = None, scratch: Path | None = None
+    source: StrPath | Source,
+    options: ReadOptions | None = None,
+    scratch: Path | None = None,
+    *,
+    adapter: StrPath | Source | None = None,
 ) -> Checkpoint:
     """Read the headers and configs of a folder or of `hf://owner/name[@revision]`, and prove that they agree.
 
     A Hub model is downloaded, unless there is a `scratch` folder for its small files: then it is read by range.
+    A PEFT adapter is merged, whether it is named or lies beside the model.
     """
+    # An adapter is small, so a wrong name shows before a long download.
+    named = locate(adapter, lambda name: name in _ADAPTER_FILES) if adapter else None
     folder = locate(source, scratch=scratch)
     names, documents = folder.names(), []
     for name in names:
@@ -29,9 +42,40 @@ def read_checkpoint(
                 documents.append((folder / name).file())
     checkpoint = _read_format(folder, names, options or ReadOptions())
     label = {"path": str(HubModel.parse(source))} if is_hub_source(source) else {}
-    return checkpoint.replace(
+    checkpoint = checkpoint.replace(
         folder=folder, documents=tuple(documents), origin=checkpoint.origin.model_copy(update=label)
     )
+    if state := [item.name for item in checkpoint.dropped if item.reason == training_state.REASON]:
+        checkpoint.log.note(f"Left behind the state of a trainer: {some(state)}.")
+    return _with_adapter(checkpoint, folder, names, named)
+
+
+def _with_adapter(checkpoint: Checkpoint, folder: Source, names: list[str], named: Source | None) -> Checkpoint:
+    """Merge the adapter that was named, or else the one that transformers would find beside the model."""
+    # Earlier releases copied an adapter's config, without its weights, into native checkpoints.
+    kind, has_weights = checkpoint.origin.format, any(name in names for name in ADAPTER_WEIGHTS)
+    beside = ADAPTER_CONFIG in names and (kind == "huggingface" or (kind == native.MODEL_TYPE and has_weights))
+    if beside and named and not (named.local and folder.local and named.local.resolve() == folder.local.resolve()):
+        raise UsageError(
+            f"{folder} has an adapter of its own, so it is unclear whether {named} should replace it or come on top. "
+            f"Convert the folder without {option('adapter')} first, or move its {ADAPTER_CONFIG} away."
+        )
+    if beside:
+        if not named:
+            checkpoint.log.warn(
+                f"An adapter lies beside the model, and is applied as in transformers. If the weights already include "
+                f"it, move {ADAPTER_CONFIG} away."
+            )
+        dropped = (item for item in checkpoint.dropped if item.name not in _ADAPTER_FILES)
+        checkpoint, named = checkpoint.replace(dropped=tuple(dropped)), folder
+    elif found := [name for name in _ADAPTER_FILES if name in names]:
+        why = "transformers applies one only if both its config and its weights lie beside a model that it loads"
+        checkpoint.log.warn(f"The adapter in {folder} ({some(found)}) was not merged: {why}.")
+    if named is None:
+        return checkpoint
+    from blockport.converters.formats.huggingface.lora.merge import merge_adapter
+
+    return merge_adapter(checkpoint, named)
 
 
 def _read_format(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:

@@ -25,7 +25,7 @@ from blockport.converters.operations.environment import describe_environment
 from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import Plan, check_plan, check_written, make_plan
 from blockport.converters.parity.outside.request import NO_OUTSIDE_CODE, OutsideCode
-from blockport.errors import OutputError, VerificationError, require_torch
+from blockport.errors import OutputError, UsageError, VerificationError, require_torch
 
 if TYPE_CHECKING:
     from blockport.converters.parity.bytes_first import Outcome, Request
@@ -61,6 +61,7 @@ def convert(
     tokenizer: StrPath | None = None,
     context_length: int | None = None,
     modeling_files: StrPath | None = None,
+    adapter: StrPath | None = None,
     progress: Progress | None = None,
 ) -> ConversionReport:
     """Convert a folder or `hf://owner/name[@revision]`, and return the report that is also stored with the output.
@@ -71,6 +72,8 @@ def convert(
     own code loads and runs the output. Either implies `verify`, and the output appears only if they agree.
 
     With `checksums`, the report lists the sha256 of each file, so the output keeps its evidence when it is pushed.
+
+    `adapter` is the folder or Hub name of a PEFT LoRA adapter, which is merged into the weights.
 
     A refusal raises a `BlockportError` and a failed check a `VerificationError`. Neither leaves anything behind.
     """
@@ -93,6 +96,7 @@ def convert(
         progress=progress,
         tokenizer=tokenizer,
         modeling_files=modeling_files,
+        adapter=adapter,
         outside=OutsideCode.of(reference, judge),
         checksums=checksums,
     )
@@ -105,6 +109,7 @@ def run_conversion(
     *,
     tokenizer: StrPath | Source | None = None,
     modeling_files: StrPath | None = None,
+    adapter: StrPath | Source | None = None,
     outside: OutsideCode = NO_OUTSIDE_CODE,
     checksums: bool = False,
     dry_run: bool = False,
@@ -122,7 +127,12 @@ def run_conversion(
     started = time.monotonic()
     if is_hub_source(source):
         destination.check(None, 0)  # This refuses a bad destination before a long download.
-    checkpoint = read_checkpoint(source, options)
+    checkpoint = read_checkpoint(source, options, adapter=adapter)
+    if checkpoint.widened and not options.dtype:
+        raise UsageError(
+            f"{checkpoint.origin.path} is quantised to FP8, which no target stores, so its weights must be widened. "
+            f"Choose their type with {option('dtype')}, such as bfloat16."
+        )
     if tokenizer or modeling_files or options.context_length:
         from blockport.converters.operations.supplements import supplement
 

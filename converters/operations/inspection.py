@@ -25,14 +25,15 @@ def inspect(source: StrPath | Source, *, code_date: date | str | None = None) ->
 
 def describe(checkpoint: Checkpoint) -> Inspection:
     config, tensors = checkpoint.config, checkpoint.tensors.values()
+    as_stored = checkpoint.stored.values() if checkpoint.widened else tensors
     return Inspection(
         **checkpoint.origin.model_dump(),
         hidden_size=config.hidden_size,
         vocab_size=config.embeddings.vocab_size,
         parameters=sum(tensor.size for tensor in tensors),
         tensors=len(checkpoint.stored),
-        size=sum(tensor.nbytes for tensor in tensors),
-        dtypes=sorted({tensor.dtype.name for tensor in tensors}),
+        size=sum(tensor.nbytes for tensor in as_stored),
+        dtypes=sorted({tensor.dtype.name for tensor in as_stored}),
         blocks={
             name: BlockSummary(
                 mixer=getattr(block.mixer, "type", None),

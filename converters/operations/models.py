@@ -36,10 +36,14 @@ def load(
     dtype: "torch.dtype | None" = None,
     backend: str | None = None,
     code_date: date | str | None = None,
+    adapter: StrPath | None = None,
 ) -> "LanguageModel":
-    """Open a checkpoint in any readable format as a torch module in eval mode, by default in float32."""
+    """Open a checkpoint in any readable format as a torch module in eval mode, by default in float32.
+
+    Tensors that transformers keeps in float32 stay so. `adapter` names a PEFT LoRA adapter to merge.
+    """
     require_torch("Loading a model")
-    checkpoint = read_checkpoint(source, ReadOptions.parse(code_date=code_date))
+    checkpoint = read_checkpoint(source, ReadOptions.parse(code_date=code_date), adapter=adapter)
     from blockport.converters.runtime.weights import load_model
 
     model = load_model(checkpoint, device, dtype, backend)

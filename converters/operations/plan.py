@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from blockport.converters.containers.registry import read_container
 from blockport.converters.containers.safetensors import encode_header, in_file_order
 from blockport.converters.core.checkpoint import Checkpoint, Dropped, Weights
+from blockport.converters.core.display import some
 from blockport.converters.core.option_names import option
 from blockport.converters.core.output import Files, Output
 from blockport.converters.core.report import Check, TensorMove
 from blockport.converters.formats import registry
+from blockport.converters.formats.huggingface.float32 import float32_tensors
 from blockport.converters.formats.writing import make_output, reserved_names, why_no_moments
 from blockport.converters.io.files import Extent, SourceFile
 from blockport.converters.io.source import Source
@@ -106,17 +108,31 @@ def _require_moments(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _cast(tensors: Weights, dtype: DType, output: Output) -> Weights:
-    """Cast the tensors. A vector into which a setting was folded stays in float32, which keeps the fold exact."""
+    """Cast the tensors. A vector into which a setting was folded stays in float32, which keeps the fold exact.
+
+    So does a tensor that transformers keeps. Every target stores those whole, so their expressions tell them apart.
+    """
     kept = [name for name, tensor in tensors.items() if tensor.absorbs_a_setting and len(tensor.shape) == 1]
     kept = [name for name in kept if dtype != FLOAT32 and tensors[name].dtype == FLOAT32 and output.mixed_types]
     log = output.checkpoint.log
     if kept:
         log.note(f"{', '.join(kept)} absorbed a setting and stays in float32.")
+    nodes = {
+        id(output.checkpoint.tensors[name].node)
+        for name in float32_tensors(output.checkpoint, output.settings.get("model_type"))
+    }
+    if wide := [
+        name for name, each in tensors.items() if id(each.node) in nodes and dtype not in (FLOAT32, each.dtype)
+    ]:
+        log.note(f"Kept {some(wide)} in float32, as transformers does.")
+    types = dict.fromkeys(tensors, dtype) | dict.fromkeys((*kept, *wide), FLOAT32)
     if narrowed := {
-        str(tensor.dtype) for tensor in tensors.values() if tensor.dtype != dtype and tensor.dtype.size >= dtype.size
+        str(each.dtype)
+        for name, each in tensors.items()
+        if each.dtype != types[name] and each.dtype.size >= types[name].size
     }:
         log.note(f"Cast from {' and '.join(sorted(narrowed))} to {dtype}, which rounds the weights.")
-    return {name: tensor if name in kept else tensor.cast(dtype) for name, tensor in tensors.items()}
+    return {name: tensor.cast(types[name]) for name, tensor in tensors.items()}
 
 
 def check_plan(plan: Plan) -> Check:

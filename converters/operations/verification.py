@@ -29,6 +29,7 @@ def verify(
     full_run: bool = False,
     checksums: bool = False,
     code_date: date | str | None = None,
+    adapter: StrPath | Source | None = None,
     progress: Progress | None = None,
 ) -> ParityReport:
     """Compare a checkpoint with another one, with transformers, or with logits recorded in the file `reference`.
@@ -48,7 +49,11 @@ def verify(
 
         find_device(place)
     outside = OutsideCode.of(reference, judge)
-    first = read_checkpoint(source, options)
+    if adapter and judge and other is None:
+        raise UsageError(
+            f"A judge loads the folder alone, without {option('adapter')}. Convert the two, and name that output too."
+        )
+    first = read_checkpoint(source, options, adapter=adapter)
     second = None if other is None else read_checkpoint(other, options)
     outside = outside.for_checkpoint(native=(second or first).origin.format == native.MODEL_TYPE)
     if second is None and not outside and not kernels and not first.stock:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import groupby
 from typing import Any
@@ -14,6 +15,7 @@ from blockport.converters.containers.folder import is_weight_file
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
 from blockport.converters.io.documents import read_document
+from blockport.converters.io.source import Source
 from blockport.converters.parity.comparison.end_to_end import NoisyPass, conclude_end_to_end, unexercised
 from blockport.converters.parity.comparison.error_metrics import EPSILON, OTHER_CODE_MARGIN, Difference, jitter
 from blockport.converters.parity.comparison.findings import Findings, Location, some
@@ -27,6 +29,7 @@ from blockport.converters.parity.execution.plain_transformers import (
     without_installed_kernels,
 )
 from blockport.converters.parity.execution.session import Session, is_out_of_memory
+from blockport.converters.runtime.weights import to_torch
 from blockport.errors import UnavailableError
 from blockport.model.config.section import known
 
@@ -58,6 +61,10 @@ def check_transformers(checkpoint: Checkpoint, role: str, session: Session, *, m
         # transformers opens files by their paths, which a remote one does not have.
         weights = [folder / name for name in folder.names() if is_weight_file(name)]
         offloaded = offloaded or not all(each.file().path for each in weights if each.is_file())
+        if checkpoint.adapter and (offloaded or find_spec("peft") is None):
+            why = "it has to hold the whole model in memory" if offloaded else "it is not installed"
+            return Check(status="skipped", detail=f"PEFT did not run {role} with its adapter, since {why}.")
+        library += f" with PEFT {version('peft')}" if checkpoint.adapter else ""
         try:
             model, loading = _load(checkpoint, offloaded)
         except _RefusedError as error:
@@ -107,11 +114,15 @@ def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]
         config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         if getattr(config, "use_mamba_kernels", False):  # Version 4 then refuses to run Jamba without CUDA kernels.
             config.use_mamba_kernels = False
-        weights = {name: Deferred.of(tensor) for name, tensor in checkpoint.stored.items()} if offloaded else None
+        weights: dict[str, Tensor] | None = None
+        if offloaded:
+            weights = {name: Deferred.of(tensor) for name, tensor in checkpoint.stored.items()}
+        if checkpoint.adapter:  # Given the folder, transformers would apply an adapter in it by itself.
+            weights = {name: to_torch(tensor) for name, tensor in checkpoint.adapter.base.items()}
         model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         with without_installed_kernels(model_class):  # Some layers choose their kernels as they are built.
             model, loading = model_class.from_pretrained(
-                None if offloaded else folder,
+                folder if weights is None else None,
                 config=config,
                 state_dict=weights,
                 dtype=torch.float32,
@@ -119,10 +130,27 @@ def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]
                 output_loading_info=True,
                 local_files_only=True,
             )
+    if checkpoint.adapter:
+        _apply_adapter(model, checkpoint.adapter.folder, checkpoint.config.embeddings.vocab_size)
     # A tensor that both readers leave out is no difference. transformers reports experts by the name of their stack.
     left_out = {item.name.partition(".experts.")[0] for item in checkpoint.dropped}
     unexpected = [name for name in loading["unexpected_keys"] if name.partition(".experts.")[0] not in left_out]
     return model.eval(), {**loading, "unexpected_keys": unexpected}
+
+
+def _apply_adapter(model: Any, folder: Source, vocabulary: int) -> None:
+    """Let PEFT load the adapter and merge it into the model."""
+    with folder.local_copy(lambda name: name.startswith("adapter_")) as copy, _their_code(quote=copy.quote):
+        from peft import PeftModel
+
+        if vocabulary != model.config.vocab_size:
+            model.resize_token_embeddings(vocabulary, mean_resizing=False)
+        adapted: Any = PeftModel.from_pretrained(model, str(copy.path), torch_device="cpu", local_files_only=True)
+        # Until it is merged, an update of tied embeddings does not reach the head, and that is how it was trained.
+        for layer in model.get_output_embeddings().modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight = nn.Parameter(layer.weight.clone())
+        adapted.merge_and_unload()
 
 
 class _Comparison:

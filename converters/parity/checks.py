@@ -64,7 +64,7 @@ def run_checks(
             partial(check_transformers, side, role, session, must_load=side is sides[-1]), side, copies=2
         )
         independent.append(_witnessed(check, "transformers", _about_transformers(session), is_source=side is first))
-    checks["independent"] = _combine(independent)
+    checks["independent"] = _with_unrepeated_steps(_combine(independent), first)
     if kernels:
         checks["kernels"] = session.run(partial(check_kernels, first, session), first)
     session.progress("verifying", session.total, session.total)
@@ -96,6 +96,15 @@ def _witnessed(
     side = "source" if is_source else "output"
     witness = Witness.model_validate({"code": None, **about, "kind": kind, "side": side, "status": check.status})
     return check.model_copy(update={"side": "source" if is_source else "other", "witnesses": [witness]})
+
+
+def _with_unrepeated_steps(check: Check, source: Checkpoint) -> Check:
+    """Other code that ran only the output cannot vouch for values that our reader computed from the source's."""
+    if any(witness.side == "source" and witness.status != "skipped" for witness in check.witnesses):
+        return check
+    steps = {"The merging of the adapter": source.adapter, "The widening from FP8": source.widened}
+    gaps = [f"{step}, since no other code ran the source." for step, taken in steps.items() if taken]
+    return check.model_copy(update={"not_exercised": [*check.not_exercised, *gaps]})
 
 
 def _combine(checks: list[Check]) -> Check:

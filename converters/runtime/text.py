@@ -68,9 +68,11 @@ class TextModel:
     stop_tokens: frozenset[int]
 
     @classmethod
-    def open(cls, source: str, *, tokenizer: str | None, device: str, dtype: str, reading: ReadOptions) -> Self:
+    def open(
+        cls, source: str, *, tokenizer: str | None, adapter: str | None, device: str, dtype: str, reading: ReadOptions
+    ) -> Self:
         options = _Options.parse(dtype=dtype, **dict(reading))
-        checkpoint = read_checkpoint(source, options)
+        checkpoint = read_checkpoint(source, options, adapter=adapter)
         folder = locate(tokenizer, is_tokenizer_file) if tokenizer else known(checkpoint.folder)
         loaded = load_tokenizer(folder)
         stated = read_optional(folder / "generation_config.json").get("eos_token_id")

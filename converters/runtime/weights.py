@@ -1,13 +1,14 @@
 """This module turns lazy tensors into torch tensors and modules, and torch tensors into lazy ones."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import dtype_name
+from blockport.converters.formats.huggingface.float32 import float32_tensors
 from blockport.converters.tensors import algebra
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.evaluate import Evaluator
@@ -90,9 +91,16 @@ def from_torch(name: str, tensor: Tensor) -> LazyTensor:
     return LazyTensor(tuple(tensor.shape), Held(rows, columns, dtype, fetch))
 
 
-def assign(module: nn.Module, tensors: Mapping[str, LazyTensor], device: torch.device, dtype: torch.dtype) -> None:
-    """Give a module that was built on the meta device its tensors."""
-    state = {name: read_as(tensors[name], device, dtype) for name, _ in module.named_parameters()}
+def assign(
+    module: nn.Module,
+    tensors: Mapping[str, LazyTensor],
+    device: torch.device,
+    dtype: torch.dtype,
+    wide: Collection[str] = (),
+) -> None:
+    """Give a module that was built on the meta device its tensors. Those named in `wide` get at least float32."""
+    types = dict.fromkeys(wide, torch.promote_types(dtype, torch.float32))
+    state = {name: read_as(tensors[name], device, types.get(name, dtype)) for name, _ in module.named_parameters()}
     module.load_state_dict(state, assign=True)
     module.eval()
 
@@ -106,5 +114,5 @@ def load_model(checkpoint: Checkpoint, device: object, dtype: object, backend: s
     place = find_device(device)
     with torch.device("meta"):
         model = checkpoint.config.get_layer(backend)
-    assign(model, checkpoint.tensors, place, dtype)
+    assign(model, checkpoint.tensors, place, dtype, float32_tensors(checkpoint))
     return model

@@ -1,11 +1,12 @@
 """These functions convert between float types. Values are held as unsigned integers, so moving them keeps every bit."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from blockport.converters.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from blockport.converters.tensors.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, FLOAT64, DType
 
 Bits = NDArray[np.unsignedinteger[Any]]
 Floats = NDArray[np.floating[Any]]
@@ -26,7 +27,21 @@ def decode(bits: Bits, dtype: DType) -> Floats:
     """Return the floats that these bits stand for, without rounding."""
     if dtype == BFLOAT16:
         return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+    if dtype in (FLOAT8_E4M3, FLOAT8_E5M2):
+        return _float8_values(dtype).take(bits)
     return bits.view(f"<f{dtype.size}")
+
+
+@cache
+def _float8_values(dtype: DType) -> Floats:
+    """Return the value of each of the 256 bytes, by moving its bits to their places in a float16."""
+    codes = np.arange(256, dtype=np.uint16)
+    if dtype == FLOAT8_E5M2:
+        return (codes << 8).view(np.float16).astype(np.float32)
+    # E4M3 has an exponent bias that is lower by 8, no infinity, and one NaN for each sign.
+    values = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(np.float16).astype(np.float32) * 2**8
+    values[[0x7F, 0xFF]] = np.nan
+    return values
 
 
 def encode(values: Floats, dtype: DType, out: Bits) -> None:

@@ -13,6 +13,7 @@ from blockport.converters.tensors.casts import Bits, CastOverflowError, Floats, 
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import (
     Affine,
+    BlockScaled,
     Cast,
     Constant,
     Drawn,
@@ -196,9 +197,23 @@ class Evaluator:
                 up = self._doubles(node.up, row, 0, height, node.up.columns)
                 down = self._doubles(node.down, 0, column, node.down.rows, width)
                 return self._doubles(node.source, row, column, height, width) + node.scale * (up @ down)
+            case BlockScaled():
+                return self._scaled(node, row, column, height, width)
             case Drawn():
                 return _draw(node, row, height)[:, column : column + width]
         raise TypeError(f"Unknown node {type(node).__name__}.")
+
+    def _scaled(self, node: BlockScaled, row: int, column: int, height: int, width: int) -> Floats:
+        rows = np.arange(row, row + height) // node.block[0]
+        columns = np.arange(column, column + width) // node.block[1]
+        top, left = int(rows[0]), int(columns[0])
+        grid = self.rectangle(node.scales, top, left, int(rows[-1]) - top + 1, int(columns[-1]) - left + 1)
+        scales = decode(grid, node.scales.dtype).astype(np.float32)
+        if scales.shape[1] > 1:
+            scales = scales.take(columns - left, axis=1)
+        with self.scratch(height, width, bits_type(node.source.dtype)) as bits:
+            self.fill(node.source, row, column, bits)
+            return decode(bits, node.source.dtype) * scales.take(rows - top, axis=0)
 
     def _doubles(self, node: Node, row: int, column: int, height: int, width: int) -> NDArray[np.float64]:
         with self.scratch(height, width, bits_type(node.dtype)) as bits:

@@ -10,6 +10,7 @@ from blockport.converters.tensors import algebra
 from blockport.converters.tensors.dtypes import BFLOAT16, FLOAT32, DType, common_type
 from blockport.converters.tensors.nodes import (
     Affine,
+    BlockScaled,
     Cast,
     Constant,
     Drawn,
@@ -99,6 +100,11 @@ class LazyTensor:
         header = self.node.rows, self.node.columns, common_type({self.dtype, FLOAT32})
         return LazyTensor(self.shape, LowRankSum(*header, self.node, up.node, down.node, scale))
 
+    def times_blocks(self, scales: "LazyTensor", block: tuple[int, int]) -> "LazyTensor":
+        """Multiply each block of so many rows and columns by its scale, in float32."""
+        header = self.node.rows, self.node.columns, FLOAT32
+        return LazyTensor(self.shape, BlockScaled(*header, self.node, scales.node, block))
+
     def extents(self) -> list[Extent]:
         return [extent for node in self.node.walk() if isinstance(node, Stored) for extent in node.extents]
 
@@ -156,6 +162,8 @@ def _describe(node: Node) -> str | None:
             return "initialise"
         case Affine():
             return f"multiply by {node.scale:g}" + (f" and add {node.shift:g}" if node.shift else "")
+        case BlockScaled():
+            return f"widen from {node.source.dtype} by its scales"
         case LowRankSum():
             return "add a low-rank product"
     return None

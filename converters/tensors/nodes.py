@@ -148,3 +148,18 @@ class LowRankSum(Derived):
 
     def with_children(self, children: Sequence[Node]) -> Node:
         return replace(self, source=children[0], up=children[1], down=children[2])
+
+
+@dataclass(frozen=True, slots=True)
+class BlockScaled(Derived):
+    """Each block of the source is multiplied by its entry of `scales`. The last blocks may be cut short."""
+
+    scales: Node
+    block: tuple[int, int]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.source, self.scales)
+
+    def with_children(self, children: Sequence[Node]) -> Node:
+        return replace(self, source=children[0], scales=children[1])

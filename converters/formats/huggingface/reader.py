@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, side_files
 from blockport.converters.containers.registry import read_container
-from blockport.converters.core.checkpoint import Checkpoint, Weights
+from blockport.converters.core.checkpoint import Checkpoint, Dropped, Weights
 from blockport.converters.core.draft import Draft, cause_of, leaves
 from blockport.converters.core.log import IMPLIED, ConversionLog
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Origin
+from blockport.converters.formats.huggingface import fp8
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried
 from blockport.converters.formats.huggingface.compare import differences
 from blockport.converters.formats.huggingface.families import READABLE, STOCK, mamba_ssm
@@ -19,6 +20,7 @@ from blockport.converters.formats.huggingface.templates.family import Family, Re
 from blockport.converters.formats.huggingface.templates.keys import Keys
 from blockport.converters.formats.huggingface.weights import read_weights, restore
 from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE, TOKEN_KEYS, parse_carried
+from blockport.converters.formats.wrappers import unwrap
 from blockport.converters.io.documents import parse_document, read_document
 from blockport.converters.io.source import Source
 from blockport.errors import AmbiguousCheckpointError, BlockportError, CheckpointError, ConfigError
@@ -60,7 +62,9 @@ def check_config(config: Source) -> None:
     """Refuse a model for what its config says, before its weights are fetched."""
     document, name = read_document(config), str(config)
     if document.get("model_type") != MODEL_TYPE and (family := family_of(document, name)).name in STOCK:
-        family.read(parse_keys(document, name))
+        keys = parse_keys(document, name)
+        fp8.read_blocks(keys)
+        family.read(keys)
 
 
 def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
@@ -68,12 +72,13 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
     document = read_document(path)
     family, keys = family_of(document, path), parse_keys(document, str(path))
     keys.require("transformers_weights", None, "only the usual names of weight files are read")
+    quantised, blocks = bool(keys.plain().get("quantization_config")), fp8.read_blocks(keys)
     stated: tuple[ModelConfig, Draft] | ConfigError
     try:
         stated = family.read(keys)
     except ConfigError as error:
         # The metadata of an export may yet supply what the config lacks.
-        if INDEX_FILE not in names or keys.get("quantization_config"):
+        if INDEX_FILE not in names:
             raise
         stated = error
     stored, used = read_weights(folder, names)
@@ -81,12 +86,18 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
     carried = parse_carried({"carried": parse_document(header.get(MODEL_TYPE, "{}"), folder / used[0])}, path)
 
     embedded = _embedded(folder, header, document, options, keys.log)
-    restored, trace, faithful = _settle(family, stated, embedded, stored, keys.log, path)
+    words = [name for each in family.spellings for name in (each.words, each.words.removeprefix(each.root))]
+    plain = unwrap(stored, words, keys.log, path)
+    wide = fp8.widen(plain, blocks, keys.log)
+    restored, trace, faithful = _settle(family, stated, embedded, wide.tensors, keys.log, path)
     if family.name in STOCK and keys.get("auto_map"):
         keys.log.warn(f"The config names code of its own, which was not run: it is read as the stock {family.name}.")
     if "architecture" in document and not embedded and "m2d" in restored.config.blocks:
         keys.log.warn("Fast-LLM 0.3.0 exported ssm_cfg.activation as identity even where it had used silu. Check it.")
     files, left = side_files(folder, {CONFIG_FILE, *used})
+    if wide.count and files.pop(fp8.MODELOPT_FILE, None):
+        left += (Dropped(fp8.MODELOPT_FILE, "It describes a quantisation that the output does not have."),)
+    as_stored = plain.keys() == stored.keys() and not wide.count and not quantised
     kind = "mamba_ssm" if family is mamba_ssm.MAMBA_SSM else CARRIED_KEY
     checkpoint = Checkpoint(
         origin=Origin(path=str(folder), format=kind, era=family.name),
@@ -94,10 +105,11 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         tensors=family.finish_tensors(keys, restored.config, restored.tensors),
         trace=trace,
         stored=stored,
-        dropped=restored.dropped + left,
+        dropped=restored.dropped + wide.dropped + left,
         side_files=files,
         carried={**(embedded.carried if embedded else {}), **carried},
-        stock=family.name in STOCK and faithful and restored.as_transformers_reads,
+        stock=family.name in STOCK and faithful and restored.as_transformers_reads and as_stored,
+        widened=bool(wide.count),
     )
     return _carry(family, keys, restored.spelling, complete=not isinstance(stated, ConfigError)).put_into(checkpoint)
 

@@ -5,6 +5,7 @@ import re
 from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, TORCH_FILE, TORCH_INDEX, read_hub_layout
 from blockport.converters.containers.foreign import known_form
 from blockport.converters.core.checkpoint import Dropped, Weights
+from blockport.converters.core.display import some
 from blockport.converters.core.log import ConversionLog
 from blockport.converters.core.table import require_tensors
 from blockport.converters.formats.huggingface.templates.family import Family, Restored
@@ -16,7 +17,11 @@ from blockport.converters.tensors.lazy import LazyTensor
 from blockport.errors import CheckpointError
 from blockport.model.config import ModelConfig
 
-_BUFFERS = re.compile(r"rotary_emb\.(original_)?inv_freq$|(^|\.)h\.\d+\.attn\.(masked_)?bias$")
+_BUFFERS = re.compile(
+    r"(^|\.)(\w*inv_freq|_?(cos|sin)(_k)?_cached|cos_sin_cache|freqs_(cis|cos|sin)|position_ids|causal_mask|embed_scale"
+    r"|mup_vector|masked_bias|h\.\d+\.attn\.bias|_extra_state)$"
+)
+"""These are tables for rotary embeddings, masks, positions, constant factors, and Transformer Engine's bookkeeping."""
 _COMPARED_BYTES = 8 << 20
 
 
@@ -30,9 +35,10 @@ def read_weights(folder: Source, names: list[str]) -> tuple[Weights, list[str]]:
 
 
 def restore(family: Family, config: ModelConfig, stored: Weights, log: ConversionLog, where: Source) -> Restored:
-    dropped = [
-        Dropped(name, "A buffer that the model computes.", stored[name]) for name in stored if _BUFFERS.search(name)
-    ]
+    buffers = [name for name in stored if _BUFFERS.search(name) or _is_weightless_norm(family, name)]
+    dropped = [Dropped(name, "A buffer that the model computes.", stored[name]) for name in buffers]
+    if buffers:
+        log.note(f"Left out {some(buffers)}, which the model computes from its config.")
     prefixes = family.skipped_heads(stored)
     if heads := [name for name in stored if name.startswith(prefixes)]:
         dropped += [
@@ -44,7 +50,7 @@ def restore(family: Family, config: ModelConfig, stored: Weights, log: Conversio
     left_out = {item.name for item in dropped}
     kept = {name: tensor for name, tensor in stored.items() if name not in left_out}
 
-    merged = family.merge_copies(config, kept, lambda *pair: where.headers_only or _equal(*pair), log)
+    merged = family.merge_copies(config, kept, lambda *pair: where.headers_only or equal_values(*pair), log)
     config, usual = merged.config, merged.as_transformers_reads
     dropped += merged.dropped
 
@@ -60,7 +66,7 @@ def restore(family: Family, config: ModelConfig, stored: Weights, log: Conversio
         require_tensors({names.output: head}, {names.output: table.links[names.words].shape}, where)
         if names.words not in tensors:
             tensors[names.words] = tensors.pop(names.output)
-        elif where.headers_only or _equal(head, tensors[names.words]):
+        elif where.headers_only or equal_values(head, tensors[names.words]):
             dropped.append(Dropped(names.output, "A copy of the tied embeddings.", tensors.pop(names.output)))
         else:
             log.warn(
@@ -79,6 +85,11 @@ def restore(family: Family, config: ModelConfig, stored: Weights, log: Conversio
     return Restored(config, table.restore(tensors, where), tuple(dropped), usual, names.label)
 
 
+def _is_weightless_norm(family: Family, name: str) -> bool:
+    """Falcon-Mamba has buffers of ones under the names that Jamba gives to trained weights."""
+    return family.name == "falcon_mamba" and bool(re.search(r"\.(b|c|dt)_layernorm\.weight$|\.(b_c|dt)_rms$", name))
+
+
 def _best_spelling(family: Family, config: ModelConfig, stored: Weights) -> tuple[Names, HubTable, Weights]:
     """Choose the family's set of tensor names that is nearest to the stored one, so that an error names few."""
     tried = []
@@ -94,7 +105,7 @@ def _best_spelling(family: Family, config: ModelConfig, stored: Weights) -> tupl
     return min(tried, key=lambda entry: entry[0])[1:]
 
 
-def _equal(first: LazyTensor, second: LazyTensor) -> bool:
+def equal_values(first: LazyTensor, second: LazyTensor) -> bool:
     if first.shape != second.shape:
         return False
     places = [[(each.file, each.offset, each.length) for each in tensor.extents()] for tensor in (first, second)]

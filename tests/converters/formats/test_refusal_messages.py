@@ -89,7 +89,7 @@ def test_an_adapter_is_called_one(with_config, tmp_path):
         if not (with_config and path.name == "config.json"):
             path.unlink()
     (source / "adapter_model.safetensors").touch()
-    assert refusal(source).endswith("`merge_and_unload`, and convert the result.")
+    assert refusal(source).endswith("Convert that model, and name this adapter with --adapter.")
 
 
 def test_mamba_1_is_called_so_and_the_way_out_names_its_price(tmp_path):
