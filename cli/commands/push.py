@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -27,7 +28,6 @@ def push(
 ) -> None:
     """Upload a checkpoint to a server. Run it again to resume."""
     from blockport.converters.core.options import ReadOptions
-    from blockport.converters.core.report import REPORT_FILE
     from blockport.service.client import transfer
     from blockport.service.client.connection import Client
     from blockport.service.zoo.names import ModelName
@@ -37,9 +37,9 @@ def push(
         done = transfer.push(client, source, name, options=reading, message=message, parent=parent, progress=progress)
     if done.kept_card:
         print(f"note: {name} keeps the card that it had, as README.md.", file=sys.stderr)
-    if done.revision.lineage is None and any(file.path == REPORT_FILE for file in done.revision.files):
+    if done.revision.lineage is None and _has_verified_report(source):
         print(
-            f"note: {REPORT_FILE} gives no evidence, since it does not list the hashes of exactly these files. "
+            "note: The folder's report gives no evidence, since it does not list the hashes of exactly these files. "
             "Convert with --checksums, and push the output unchanged.",
             file=sys.stderr,
         )
@@ -52,3 +52,11 @@ def push(
         whose = ", reported by the uploader" if done.revision.reported_by_uploader else ""
         if done.revision.lineage is not None:
             print(f"Evidence: {done.revision.evidence}{whose}. It was converted from {done.revision.lineage.source}.")
+
+
+def _has_verified_report(folder: Path) -> bool:
+    from blockport.converters.core.report import REPORT_FILE, ConversionReport
+
+    with suppress(OSError, ValueError):
+        return ConversionReport.model_validate_json((folder / REPORT_FILE).read_bytes()).verified
+    return False

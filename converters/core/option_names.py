@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _as_fields = ContextVar("options_as_fields", default=False)
+_OPERATORS_OPTIONS = {"judge": "the server's `BLOCKPORT_JUDGES`"}
+"""A request has no field for these options."""
 
 
 def option(name: str) -> str:
     """Spell the option `code_date` as `--code-date`, unless the caller has chosen `options_as_fields`."""
-    return f"`{name}`" if _as_fields.get() else "--" + name.replace("_", "-")
+    return _OPERATORS_OPTIONS.get(name, f"`{name}`") if _as_fields.get() else "--" + name.replace("_", "-")
 
 
 @contextmanager

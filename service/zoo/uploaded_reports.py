@@ -47,7 +47,7 @@ def reported_derivation(
         source = _find_source(session, report.checksums.source, model, caller)
     # The uploader's paths are of no use here, and one that is spelled like a revision would pass for a link to it.
     source = source or f"folder:{_last_name(report.source.path)}"
-    placed = {
+    placed: dict[str, object] = {
         "source": report.source.model_copy(update={"path": source}),
         "reference": report.reference and _last_name(report.reference),
         "fingerprint": None,

@@ -64,4 +64,4 @@ def _receive(zoo: Zoo, caller: Caller, form: Iterator[Part]) -> Revision:
     model = ModelName.parse(as_file(first.content).read(_MAX_NAME).decode(errors="replace").strip())
     caller.require("write", model.owner)
     # A file input that was left empty is sent as a file without a name.
-    return receive_upload(zoo, model, (part for part in form if part.filename != ""))
+    return receive_upload(zoo, caller, model, (part for part in form if part.filename != ""))

@@ -56,7 +56,7 @@ def test_a_servers_conversion_has_evidence_and_checksums(server, owner):
         False,
     )
     for sentence in (report["evidence_detail"], revision["evidence_detail"]):
-        assert sentence.endswith("`reference` proves the reading, and `judge` the writing.")
+        assert sentence.endswith("`reference` proves the reading, and the server's `BLOCKPORT_JUDGES` the writing.")
     assert (found(server, owner, evidence="consistent"), found(server, owner, evidence="independent")) == (["new"], [])
     page = server.http.get("/", params={"owner": owner, "evidence": "consistent"}).text
     assert (">Consistent</span>" in page, ">Unverified</span>" in page) == (True, False)
