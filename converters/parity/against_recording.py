@@ -138,8 +138,17 @@ def check_recording(checkpoint: Checkpoint, recording: Recording, session: Sessi
         detail += f", as closely as their {str(dtype).removeprefix('torch.')} allows"
     described = f"The recording's {len(ids)} x {ids.size(1)} tokens"
     check = conclude_end_to_end(findings, noisy, (chunks(*each) for each in recording.logits), f"{detail}.", described)
-    stored = checkpoint.tensors[WORDS].dtype
-    if check.status == "failed" and not judged and check.max_error is not None and stored.size < dtype.itemsize:
-        hint = f"If the weights were cast to {stored} after the recording, compare with the uncast checkpoint instead."
-        return check.model_copy(update={"detail": f"{check.detail} {hint}"})
+    if check.status == "failed" and not judged and check.max_error is not None:
+        return check.model_copy(update={"detail": " ".join([check.detail, *_other_causes(checkpoint, dtype)])})
     return check
+
+
+def _other_causes(checkpoint: Checkpoint, recorded: torch.dtype) -> Iterator[str]:
+    """Yield the reasons for which a recording may differ from a checkpoint that was read correctly."""
+    if (stored := checkpoint.tensors[WORDS].dtype).size < recorded.itemsize:
+        yield f"If the weights were cast to {stored} after the recording, compare with the uncast checkpoint instead."
+    if checkpoint.origin.format == "distributed":
+        yield (
+            "Record a training checkpoint with the very commit of Fast-LLM that wrote it, "
+            "since another may load its tensors in the wrong order without an error."
+        )

@@ -118,6 +118,9 @@ class FastLLM:
             self.model = load(source, updates, mode=mode, **on_cpu)
         else:
             self.model = load(source, mode=mode, torch_dtype=dtype)
+        # Experts that run in a loop cut up their gradient buffers too, which a model for inference lacks.
+        for parameter in self.model.fast_llm_base_model.parameters():
+            parameter.grad_buffer = parameter.detach().to("meta")
         base_model = self.model.config.fast_llm_config.base_model
         serialize = getattr(base_model, "to_dict", None) or base_model.to_serialized
         return dict(serialize(verbose=import_module("fast_llm.config").FieldVerboseLevel.debug))

@@ -90,6 +90,15 @@ def test_a_mistake_in_reading_the_source_fails_with_a_reference(tmp_path, monkey
     assert not (tmp_path / "wrong").exists()
 
 
+def test_a_training_checkpoint_that_fails_its_reference_points_to_the_commit(tmp_path):
+    source = fixture("legacy/pr358_distributed_gpt")
+    recorded = load_file(source.expected)
+    save_file(recorded | {"logits": -recorded["logits"]}, tmp_path / "logits")
+    check = blockport.verify(source.checkpoint, reference=tmp_path / "logits").checks["independent"]
+    assert check.status == "failed"
+    assert "the very commit of Fast-LLM that wrote it" in check.detail
+
+
 @pytest.mark.slow
 def test_a_recording_and_a_judge_prove_both_sides(mistral, tmp_path):
     def run(*arguments):
