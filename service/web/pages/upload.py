@@ -52,7 +52,7 @@ def add_example(zoo: TheZoo, caller: TheCaller) -> Response:
     except NotFoundError:
         files = examples.CHECKPOINT.iterdir()
         revision = receive_upload(
-            zoo, model, (Part("files", f.name, iter([memoryview(f.read_bytes())])) for f in files)
+            zoo, caller, model, (Part("files", f.name, iter([memoryview(f.read_bytes())])) for f in files)
         )
     return redirect(model_url(revision.model))
 
