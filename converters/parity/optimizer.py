@@ -8,7 +8,7 @@ from blockport.converters.core.report import Check
 from blockport.converters.core.settings import setting_at
 from blockport.converters.parity.comparison.findings import Findings, Location, some
 from blockport.converters.parity.comparison.identity import Pairing
-from blockport.converters.tensors.compare import Pair, compare_bits
+from blockport.converters.tensors.compare import Pair, compare_bits, is_zero
 from blockport.converters.tensors.dtypes import common_type
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Constant
@@ -28,7 +28,7 @@ def check_optimizer(first: Checkpoint, second: Checkpoint, pairings: list[Pairin
     stateless: dict[str, None] = {}
     for pairing in pairings:
         for name, mine, theirs in _moments(first, second, pairing):
-            if mine and theirs and (_is_absent(mine) != _is_absent(theirs)):
+            if mine and theirs and _is_absent(mine) != _is_absent(theirs) and not (is_zero(mine) and is_zero(theirs)):
                 stateless[name.partition("/")[0]] = None
             elif mine and theirs and mine.shape != theirs.shape:
                 findings.fail(pairing.location, f"{name} has two shapes")
@@ -52,7 +52,8 @@ def check_optimizer(first: Checkpoint, second: Checkpoint, pairings: list[Pairin
     step = next((mine for mine, _ in counts.values() if mine is not None), None)
     detail = f"The {len(pairs)} tensors of Adam's moments are identical"
     detail += ". Neither side has a step count." if step is None else f", and so is the step count, {step}."
-    return findings.conclude(detail, identical=not findings.failed), [pairs[key][1] for key in pairs.keys() - changed]
+    check = findings.conclude(detail, identical=not (findings.failed or stateless))
+    return check, [pairs[key][1] for key in pairs.keys() - changed]
 
 
 def _moments(

@@ -15,18 +15,16 @@ from torch import Tensor
 
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.parity.comparison.error_metrics import EPSILON
-from blockport.converters.parity.comparison.settings import flat_settings
+from blockport.converters.parity.comparison.folds import factor_ratios
 from blockport.converters.parity.execution.parts import C, Part
 from blockport.converters.runtime.weights import read_rows, row_ranges
 from blockport.converters.tensors.compare import is_zero
 from blockport.converters.tensors.dtypes import FLOAT32, DType
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Held
-from blockport.model.config.latent_attention import AnyAttentionConfig
 
 _SAMPLE_VALUES = 1 << 14
 _STRIP_VALUES = 1 << 18
-_FACTORS = ("residual_scale", "embedding_scale", "logits_scale_factor", "routed_scale", "router_input_scale")
 
 
 @dataclass(frozen=True)
@@ -104,15 +102,7 @@ def _folds(ratios: Sequence[float], vector: bool) -> Iterator[tuple[float, float
 
 
 def _ratios(first: Part[C], second: Part[C], others: Sequence[float]) -> list[float]:
-    def factors(part: Part[C]) -> dict[str, float]:
-        settings = flat_settings(part).items()
-        found = {path.rpartition(".")[2]: value for path, value in settings if path.endswith(_FACTORS)}
-        mixer = getattr(part.config, "mixer", None)
-        return found | ({"scores": mixer.score_scale} if isinstance(mixer, AnyAttentionConfig) else {})
-
-    mine, theirs = factors(first), factors(second)
-    pairs = [(mine.get(name, 1.0), theirs.get(name, 1.0)) for name in mine | theirs]
-    return [ratio for ratio in (*(a / b for a, b in pairs if a and b), *others) if ratio != 1]
+    return [*factor_ratios(first, second), *(ratio for ratio in others if ratio != 1)]
 
 
 def undo_cast(first: Part[C], second: Part[C], ratios: Sequence[float] = ()) -> tuple[Part[C], Part[C], set[DType]]:

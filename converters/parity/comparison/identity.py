@@ -16,6 +16,7 @@ from blockport.converters.core.options import Progress
 from blockport.converters.core.report import Check
 from blockport.converters.core.settings import architecture
 from blockport.converters.parity.comparison.findings import Findings, Location
+from blockport.converters.parity.comparison.folds import one_value_breaks_a_fold
 from blockport.converters.parity.comparison.logit_scale import scaled_norm
 from blockport.converters.parity.comparison.settings import differing_settings, same_settings
 from blockport.converters.parity.execution import parts
@@ -23,7 +24,6 @@ from blockport.converters.parity.execution.parts import Part, Sublayer
 from blockport.converters.tensors.compare import Comparison, Pair, compare_bits, read_strips
 from blockport.converters.tensors.dtypes import common_type
 from blockport.converters.tensors.lazy import LazyTensor
-from blockport.converters.tensors.nodes import Affine, LowRankSum
 from blockport.errors import UsageError
 from blockport.model.config.section import known
 
@@ -194,16 +194,27 @@ class Identity:
         if pairing.same_settings and max(changed.values(), default=0) > 1:
             return []  # The other changes may make up for this one, which only a run can tell.
         single = (key for key, count in changed.items() if count == 1)
-        return [key[0] for key in single if _is_unexplained(*pairing.tensors[key], pairing.same_settings)]
+        damaged = [key[0] for key in single if _is_unexplained(*pairing.tensors[key], pairing.same_settings)]
+        first, second = known(pairing.first), known(pairing.second)
+        for local, name in first.names.items():
+            key = name, second.names.get(local, "")
+            folded = changed.get(key, 0) > _FEWEST_UNSCALED and not _is_computed(*pairing.tensors[key])
+            damaged += [name] * (folded and one_value_breaks_a_fold(first, second, local))
+        return damaged
 
     def matched(self) -> set[str]:
         """Name the second checkpoint's tensors that hold exactly the first's values, or the roundings of those."""
         return {name for (_, name), comparison in self.comparisons.items() if not comparison.changed}
 
 
+def _is_computed(first: LazyTensor, second: LazyTensor) -> bool:
+    """Tell whether a reader computed the values of either tensor, and so may have rounded them."""
+    return first.absorbs_a_setting or second.absorbs_a_setting
+
+
 def _is_unexplained(first: LazyTensor, second: LazyTensor, settings_agree: bool) -> bool:
-    if any(isinstance(node, Affine | LowRankSum) for each in (first, second) for node in each.node.walk()):
-        return False  # A reader computed these values, and may have rounded them.
+    if _is_computed(first, second):
+        return False
     if first.dtype != second.dtype and second.dtype.size >= first.dtype.size:
         undone = _compare({("", ""): (second, first)}, lambda _: None)
         if not all(each.changed for each in undone.values()):

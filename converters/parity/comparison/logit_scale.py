@@ -14,6 +14,9 @@ from blockport.converters.tensors.evaluate import Evaluator
 from blockport.model.config import HeadConfig
 from blockport.model.config.normalization import LayerNormConfig, RMSNormConfig
 
+_LARGEST_LOSS = 2**-20
+"""Storing the scaled weights may cost this share of the largest. A tiny scale costs a zero-centred norm far more."""
+
 
 def scaled_norm(first: Part[HeadConfig], second: Part[HeadConfig]) -> list[str]:
     """Name the norm's tensors if the heads' settings differ only in their scale, and those tensors make up for it."""
@@ -28,7 +31,9 @@ def scaled_norm(first: Part[HeadConfig], second: Part[HeadConfig]) -> list[str]:
     with Evaluator() as evaluator, np.errstate(over="ignore", invalid="ignore"):
         for name in names:
             one = float(norm.zero_centered and name.endswith("weight"))
-            expected = (evaluator.values(first.tensors[name]).astype(np.float64) + one) * (mine / theirs) - one
-            if not np.array_equal(expected.astype(np.float32), evaluator.values(second.tensors[name])):
+            scaled = (evaluator.values(first.tensors[name]).astype(np.float64) + one) * (mine / theirs)
+            rounded, stored = (scaled - one).astype(np.float32), evaluator.values(second.tensors[name])
+            loss = np.abs(stored.astype(np.float64) + one - scaled).max()
+            if loss > _LARGEST_LOSS * np.abs(scaled).max() or not np.array_equal(rounded, stored):
                 return []
     return names

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import blockport
 from blockport.cli.main import app
 from blockport.converters.operations import destination, forecast
+from blockport.converters.parity import bytes_first
 from blockport.converters.parity.execution import expert_groups, forward, memory, session
 from support.checkpoints import EXAMPLE
 
@@ -85,6 +86,12 @@ def test_a_folded_logit_scale_needs_no_run_but_a_wrong_fold_fails(factory, norm)
         assert blockport.verify(source, wrong).checks["logits"].sublayer == "head"
 
 
+def test_a_fold_that_loses_the_digits_of_a_centred_norm_is_run_and_fails(factory):
+    head = {"normalization": {**RMS, "zero_centered": True}, "logits_scale_factor": 1e-6}
+    with pytest.raises(blockport.VerificationError, match="head"):
+        factory.convert(factory.make({"a": BLOCK}, head=head), "fast-llm")
+
+
 def test_where_the_extra_heads_branch_off_counts(factory):
     def split(weights):
         weights.update({name.replace("decoder.0", "decoder.1"): tensor for name, tensor in weights.copy().items()})
@@ -105,6 +112,23 @@ def test_verify_places_the_lowest_bit_of_any_tensor(factory, source, monkeypatch
         flip(output / file, offset)
         block = int(name.split(".")[1]) if name.startswith("decoder") else None
         assert (check.status, check.first_block, check.tensors) == ("failed", block, [name])
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_verify_places_the_lowest_bit_of_a_tensor_that_absorbed_a_setting(factory, monkeypatch, dtype):
+    embeddings, head = {"vocab_size": 48, "embedding_scale": 3}, {"normalization": RMS, "logits_scale_factor": 0.3}
+    block = {**BLOCK, "residual_scale": 0.7, "normalization": {**RMS, "zero_centered": True}}
+    source = factory.make({"a": block}, add_linear_biases=False, embeddings=embeddings, head=head)
+    blockport.convert(source, output := factory.path(), to="hf:llama", dtype=dtype)
+    monkeypatch.setattr(session, "free_memory", lambda _: 0)
+    monkeypatch.setattr(bytes_first, "has_transformers", lambda: False)
+    assert not blockport.verify(source, output).failed
+    assert not blockport.verify(output, source).failed
+    for name, file, offset in stored_ranges(output):
+        flip(output / file, offset)
+        check = blockport.verify(source, output).checks["logits"]
+        flip(output / file, offset)
+        assert (check.status, check.first_block, len(check.tensors)) == ("failed", 0 if "layers" in name else None, 1)
 
 
 def test_a_run_does_not_excuse_a_flipped_bit(factory, source):
