@@ -25,6 +25,7 @@ def batch(
         int | None, typer.Option(metavar="N", help="How many at a time.  [default: the cores, up to 4]")
     ] = None,
     verify: options.Verify = False,
+    full_run: options.FullRun = False,
     reference: Annotated[
         str | None,
         typer.Option(
@@ -63,10 +64,15 @@ def batch(
 
     if judge is not None and server is not None:
         raise UsageError("A server's judges are named by its operator, in BLOCKPORT_JUDGES. Leave out --judge.")
-    verify = verify or reference is not None or judge is not None
+    verify = verify or full_run or reference is not None or judge is not None
     dates = {pattern or "*": day for pattern, _, day in (entry.rpartition("=") for entry in code_date or ())}
     settings = ConvertOptions.parse(
-        to=to, verify=verify, dtype=dtype, max_shard_size=max_shard_size, keep_optimizer=keep_optimizer
+        to=to,
+        verify=verify,
+        full_run=full_run,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        keep_optimizer=keep_optimizer,
     )
     selection = Selection.of(include or (), exclude or (), latest, dates)
     with progress_bars() as progress, ExitStack() as stack:
@@ -75,7 +81,7 @@ def batch(
             from blockport.cli.remote_batch import connect
 
             converter = stack.enter_context(connect(server, os.environ.get(options.TOKEN_VARIABLE), owner))
-        elif verify and not dry_run:
+        elif (full_run or reference or judge) and not dry_run:
             require_torch("Verifying")
         report = run_batch(
             Path(root),

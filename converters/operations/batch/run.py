@@ -41,6 +41,7 @@ def batch(
     to: str,
     jobs: int | None = None,
     verify: bool = False,
+    full_run: bool = False,
     reference: str | None = None,
     judge: StrPath | None = None,
     checksums: bool = False,
@@ -60,13 +61,18 @@ def batch(
     The report has this run's rows. blockport_batch.json in `out` keeps those of earlier runs too.
     `code_date` is one date, or a mapping from path patterns to dates in which the longest matching pattern wins.
     `reference` is the file name of each checkpoint's recording, in its folder or next to it, and `{name}` in it stands
-    for the folder's name. It implies `verify`. `judge` and `checksums` are as in `convert`.
+    for the folder's name. It implies `verify`. `full_run`, `judge` and `checksums` are as in `convert`.
     """
-    verify = verify or reference is not None or judge is not None
+    verify = verify or full_run or reference is not None or judge is not None
     options = ConvertOptions.parse(
-        to=to, verify=verify, dtype=dtype, max_shard_size=max_shard_size, keep_optimizer=keep_optimizer
+        to=to,
+        verify=verify,
+        full_run=full_run,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        keep_optimizer=keep_optimizer,
     )
-    if verify and not dry_run:
+    if (full_run or reference or judge) and not dry_run:
         require_torch("Verifying")
     return run_batch(
         Path(root),

@@ -28,6 +28,8 @@ from blockport.converters.parity.outside.request import OutsideCode
 from blockport.errors import BlockportError, VerificationError
 
 _UNFINISHED = "The trainer never finished it: it has no `ok` file. To try it all the same, run `convert` on it."
+_FULL_RUN = "+full-run"
+"""A fingerprint ends in this if every sublayer was to be run. Such an output also serves a batch that asks for less."""
 
 
 class Task(BaseModel):
@@ -79,9 +81,9 @@ def survey(folder: Path, options: ConvertOptions) -> tuple[int, str]:
         with suppress(OSError):  # The conversion reports a broken link.
             status = path.stat()
             files.append((str(path.relative_to(folder)), status.st_size, status.st_mtime_ns))
-    settings = options.model_dump(mode="json", exclude={"verify", "device"})
+    settings = options.model_dump(mode="json", exclude={"verify", "full_run", "device"})
     digest = hashlib.sha256(json.dumps([blockport.__version__, settings, sorted(files)]).encode())
-    return sum(size for _, size, _ in files), digest.hexdigest()
+    return sum(size for _, size, _ in files), digest.hexdigest() + _FULL_RUN * options.full_run
 
 
 def triage(found: Found, options: ConvertOptions) -> tuple[BatchItem, str]:
@@ -151,7 +153,7 @@ def outcome_of(report: ConversionReport) -> dict[str, Any]:
 
 def already_done(task: Task, stored: dict[str, Any] | None) -> BatchItem | None:
     """Return the task's row if its output is whole and up to date. `stored` is the output's `earlier_report`."""
-    if stored is None or stored["fingerprint"] != task.fingerprint:
+    if stored is None or stored["fingerprint"] not in (task.fingerprint, task.fingerprint + _FULL_RUN):
         return None
     with suppress(OSError, ValueError):
         report = ConversionReport.model_validate(stored)

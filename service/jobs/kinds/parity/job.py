@@ -32,6 +32,7 @@ class ParityRequest(ReadOptions):
     other: str | None = Field(default=None, description="A revision to compare it with, named as `source` is.")
     reference: Recording = None
     kernels: bool = Field(default=False, description="Compare each fast back end with the reference, and time it.")
+    full_run: bool = Field(default=False, description="Run every sublayer of the two, even the identical ones.")
     device: Device = "cpu"
 
 
@@ -61,7 +62,7 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ParityRequest) -> Subm
     if request.reference is not None:
         holder, reference = fix_recording(zoo, caller, request.reference, source)
         inputs.append(holder)
-    if request.device == "cpu":
+    if request.device == "cpu" and (other is None or reference or request.kernels or request.full_run):
         require_torch("A parity check")
 
     options = read_options(request, source, other)
@@ -86,8 +87,8 @@ def _run(run: Run, request: ParityRequest) -> Publish:
     folder_of = partial(run.zoo.check_out, workspace=run.workspace)
     other = folder_of(request.other) if request.other else None
     recording = check_out_recording(run.zoo, run.workspace, request.reference)
-    work = partial(compare, folder_of(request.source), other, recording, request.kernels, request.device)
-    report = run.in_child(partial(work, read_options(request)), torch=True)
+    work = partial(compare, folder_of(request.source), other, recording, request.kernels, request.full_run)
+    report = run.in_child(partial(work, request.device, read_options(request)), torch=True)
     report = report.model_copy(update={"reference": request.reference})
 
     def publish(session: Session) -> ParityResult:
