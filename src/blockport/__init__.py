@@ -20,6 +20,7 @@ from blockport.errors import (
 if TYPE_CHECKING:
     from blockport.converters.operations.batch.run import batch
     from blockport.converters.operations.convert import convert
+    from blockport.converters.operations.diff.run import diff
     from blockport.converters.operations.inspection import inspect
     from blockport.converters.operations.migration.migrate import migrate_config
     from blockport.converters.operations.models import init, load, save
@@ -44,6 +45,7 @@ __all__ = [
     "VerificationError",
     "batch",
     "convert",
+    "diff",
     "init",
     "inspect",
     "load",
@@ -61,6 +63,7 @@ _HOMES = {
     "migrate_config": "converters.operations.migration.migrate",
     "migrate_run": "converters.operations.runs.migrate",
     "convert": "converters.operations.convert",
+    "diff": "converters.operations.diff.run",
     "inspect": "converters.operations.inspection",
     "init": "converters.operations.models",
     "load": "converters.operations.models",

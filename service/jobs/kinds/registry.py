@@ -7,10 +7,11 @@ from blockport.plugins import load_plugins
 from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.kinds.batch.job import BATCH
 from blockport.service.jobs.kinds.conversion.job import CONVERSION
+from blockport.service.jobs.kinds.diff.job import DIFF
 from blockport.service.jobs.kinds.hub.job import EXPORT, IMPORT
 from blockport.service.jobs.kinds.parity.job import PARITY_CHECK
 
-_BUILT_IN: list[JobKind[Any]] = [CONVERSION, BATCH, PARITY_CHECK, IMPORT, EXPORT]
+_BUILT_IN: list[JobKind[Any]] = [CONVERSION, BATCH, PARITY_CHECK, DIFF, IMPORT, EXPORT]
 
 
 def _load() -> dict[str, JobKind[Any]]:

@@ -43,6 +43,10 @@ BODIES = {
         {"source": "stranger/own", "other": "victim/old"},
         {"source": "stranger/own", "reference": "victim/old:metadata.yaml"},
     ],
+    "POST /v1/diffs": [
+        {"first": "victim/old", "second": "stranger/own"},
+        {"first": "stranger/own", "second": "victim/old"},
+    ],
     "POST /v1/imports": [{"source": "any/model", "destination": "victim/old"}],
     "POST /v1/exports": [{"source": "victim/old", "destination": "any/model"}],
     "POST /api/repos/create": [{"organization": "victim", "name": "other"}, {"name": "victim/old"}],

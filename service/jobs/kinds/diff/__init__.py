@@ -1,0 +1,1 @@
+"""A diff lists what differs between two revisions."""

@@ -1,0 +1,70 @@
+"""This module checks the request for a diff and runs the job. Its report is kept only with the job."""
+
+from functools import partial
+
+from blockport.converters.core.options import ReadOptions, read_options
+from blockport.converters.io.source import Source as Folder
+from blockport.converters.operations.diff.report import DiffReport
+from blockport.service.access.caller import Caller
+from blockport.service.infra.settings import Settings
+from blockport.service.jobs.engine.kind import JobKind
+from blockport.service.jobs.engine.rows import Submission
+from blockport.service.jobs.engine.run import Publish, Run
+from blockport.service.jobs.engine.schemas import Result, Summary
+from blockport.service.jobs.kinds.diff.work import compare
+from blockport.service.jobs.kinds.planning import digest, readable
+from blockport.service.jobs.kinds.requests import Source, request_config
+from blockport.service.zoo.catalogue import Zoo
+from blockport.service.zoo.names import parse_reference
+
+_LINES = 20
+
+
+class DiffRequest(ReadOptions):
+    model_config = request_config({"first": "team/legacy", "second": "team/current"})
+
+    first: Source
+    second: Source
+
+
+class DiffResult(Result):
+    report: DiffReport
+
+    def summary(self) -> Summary:
+        report = self.report
+        lines = [
+            f"{each.setting}: {each.first} and {each.second}" for each in report.settings if each.kind == "changed"
+        ]
+        for each in report.blocks:
+            name = f"The {each.name}" if each.block is None else f"Block {each.block}"
+            size = "" if each.relative_error is None else f", with a relative error of {each.relative_error:.2g}"
+            lines.append(f"{name}: {each.differing} of {each.tensors} tensors differ{size}.")
+        more = ["The job's result in the API lists the rest."] * (len(lines) > _LINES)
+        return Summary([report.first.path, report.second.path, report.verdict, *lines[:_LINES], *more])
+
+
+def _plan(zoo: Zoo, _: Settings, caller: Caller, request: DiffRequest) -> Submission:
+    first, second = (readable(zoo, caller, each).reference for each in (request.first, request.second))
+    request = request.model_copy(update={"first": first, "second": second})
+    return Submission(request, inputs=[first, second], writes=[], key=digest(["diff", request.model_dump(mode="json")]))
+
+
+def _run(run: Run, request: DiffRequest) -> Publish:
+    def side(reference: str) -> tuple[Folder, ReadOptions]:
+        revision = run.zoo.revision(*parse_reference(reference))
+        return run.zoo.check_out(reference, run.workspace), read_options(request, revision)
+
+    report = run.in_child(partial(compare, side(request.first), side(request.second)))
+    return lambda _: DiffResult(report=report)
+
+
+DIFF = JobKind(
+    name="diff",
+    route="/diffs",
+    description="List the settings and tensors that differ between two revisions. "
+    "The job succeeds whether or not they do, and `differs` in its report says which.",
+    request=DiffRequest,
+    result=DiffResult,
+    plan=_plan,
+    run=_run,
+)
