@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install run test test-faults test-kernels gpu-check install-kernels install-transformers-4 lint fuzz bench
+.PHONY: install run test test-faults test-image test-kernels gpu-check install-kernels install-transformers-4 lint fuzz bench
 
 install: $(VENV)/.installed
 
@@ -17,6 +17,9 @@ test: $(VENV)/.installed-dev
 
 test-faults: $(VENV)/.installed-dev
 	BLOCKPORT_FAULT_JOBS=100 $(BIN)/pytest tests/service/jobs/test_fault_injection.py $(ARGS)
+
+test-image:
+	PYTHON=$(PYTHON) .ci/image
 
 test-kernels: install-kernels
 	$(BIN)/pytest tests/model/kernels $(ARGS)

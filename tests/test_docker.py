@@ -84,9 +84,8 @@ def test_the_pins_are_within_what_the_gpu_extra_asks_for():
     assert {each.name for each in map(Requirement, extra) if pins[each.name] in each.specifier} == pins.keys()
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_an_images_steps_give_a_working_server(target, provided, tmp_path):
-    """Without Debian's packages, and without compiling the CUDA extensions."""
+def test_the_cuda_images_steps_give_a_working_server(provided, tmp_path):
+    """They run without Debian's packages and the CUDA extensions. `make test-image` builds the CPU image for real."""
     provided("BLOCKPORT_DOWNLOADS", "to 1 to install the image's packages afresh")
     context, work, home = (tmp_path / name for name in ("context", "source", "home"))
     for folder in (context, work, home):
@@ -115,11 +114,11 @@ def test_an_images_steps_give_a_working_server(target, provided, tmp_path):
                 done = subprocess.run(["sh", "-c", rest], cwd=work, env=environment, capture_output=True, text=True)
                 assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 
-    follow(f"{target}-build", ("ENV", "COPY", "RUN"))
+    follow("cuda-build", ("ENV", "COPY", "RUN"))
     shutil.rmtree(work)
-    follow(target, ("ENV",))
+    follow("cuda", ("ENV",))
     environment |= {"BLOCKPORT_HOST": "127.0.0.1", "BLOCKPORT_PORT": str(free_port())}
-    final = dict(stages()[target])
+    final = dict(stages()["cuda"])
     entry, check = json.loads(final["ENTRYPOINT"]), json.loads(final["HEALTHCHECK"].partition("CMD")[2])
 
     def run(*command):
