@@ -4,11 +4,11 @@ from blockport.converters.containers.base import Container, Contents
 from blockport.converters.containers.safetensors import Safetensors
 from blockport.converters.io.files import COPY_AGAIN
 from blockport.converters.io.source import Source
-from blockport.errors import CheckpointError, require_torch
+from blockport.errors import CheckpointError
 
 
 class TorchFile:
-    """This reads what `torch.save` wrote. Its code is in a module of its own, because torch is optional."""
+    """This reads what `torch.save` wrote. Like the next container, it imports its code on first use."""
 
     name = "a PyTorch file"
 
@@ -17,13 +17,27 @@ class TorchFile:
         return source.is_file() and (named or source.file().read(0, 2) in (b"PK", b"\x80\x02"))
 
     def read(self, source: Source) -> Contents:
-        require_torch(f"Reading {source}")
-        from blockport.converters.containers.torch_files import read_torch_file
+        from blockport.converters.containers.pytorch.saved import read_state_dict
 
-        return Contents(read_torch_file(source))
+        return read_state_dict(source)
 
 
-CONTAINERS: list[Container] = [Safetensors(), TorchFile()]
+class TorchDistributed:
+    """This reads every tensor of a folder that torch.distributed.checkpoint wrote."""
+
+    name = "a torch.distributed.checkpoint folder"
+
+    def detect(self, source: Source) -> bool:
+        return (source / ".metadata").is_file()
+
+    def read(self, source: Source) -> Contents:
+        from blockport.converters.containers.pytorch.distributed import DistributedSave
+
+        save = DistributedSave(source)
+        return Contents(save.tensors(save.tensor_names))
+
+
+CONTAINERS: list[Container] = [Safetensors(), TorchFile(), TorchDistributed()]
 
 
 def read_container(source: Source) -> Contents:

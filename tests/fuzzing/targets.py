@@ -7,18 +7,23 @@ import json
 import struct
 import tarfile
 import tempfile
+import warnings
 import zipfile
 from pathlib import Path
 
 import lz4.frame
 import safetensors
+import torch
+import torch.distributed.checkpoint as dcp
 import yaml
 
 import blockport
+from blockport.converters.containers.registry import read_container
 from blockport.converters.containers.safetensors import read_header
 from blockport.converters.formats import registry
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.source import LocalSource
+from blockport.converters.tensors.compare import read_strips
 from blockport.service.http.bodies import as_file
 from blockport.service.hub import xet_format
 from blockport.service.infra.limits import Limits
@@ -111,6 +116,29 @@ def header(choices, scratch):
     assert ours == {name: tensor["shape"] for name, tensor in safetensors.deserialize(content)}
 
 
+@functools.cache
+def _torch_saves():
+    """A zip, a file from before PyTorch 1.6, and the two files of a distributed checkpoint."""
+    with tempfile.TemporaryDirectory() as name:
+        state, folder = {"a": torch.arange(6.0).view(2, 3).T, "b": torch.ones(2, 4).bfloat16()[:, ::2]}, Path(name)
+        with warnings.catch_warnings(action="ignore"):
+            dcp.save(state, checkpoint_id=folder, no_dist=True)
+        torch.save(state, folder / "new.bin")
+        torch.save(state, folder / "old.bin", _use_new_zipfile_serialization=False)
+        return {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+
+
+def pytorch(choices, scratch):
+    """What we accept, we must also be able to read."""
+    chosen = choices.among(list(_torch_saves()))
+    for name, content in _torch_saves().items():
+        (scratch / name).write_bytes(damage_bytes(content, choices) if name == chosen else content)
+    for tensor in read_container(
+        LocalSource(scratch / chosen if chosen.endswith(".bin") else scratch)
+    ).tensors.values():
+        list(read_strips(tensor))
+
+
 def config_text(choices, scratch):
     path = choices.among(
         [ROOT / "examples/legacy-training.yaml", ROOT / "examples/hybrid.yaml", EXAMPLE / "metadata.yaml"]
@@ -197,6 +225,7 @@ TARGETS = {
     "metadata": functools.partial(_checkpoint, "metadata.yaml", _INDEXES, False),
     "shards": functools.partial(_checkpoint, "metadata.yaml", _INDEXES, True),
     "config": functools.partial(_checkpoint, "config.json", _INDEXES, False),
+    "pytorch": pytorch,
     "config_text": config_text,
     "archive": archive,
     "form": form,

@@ -6,7 +6,7 @@ import pytest
 
 from fuzzing.targets import TARGETS, attempt
 
-QUICK = {"header", "archive", "form", "xet"}
+QUICK = {"header", "pytorch", "archive", "form", "xet"}
 
 
 @pytest.mark.parametrize("name", TARGETS)

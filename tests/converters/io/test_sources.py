@@ -88,7 +88,7 @@ def test_a_container_can_be_a_folder(tmp_path, monkeypatch):
     source = remote({"step/.inner": EXAMPLE_LOGITS.read_bytes(), "notes": b"Nothing here"}, tmp_path)
     monkeypatch.setattr(registry, "CONTAINERS", [*registry.CONTAINERS, Nested()])
     assert registry.read_container(source / "step").tensors.keys() == load_file(EXAMPLE_LOGITS).keys()
-    with pytest.raises(blockport.CheckpointError, match="notes: expected safetensors or a PyTorch file or a nested"):
+    with pytest.raises(blockport.CheckpointError, match="notes: expected safetensors or a PyTorch file or .* a nested"):
         registry.read_container(source / "notes")
 
 
