@@ -41,7 +41,7 @@ lint: $(VENV)/.installed-dev
 FUZZ_SECONDS ?= 60
 fuzz: $(VENV)/.installed-dev
 	$(PIP) atheris
-	for target in header index metadata shards config config_text archive form xet; do \
+	for target in header pytorch index metadata shards config config_text archive form xet; do \
 		$(BIN)/python tests/fuzzing/fuzz.py $$target -max_total_time=$(FUZZ_SECONDS) || exit 1; \
 	done
 
