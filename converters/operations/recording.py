@@ -46,7 +46,7 @@ def record(
     size = 4 * len(tokens) * checkpoint.config.embeddings.vocab_size * checkpoint.config.prediction_heads
     check_destination(file, folder.local, overwrite=overwrite, size=size)
 
-    with run_script(interpreter, folder, tokens=tokens, **settings) as (outcome, recorded):
+    with run_script(interpreter, folder, {"tokens": tokens, **settings}) as (outcome, recorded):
         if outcome.problem:
             error = CheckpointError if outcome.refused else MissingDependencyError
             raise error(outcome.explain(str(python or interpreter), str(source)))

@@ -20,7 +20,8 @@ def check_judge(checkpoint: Checkpoint, role: str, judge: Judge, session: Sessio
     """
     tokens = inputs.choose_tokens([checkpoint], windows=True)
     tick = partial(session.progress, "verifying", session.done, session.total)
-    with run_script(judge.python, known(checkpoint.folder), tick, tokens=tokens.ids[0].tolist()) as (outcome, file):
+    given = {"tokens": tokens.ids[0].tolist()}
+    with run_script(judge.python, known(checkpoint.folder), given, tick) as (outcome, file):
         about = outcome.model_dump(include={"code", "version", "device", "dtype"}, exclude_none=True)
         if outcome.problem:
             status = "failed" if outcome.refused else "skipped"

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
@@ -31,7 +31,9 @@ class Outcome(BaseModel):
     def explain(self, interpreter: str, role: str) -> str:
         """Describe the problem. `role` is what the checkpoint is called, such as "the output"."""
         who = f"{self.code} {self.version} in {interpreter}" if self.code else interpreter
-        problem = f"{' '.join(str(self.problem).split()):.{_QUOTED}}".rstrip(".")
+        problem = " ".join(str(self.problem).split()).rstrip(".")
+        if len(problem) > _QUOTED:  # A nested error ends with its cause.
+            problem = f"{problem[: _QUOTED // 2]} ... {problem[-_QUOTED // 2 :]}"
         if self.refused:
             return f"{who} refuses {role}: {problem}. Check that this is the version which the format belongs to."
         return (
@@ -49,11 +51,11 @@ def script(**given: object) -> str:
 
 @contextmanager
 def run_script(
-    python: str, folder: Source, tick: Callable[[], None] = lambda: None, **given: object
+    python: str, folder: Source, given: Mapping[str, object], tick: Callable[[], None] = lambda: None
 ) -> Iterator[tuple[Outcome, Path]]:
     """Record the checkpoint in `folder`. Yield the outcome, and a file that exists if the outcome has no problem.
 
-    `tick` is called about once a second, and stops the script by raising.
+    `given` is as for `script`. `tick` is called about once a second, and stops the script by raising.
     """
     with TemporaryDirectory(prefix="blockport-") as scratch, _on_disk(folder, tick) as checkpoint:
         program, output, status, log = (Path(scratch, name) for name in ("record.py", "logits", "status", "log"))

@@ -111,7 +111,8 @@ class FastLLM:
         wanted = {"training_dtype": dtype, "compute_dtype": dtype, "use_cuda": device == "cuda"}
         updates = {("distributed", name): value for name, value in wanted.items() if name in fields}
         mode = import_module("fast_llm.engine.multi_stage.config").StageMode.inference
-        load = config_class.get_huggingface_model_for_causal_lm_class().from_pretrained
+        model_class = getattr(config_class, "get_huggingface_model_for_causal_lm_class", None)
+        load = (model_class or config_class.get_huggingface_model_class)().from_pretrained
         parameters = inspect.signature(load).parameters
         if "updates" in parameters:
             on_cpu = {"use_cpu": device == "cpu"} if "use_cpu" in parameters else {}

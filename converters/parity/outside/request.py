@@ -49,7 +49,10 @@ class OutsideCode:
 
     def labels(self) -> dict[str, str | None]:
         """Return the fields by which a report names the two."""
-        return {"reference": self.reference and str(self.reference), "judge": self.judge and self.judge.label}
+        return {
+            "reference": None if self.reference is None else str(self.reference),
+            "judge": None if self.judge is None else self.judge.label,
+        }
 
     def for_checkpoint(self, *, native: bool) -> "OutsideCode":
         """Refuse a judge for a checkpoint in the native format, or leave it out if nobody asked for it."""

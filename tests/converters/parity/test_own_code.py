@@ -165,7 +165,12 @@ def test_the_script_quotes_the_reason_behind_an_error_that_points_to_a_log(mistr
 @pytest.mark.parametrize(
     ("outcome", "status", "words", "error"),
     [
-        ({"problem": "no such key", "refused": True}, "failed", "refuses .*no such key", CheckpointError),
+        (
+            {"problem": "In a field: " * 99 + "no such key", "refused": True},
+            "failed",
+            "refuses .*no such key",
+            CheckpointError,
+        ),
         ({"problem": "no module torch"}, "skipped", "could not run .*no module torch", MissingDependencyError),
         (None, "skipped", "killed by signal 9", MissingDependencyError),
     ],
