@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from blockport.converters.containers.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     INDEX_FILE,
     SINGLE_FILE,
     TORCH_FILE,
@@ -12,6 +15,7 @@ from blockport.converters.containers.folder import (
     index_files,
     is_weight_file,
 )
+from blockport.converters.containers.foreign import known_form
 from blockport.converters.core.options import StrPath
 from blockport.converters.core.report import REPORT_FILE
 from blockport.converters.formats import registry
@@ -23,11 +27,24 @@ from blockport.errors import CheckpointError
 _LAYOUTS = (SINGLE_FILE, INDEX_FILE, TORCH_FILE, TORCH_INDEX)
 _SAFETENSORS_SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors")
 _TORCH_SHARD = re.compile(r"pytorch_model-\d+-of-\d+\.bin")
-_SIDE_SUFFIXES = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".md", ".yaml", ""}
+_SIDE_SUFFIXES = {
+    ".json",
+    ".txt",
+    ".model",
+    ".jinja",
+    ".tiktoken",
+    ".spm",
+    ".codes",
+    ".tokenizer",
+    ".py",
+    ".md",
+    ".yaml",
+    "",
+}
 
 
 def locate(source: StrPath | Source, only: Callable[[str], bool] | None = None, scratch: Path | None = None) -> Source:
-    """Return a folder as it is, or download `hf://owner/name[@revision]` into the Hub client's cache.
+    """Return a folder as it is, or download an `hf://` model into the Hub client's cache.
 
     One set of weights is fetched with the small files beside it, unless `only` chooses files by name. Given a `scratch`
     folder, the small files go there, and the weights stay on the Hub and are read by range.
@@ -36,12 +53,13 @@ def locate(source: StrPath | Source, only: Callable[[str], bool] | None = None, 
         return as_source(source)
     model = HubModel.parse(source)
     if is_offline():
-        return LocalSource(model.cached((*registry.config_files(), "tokenizer_config.json")))
+        return LocalSource(model.cached((*registry.config_files(), "tokenizer_config.json", ADAPTER_CONFIG)))
     commit = HubCommit(model)
     names = [name for name in commit.names if only(name)] if only else needed_files(commit, scratch)
     if not names:
         raise CheckpointError(
-            f"{model}: expected a tokenizer or modelling files there, found none. Name a model that has them."
+            f"{model}: expected the files of a tokenizer, an adapter or modelling code there, found none. "
+            "Name a model that has them."
         )
     if scratch:
         # Reading a file's values by range would take thousands of requests.
@@ -64,15 +82,23 @@ def needed_files(commit: HubCommit, folder: Path | None) -> list[str]:
     model = commit.model
     top = [name for name in commit.names if "/" not in name or name.startswith("additional_chat_templates/")]
     small = [name for name in top if PurePosixPath(name).suffix in _SIDE_SUFFIXES and name not in _LAYOUTS]
+    small += [name for name in top if name.startswith("tokenizer.model.")]  # Mistral adds a version to this name.
     if any(name in top for name in _other_configs()):
         return [*small, *(name for name in top if name.endswith(".safetensors"))]
     layout = next((name for name in _LAYOUTS if name in top), None)
     if "config.json" not in top or layout is None:
         found = ", ".join(top[:5]) or "no files"
-        raise CheckpointError(
-            f"{model}: expected a config.json with safetensors or .bin weights, found {found}. "
-            "Name a model or a revision that has them at its top level."
+        inside = [name.removesuffix("/config.json") for name in commit.names if name.endswith("/config.json")]
+        advice = known_form(top) or (
+            f"Name a subfolder that has them, such as {replace(model, folder=model.path(inside[0]))}."
+            if inside
+            else "Name a model, a subfolder or a revision that has them."
         )
+        raise CheckpointError(
+            f"{model}: expected a config.json with safetensors or .bin weights, found {found}. {advice}"
+        )
+    if ADAPTER_CONFIG in top:
+        small += [name for name in ADAPTER_WEIGHTS if name in top][:1]
     # The families take long to import, and other formats start without them.
     from blockport.converters.formats.huggingface.reader import check_config
 
@@ -91,11 +117,12 @@ def shadowing_files(old: Collection[str], new: Collection[str]) -> list[str]:
     """Return the old files that a loader would take in place of the new weights, or together with them.
 
     Some loaders go by an index and others take every shard, but all prefer safetensors to torch files. An old report
-    goes too, since it would vouch for weights that it never saw.
+    goes too, since it would vouch for weights that it never saw. So does an old adapter, which would be applied to
+    them.
     """
     if not any(name in new for name in (*_LAYOUTS, *_other_configs())):
         return []
-    names, shards = {SINGLE_FILE, INDEX_FILE, REPORT_FILE}, [_SAFETENSORS_SHARD]
+    names, shards = {SINGLE_FILE, INDEX_FILE, REPORT_FILE, ADAPTER_CONFIG, *ADAPTER_WEIGHTS}, [_SAFETENSORS_SHARD]
     for each in registry.formats():
         if own := list(filter(each.is_shard, old)):
             names.update(own, each.config_files)

@@ -4,8 +4,10 @@ It imports `huggingface_hub` only once a model is named, since that takes long.
 """
 
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +20,13 @@ SCHEME = "hf://"
 Token = str | bool | None
 """None takes the user's own token, from HF_TOKEN or `hf auth login`. False sends none."""
 
-_NAME = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})/?(@(?P<revision>[\w./+-]{1,255}))?", re.ASCII)
+_NAME = re.compile(
+    r"(?P<repo>\w[\w.-]{0,95}(/\w[\w.-]{0,95})?)(?P<folder>(/\w[\w.+=, -]{0,254}){0,16})/?"
+    r"(@(?P<revision>[\w./+-]{1,255}))?",
+    re.ASCII,
+)
+_MOST_SLASHES = 4
+"""A revision with more slashes than this is not looked for where a subfolder may follow it."""
 
 
 def is_hub_source(source: object) -> bool:
@@ -36,29 +44,56 @@ def is_offline() -> bool:
 class HubModel:
     repo: str
     revision: str | None = None
+    folder: str = ""
+    """The model lies in this subfolder of the repository, or else at its top level."""
 
     @classmethod
     def parse(cls, source: object) -> Self:
-        """Read `owner/name[@revision]`, with or without the scheme."""
+        """Read `[owner/]name[/subfolder][@revision]`, with or without the scheme."""
         match = _NAME.fullmatch(re.sub(r"^hf://?", "", str(source)))
         if not match or ".." in match[0]:
             raise UsageError(
-                f"Expected {SCHEME}owner/name or {SCHEME}owner/name@revision, found {str(source)!r:.200}. "
-                "Write the name in one of these forms."
+                f"Expected {SCHEME}owner/name, {SCHEME}owner/name/subfolder or {SCHEME}name, each with an optional "
+                f"@revision, found {str(source)!r:.200}. Write the name in one of these forms."
             )
-        return cls(match["repo"], match["revision"])
+        return cls(match["repo"], match["revision"], match["folder"].removeprefix("/"))
+
+    @classmethod
+    def parse_destination(cls, destination: object) -> Self:
+        """Read `owner/name[@branch]`. An upload fills a whole repository, whose owner must be stated."""
+        model = cls.parse(destination)
+        if model.folder or "/" not in model.repo:
+            raise UsageError(
+                f"Expected {SCHEME}owner/name or {SCHEME}owner/name@branch as a destination, found {model}. "
+                "Name an owner, and no subfolder."
+            )
+        return model
 
     def __str__(self) -> str:
-        return f"{SCHEME}{self.repo}" + (f"@{self.revision}" if self.revision else "")
+        return f"{SCHEME}{self.repo}/{self.folder}".rstrip("/") + (f"@{self.revision}" if self.revision else "")
+
+    def path(self, name: str) -> str:
+        """Return the path in the repository of a file of the model."""
+        return f"{self.folder}/{name}".removeprefix("/")
+
+    def readings(self) -> Iterator[Self]:
+        """Yield what the name may mean. The Hub's tools write `@revision/subfolder`, but a branch can have slashes."""
+        yield self
+        parts = [] if self.folder else (self.revision or "").strip("/").split("/")
+        for count in reversed(range(1, min(len(parts), _MOST_SLASHES + 2))):
+            if _is_plain(folder := "/".join(parts[count:])):
+                yield replace(self, revision="/".join(parts[:count]), folder=folder)
 
     def cached(self, names: Collection[str]) -> Path:
         """Return the model's folder in the Hub client's cache, which is found through any one of these files."""
         with hub_requests(self, CheckpointError):
             from huggingface_hub import try_to_load_from_cache
 
-            for name in names:
-                if isinstance(path := try_to_load_from_cache(self.repo, name, revision=self.revision), str):
-                    return Path(path).parent
+            for model, name in product(self.readings(), names):
+                with suppress(IsADirectoryError):  # This is only the start of a branch's name.
+                    path = try_to_load_from_cache(model.repo, model.path(name), revision=model.revision)
+                    if isinstance(path, str):
+                        return Path(path).parent
         raise CheckpointError(
             f"{self}: HF_HUB_OFFLINE is set, and this model is not in the cache. Unset it to fetch the model."
         )
@@ -70,28 +105,47 @@ class HubCommit:
     def __init__(self, model: HubModel, endpoint: str | None = None, token: Token = None) -> None:
         from huggingface_hub import HfApi
 
-        self.model, self._api, self._token = model, HfApi(endpoint=endpoint, token=token), token
+        self._api, self._token = HfApi(endpoint=endpoint, token=token), token
         with hub_requests(model, CheckpointError):
-            info = self._api.model_info(model.repo, revision=model.revision, token=token)
-        self.id: str = info.sha or model.revision or "main"
-        self.names = [sibling.rfilename for sibling in info.siblings or () if _is_plain(sibling.rfilename)]
+            self.model, info = self._look_up(model)
+        self.id: str = info.sha or self.model.revision or "main"
+        paths, prefix = (sibling.rfilename for sibling in info.siblings or ()), self.model.path("")
+        self.names: list[str] = [
+            path.removeprefix(prefix) for path in paths if _is_plain(path) and path.startswith(prefix)
+        ]
+        """These are the files in the model's folder, by their paths from there."""
+
+    def _look_up(self, named: HubModel) -> tuple[HubModel, Any]:
+        """Return the first reading of the name whose revision the Hub has, and what it says of that."""
+        from huggingface_hub.errors import HfHubHTTPError
+
+        *others, last = named.readings()
+        for model in others:
+            try:
+                return model, self._api.model_info(model.repo, revision=model.revision, token=self._token)
+            except HfHubHTTPError as error:
+                if error.response.status_code != 404:
+                    raise
+        return last, self._api.model_info(last.repo, revision=last.revision, token=self._token)
 
     def fetch(self, name: str, folder: Path | None) -> Path:
         """Download a file into `folder`, or else into the Hub client's cache, and return its path."""
         with hub_requests(self.model, CheckpointError):
-            repo = self.model.repo
-            return Path(self._api.hf_hub_download(repo, name, revision=self.id, local_dir=folder, token=self._token))
+            repo, path = self.model.repo, self.model.path(name)
+            return Path(self._api.hf_hub_download(repo, path, revision=self.id, local_dir=folder, token=self._token))
 
     def remember(self, name: str) -> None:
         """Ask for a cached file by the revision's name, which records that name where offline mode looks it up."""
         if self.id != self.model.revision:
             with hub_requests(self.model, CheckpointError):
-                self._api.hf_hub_download(self.model.repo, name, revision=self.model.revision, token=self._token)
+                self._api.hf_hub_download(
+                    self.model.repo, self.model.path(name), revision=self.model.revision, token=self._token
+                )
 
     def remote(self, name: str) -> "HubFile":
         from huggingface_hub import hf_hub_url
 
-        url = hf_hub_url(self.model.repo, name, revision=self.id, endpoint=self._api.endpoint)
+        url = hf_hub_url(self.model.repo, self.model.path(name), revision=self.id, endpoint=self._api.endpoint)
         return HubFile(self.model, url, self._token)
 
 
@@ -154,7 +208,7 @@ def upload(
     The model is made if it does not exist, and a public one is refused if `private` is set. `superseded` takes the
     names of the old files and of the new ones, and chooses the old ones to remove.
     """
-    model = HubModel.parse(destination)
+    model = HubModel.parse_destination(destination)
     files = {name: each.file() for name, each in folder.walk() if not is_litter(name)}
     with hub_requests(model, OutputError):
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi

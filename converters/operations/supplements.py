@@ -7,14 +7,19 @@ from blockport.converters.core.options import StrPath
 from blockport.converters.formats.hub_files import locate
 from blockport.converters.formats.huggingface.carried import Carried
 from blockport.converters.formats.huggingface.tokenizer import (
-    VOCABULARIES,
+    EXPECTED,
     has_tokenizer,
     is_tokenizer_file,
     read_token_ids,
     read_vocabulary,
+    states_its_class,
+    tokenizer_files,
 )
+from blockport.converters.io.documents import read_optional
 from blockport.converters.io.source import Source
 from blockport.errors import UsageError
+
+_CLASS_KEY = "tokenizer_class"
 
 
 def supplement(
@@ -24,7 +29,9 @@ def supplement(
     modeling_files: StrPath | None,
 ) -> Checkpoint:
     if tokenizer:
-        folder = locate(tokenizer, lambda name: is_tokenizer_file(name) or name == "config.json")
+        folder = locate(
+            tokenizer, lambda name: is_tokenizer_file(name) or name == "config.json" or name.endswith(".py")
+        )
         checkpoint = _with_tokenizer(checkpoint, folder)
     if modeling_files:
         checkpoint = _with_modeling_files(checkpoint, locate(modeling_files, lambda name: name.endswith(".py")))
@@ -58,31 +65,57 @@ def _with_modeling_files(checkpoint: Checkpoint, folder: Source) -> Checkpoint:
 
 def _with_tokenizer(checkpoint: Checkpoint, folder: Source) -> Checkpoint:
     """The new tokenizer replaces the checkpoint's own, with its chat template, generation config and token ids."""
-    files = {name: path for name, path in side_files(folder, ())[0].items() if is_tokenizer_file(name)}
+    files = tokenizer_files(side_files(folder, ())[0])
     if not has_tokenizer(files):
         raise UsageError(
-            f"{folder}: expected a tokenizer ({', '.join(VOCABULARIES)}), found none. "
-            f"Give {option('tokenizer')} a folder that holds one of these files."
+            f"{folder}: expected a tokenizer ({EXPECTED}), found none. "
+            f"Give {option('tokenizer')} a folder that holds one."
         )
     documents = [config.file()] if (config := folder / "config.json").is_file() else []
-    vocabulary = read_vocabulary(folder)
-    size, rows = max(vocabulary.values(), default=-1) + 1, checkpoint.config.embeddings.vocab_size
-    if size > rows:
+    vocabulary = read_vocabulary(files)
+    _check_size(checkpoint, vocabulary.size, folder)
+    old = tokenizer_files(checkpoint.side_files)
+    kept = {name: path for name, path in checkpoint.side_files.items() if name not in old}
+    dropped = [Dropped(name, "Replaced by the tokenizer that was named.") for name in sorted(old)]
+    before = Carried.of(checkpoint)
+    settings = {name: value for name, value in before.settings.items() if name != _CLASS_KEY}
+    if not states_its_class(files):
+        settings |= _class_setting(checkpoint, folder)
+    ids = read_token_ids(folder, vocabulary.ids)
+    carried = Carried.parse({**before.model_dump(), **ids, "settings": settings}, folder)
+    return carried.put_into(checkpoint).replace(
+        documents=(*checkpoint.documents, *documents),
+        side_files={**kept, **files},
+        dropped=(*checkpoint.dropped, *dropped),
+    )
+
+
+def _class_setting(checkpoint: Checkpoint, folder: Source) -> dict[str, str]:
+    """Older tokenizers leave their class to the config of their model, which does not come along."""
+    config = read_optional(folder / "config.json")
+    stated = config.get(_CLASS_KEY) or ("GPT2Tokenizer" if config.get("model_type") == "gpt2" else None)
+    if isinstance(stated, str):
+        return {_CLASS_KEY: stated}
+    checkpoint.log.warn(
+        f"The tokenizer of {folder} names no class, so transformers will choose one by the output's type. "
+        f"If that is another kind of tokenizer, set {_CLASS_KEY} in the output's tokenizer_config.json."
+    )
+    return {}
+
+
+def _check_size(checkpoint: Checkpoint, size: int | None, folder: Source) -> None:
+    rows = checkpoint.config.embeddings.vocab_size
+    if size is None:
+        checkpoint.log.warn(
+            f"Only the code of the tokenizer in {folder} knows its size, and that was not run. "
+            f"Check that it has at most {rows:,} tokens."
+        )
+    elif size > rows:
         raise UsageError(
             f"{folder}: expected a tokenizer with a vocabulary of at most {rows:,} tokens, as the model has, "
             f"found {size:,}. Name the tokenizer that the model was trained with."
         )
-    if size < rows:
+    elif size < rows:
         # Padding for parallelism adds a few hundred rows at most.
         say = checkpoint.log.note if rows - size < min(1024, rows / 4) else checkpoint.log.warn
         say(f"The tokenizer has {size:,} tokens and the model's vocabulary {rows:,}. The rest is taken for padding.")
-    kept = {name: path for name, path in checkpoint.side_files.items() if not is_tokenizer_file(name)}
-    dropped = [
-        Dropped(name, "Replaced by the tokenizer that was named.") for name in checkpoint.side_files.keys() - kept
-    ]
-    carried = Carried.parse({**Carried.of(checkpoint).model_dump(), **read_token_ids(folder, vocabulary)}, folder)
-    return carried.put_into(checkpoint).replace(
-        documents=(*checkpoint.documents, *documents),
-        side_files={**kept, **files},
-        dropped=(*checkpoint.dropped, *sorted(dropped, key=lambda item: item.name)),
-    )

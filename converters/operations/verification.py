@@ -37,6 +37,7 @@ def verify(
     `judge` is an interpreter in which the last checkpoint is loaded by its own code, Fast-LLM or transformers.
     With `kernels`, also compare each fast back end with the reference one. With `full_run`, also run the sublayers
     that the two checkpoints have in common bit for bit. With `checksums`, list the sha256 of each file.
+    `adapter` names a PEFT LoRA adapter, which is merged into the first checkpoint.
 
     A difference is a `failed` check in the report, and a comparison that could not be made is a `skipped` one.
     Either way the report is not `verified`. Only input that cannot be checked raises.

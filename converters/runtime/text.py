@@ -12,7 +12,7 @@ from blockport.converters.core.option_names import option
 from blockport.converters.core.options import ReadOptions, StorageType
 from blockport.converters.formats.hub_files import locate
 from blockport.converters.formats.huggingface.carried import Carried
-from blockport.converters.formats.huggingface.tokenizer import VOCABULARIES, is_tokenizer_file
+from blockport.converters.formats.huggingface.tokenizer import EXPECTED, has_tokenizer, is_tokenizer_file
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.documents import read_optional
 from blockport.converters.io.source import Source
@@ -23,7 +23,7 @@ from blockport.model.language_model import LanguageModel
 
 
 def holds_tokenizer(folder: Source) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARIES)
+    return has_tokenizer({name: folder / name for name in folder.names() if (folder / name).is_file()})
 
 
 def _names_tokenizer_class(folder: Source) -> bool:
@@ -33,11 +33,9 @@ def _names_tokenizer_class(folder: Source) -> bool:
 def load_tokenizer(folder: Source) -> Any:
     """Load the folder's tokenizer, without running any code that the folder holds."""
     if not holds_tokenizer(folder):
-        raise UsageError(
-            f"{folder} has no tokenizer ({', '.join(VOCABULARIES)}). Name a folder with {option('tokenizer')}."
-        )
+        raise UsageError(f"{folder} has no tokenizer ({EXPECTED}). Name a folder with {option('tokenizer')}.")
     try:
-        from transformers import AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
+        from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
     except ImportError:
         raise MissingDependencyError("Tokenizers need transformers: run `pip install '.[torch]'` in a clone.") from None
     logging.getLogger("transformers").setLevel(logging.ERROR)
@@ -46,9 +44,13 @@ def load_tokenizer(folder: Source) -> Any:
             if (folder / "tokenizer.json").is_file() and not _names_tokenizer_class(folder):
                 # transformers 4 does not fall back to this class by itself.
                 return PreTrainedTokenizerFast.from_pretrained(copy.path, local_files_only=True)
-            # An empty config keeps transformers from reading the model's, whose type it may not know.
+            # transformers may not know the model's type, so it gets a config that says only what picks the class.
+            stated = read_optional(folder / "config.json")
+            config: Any = PretrainedConfig(tokenizer_class=stated.get("tokenizer_class"))
+            if not _names_tokenizer_class(folder) and stated.get("model_type") in CONFIG_MAPPING:
+                config = CONFIG_MAPPING[stated["model_type"]](tokenizer_class=stated.get("tokenizer_class"))
             return AutoTokenizer.from_pretrained(
-                copy.path, config=PretrainedConfig(), local_files_only=True, trust_remote_code=False
+                copy.path, config=config, local_files_only=True, trust_remote_code=False
             )
         except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
             raise CheckpointError(

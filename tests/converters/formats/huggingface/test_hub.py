@@ -19,7 +19,8 @@ from blockport.converters.formats.hub_files import needed_files, shadowing_files
 from blockport.converters.io import hub
 from blockport.converters.io.source import LocalSource
 from blockport.errors import UnavailableError
-from support.hub_models import assert_loads_as, assert_same_bits, weights_of, write_tokenizer
+from support.adapters import save_adapter
+from support.hub_models import assert_close, assert_loads_as, assert_same_bits, logits_of, weights_of, write_tokenizer
 
 COMMIT = "c0ffee00" * 5
 TOKEN = "hf_secret"
@@ -59,10 +60,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, {"casUrl": f"{url}/cas", "accessToken": "t", "exp": 2**33}, **headers)
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.reply(401)
-        if re.fullmatch(r"/api/models/team/model(/revision/(main|v1))?", path):
+        if re.fullmatch(r"/api/models/(team/)?model(/revision/(main|v1|release%2Fv2))?", path):
             info = {"id": "team/model", "sha": COMMIT, "private": self.server.private}
             return self.reply(200, info | {"siblings": [{"rfilename": name} for name in files]})
-        if (name := re.sub(f"^/team/model/resolve/({COMMIT}|main|v1)/", "", path)) not in files:
+        if (name := re.sub(f"^/(team/)?model/resolve/({COMMIT}|main|v1|release%2Fv2)/", "", path)) not in files:
             return self.reply(404)
         data, status = files[name], 200
         headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X_Repo_Commit": COMMIT}
@@ -172,7 +173,7 @@ def test_a_model_that_would_be_refused_is_not_downloaded(server, tmp_path):
 
 
 def test_refusals(server, monkeypatch):
-    for source in ("hf://team", "hf://team/model/file", "hf://../model", "hf://team/model@"):
+    for source in ("hf://", "hf://team/model/../other", "hf://../model", "hf://team/model@"):
         with pytest.raises(blockport.UsageError, match="Expected hf://owner/name"):
             blockport.inspect(source)
     with pytest.raises(blockport.CheckpointError, match="hf://team/model@v2: the Hub has no such model, revision"):
@@ -311,3 +312,40 @@ def test_new_sessions_have_time_limits_and_the_programs_own_requests_have_none(s
             blockport.inspect("hf://team/model")
         huggingface_hub.close_session()
     assert huggingface_hub.get_session().get(server.url).request.extensions["timeout"]["read"] is None
+
+
+def test_a_name_with_no_owner(server, saved):
+    assert blockport.inspect("hf://model@v1").path == "hf://model@v1"
+    assert_loads_as("hf://model", saved("llama").logits)
+
+
+@pytest.mark.parametrize("name", ["team/model/runs/7", "team/model/runs/7/@release/v2", "model@release/v2/runs/7"])
+def test_a_subfolder(name, server, saved, monkeypatch):
+    server.files |= {f"runs/7/{path.name}": path.read_bytes() for path in saved("mistral").folder.iterdir()}
+    assert blockport.inspect(f"hf://{name}").era == "mistral"
+    assert_loads_as(f"hf://{name}", saved("mistral").logits)
+    assert all(path.startswith("runs/7/") for path in server.sent)
+    with pytest.raises(blockport.CheckpointError, match="such as hf://team/model/runs/7"):
+        blockport.inspect("hf://team/model/runs")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_loads_as(f"hf://{name}", saved("mistral").logits)
+
+
+@pytest.mark.parametrize("destination", ["hf://model", "hf://team/model/runs"])
+def test_an_upload_needs_an_owner_and_takes_no_subfolder(destination, server, saved):
+    with pytest.raises(blockport.UsageError, match="Name an owner, and no subfolder"):
+        hub.upload(LocalSource(saved("llama").folder), destination, shadowing_files)
+    assert not server.posted
+
+
+def test_an_adapter_on_the_hub(server, saved, tmp_path):
+    expected = save_adapter(saved("llama").folder, tmp_path / "adapter", target_modules=["v_proj"])
+    files = {path.name: path.read_bytes() for path in (tmp_path / "adapter").glob("adapter_*")}
+    server.files |= {f"lora/{name}": data for name, data in files.items()}
+    assert_close(logits_of(blockport.load("hf://team/model", adapter="hf://team/model/lora")), expected)
+    with pytest.raises(blockport.CheckpointError, match="--adapter"):
+        blockport.inspect("hf://team/model/lora")
+    server.files |= files
+    assert "Merged the LoRA adapter" in blockport.inspect("hf://team/model").notes[-1]
+    assert_loads_as("hf://team/model", expected)
+    assert files.keys() <= set(shadowing_files(server.files, ["config.json", "model.safetensors"]))
