@@ -120,8 +120,9 @@ def _check_trimmed(checkpoint: Checkpoint, *, own_tokenizer: bool) -> None:
                 f"A vocabulary of {size:,} would lose the model's {name}, {largest:,}. "
                 f"Keep more tokens than that, or give a smaller tokenizer with {option('tokenizer')}."
             )
-    folder = checkpoint.folder if own_tokenizer and has_tokenizer(checkpoint.side_files) else None
-    if folder and (lost := sum(token >= size for token in read_vocabulary(folder).values())):
+    files = checkpoint.side_files
+    tokens = read_vocabulary(files).size if own_tokenizer and has_tokenizer(files) else None
+    if (lost := (tokens or 0) - size) > 0:
         checkpoint.log.warn(
             f"The tokenizer has {lost:,} tokens beyond the new vocabulary, and the model will fail on text with "
             f"any of them. Give a smaller one with {option('tokenizer')}."
