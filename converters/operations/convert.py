@@ -113,12 +113,11 @@ def run_conversion(
     outside: OutsideCode = NO_OUTSIDE_CODE,
     checksums: bool = False,
     dry_run: bool = False,
-    insist_on_torch: bool = True,
     progress: Progress | None = None,
 ) -> ConversionReport:
     """Convert with parsed options. Paths are not among those, since a server takes the options from its clients.
 
-    With `insist_on_torch`, a conversion that cannot be verified for lack of torch is refused before it is written.
+    A conversion that cannot be verified for lack of torch is refused before it is written.
     """
     options = options.model_copy(update={"verify": options.verify or options.full_run or bool(outside)})
     if (options.full_run or outside) and not dry_run:
@@ -144,7 +143,6 @@ def run_conversion(
         outside=outside,
         checksums=checksums,
         dry_run=dry_run,
-        insist_on_torch=insist_on_torch,
         progress=progress,
         started=started,
     )
@@ -167,7 +165,6 @@ def write_checkpoint(
     outside: OutsideCode = NO_OUTSIDE_CODE,
     checksums: bool = False,
     dry_run: bool = False,
-    insist_on_torch: bool = True,
     progress: Progress | None = None,
     started: float | None = None,
 ) -> ConversionReport:
@@ -191,7 +188,7 @@ def write_checkpoint(
         from blockport.converters.operations.forecast import forecast
 
         checks["logits"] = Check(status="skipped", detail=f"{why} {forecast(checkpoint, plan, options, bool(outside))}")
-    elif options.verify and insist_on_torch:
+    elif options.verify:
         from blockport.converters.operations.forecast import require_torch_if_needed
 
         require_torch_if_needed(checkpoint, plan, options)

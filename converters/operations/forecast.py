@@ -6,7 +6,7 @@ from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.formats import native
 from blockport.converters.io.memory import available_memory
 from blockport.converters.operations.options import ConvertOptions
-from blockport.converters.operations.plan import Plan
+from blockport.converters.operations.plan import Plan, make_plan
 from blockport.converters.parity.bytes_first import has_transformers, torch_is_missing
 from blockport.converters.parity.comparison.identity import Pairing, pair_parts, same_frame
 from blockport.converters.parity.execution.memory import what_does_not_fit
@@ -28,6 +28,11 @@ def _to_run(source: Checkpoint, plan: Plan, options: ConvertOptions) -> list[Pai
         for each in pairings
         if not each.may_be_identical or any(old.cast(new.dtype) != new for old, new in each.unchanged.values())
     ]
+
+
+def bytes_suffice(source: Checkpoint, options: ConvertOptions) -> bool:
+    """Tell whether this conversion can be verified without running any part of the model."""
+    return not _to_run(source, make_plan(source, options), options)
 
 
 def require_torch_if_needed(source: Checkpoint, plan: Plan, options: ConvertOptions) -> None:

@@ -60,7 +60,9 @@ def diff_checkpoints(first: Checkpoint, second: Checkpoint, progress: Progress |
     for place, moments in zip(places, compared[len(places) :], strict=True):
         for match in (place.matches | ({} if place.inert else moments)).values():
             listed.setdefault((match.names, match.kind), (place.pairing.location.block, match))
-    found = [*settings.of_models(first, second, pairings), *(each for place in places for each in _settings(place))]
+    head = next(place for place in places if "output_weights" in place.matches).matches["output_weights"]
+    found = [*settings.of_models(first, second, pairings, other_head=head.kind in ("changed", "shape"))]
+    found += (each for place in places for each in _settings(place))
     sides = ("first", first), ("second", second)
     return DiffReport(
         first=first.origin,

@@ -1,5 +1,6 @@
 """This module finds the settings that differ between two models, whichever way each spells them."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -10,11 +11,13 @@ from blockport.converters.operations.diff.report import SettingDifference, Setti
 from blockport.converters.parity.comparison.identity import Pairing, same_frame
 from blockport.converters.parity.execution.parts import Part, is_filler
 from blockport.converters.rewrites.spelling import to_canonical_spelling
+from blockport.converters.tensors.compare import is_zero
 from blockport.model.config.base import dotted
 
 _STORAGE = ("share_weights", "tied_embedding_weight", "num_blocks")
 """If one of these changes the model, that shows as tensors or sublayers that differ."""
 _IN_PARTS = ("embeddings", "blocks", "block_pattern", "prediction_blocks", "head")
+_LATE_BIAS = re.compile(r"post_\w*norm[.]bias$")
 
 Values = dict[SettingPath, tuple[Any, Any]]
 
@@ -47,7 +50,9 @@ def is_inert(pairing: Pairing) -> bool:
     present = [part for part in (pairing.first, pairing.second) if part]
     if present[0].kind not in ("mixer", "mlp") or (len(present) == 2 and not architectural(pairing)):
         return False
-    return all(map(is_filler, present))
+    # A norm that follows an output of zero still adds its own bias.
+    biases = (each for part in present for name, each in part.tensors.items() if _LATE_BIAS.search(name))
+    return all(map(is_filler, present)) and all(map(is_zero, biases))
 
 
 def of_unmatched(pairing: Pairing, *, inert: bool) -> SettingDifference:
@@ -61,8 +66,13 @@ def of_unmatched(pairing: Pairing, *, inert: bool) -> SettingDifference:
     return _difference((place.sublayer,), values, "storage" if inert else "changed", place.block)
 
 
-def of_models(first: Checkpoint, second: Checkpoint, pairings: list[Pairing]) -> Iterator[SettingDifference]:
-    """Yield what lies outside the parts, and the settings of a format that both checkpoints carry."""
+def of_models(
+    first: Checkpoint, second: Checkpoint, pairings: list[Pairing], *, other_head: bool
+) -> Iterator[SettingDifference]:
+    """Yield what lies outside the parts, and the settings of a format that both checkpoints carry.
+
+    `other_head` says that the two output matrices hold different values.
+    """
     outlines = [each.config.replace(**dict.fromkeys(_IN_PARTS)) for each in (first, second)]
     decisive = _values(*map(architecture, outlines))
     for path, values in _values(*outlines).items():
@@ -70,7 +80,8 @@ def of_models(first: Checkpoint, second: Checkpoint, pairings: list[Pairing]) ->
         other_depth = path == ("num_blocks",) and any(
             not ((each.first and each.second) or is_inert(each)) for each in pairings
         )
-        yield _difference(path, values, "changed" if other_depth else kind)
+        other_tie = path == ("tied_embedding_weight",) and other_head
+        yield _difference(path, values, "changed" if other_depth or other_tie else kind)
     if decisive.keys() <= {(key,) for key in _STORAGE} and not same_frame(first, second, pairings):
         inputs = [
             f"read the input of block {len(each.config.layout) - 1}" if each.config.prediction_blocks else None

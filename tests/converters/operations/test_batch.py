@@ -309,3 +309,16 @@ def test_a_row_warns_of_weights_that_lie_beside_its_checkpoint(tmp_path):
         (item,) = blockport.batch(tmp_path / "root", tmp_path / "out", to="blockport", dry_run=dry_run, jobs=1).items
         assert item.warnings[-1] == "The output lacks ema.pt, which the checkpoint does not refer to."
     assert item.status == "unchanged"
+
+
+@pytest.mark.slow
+def test_a_full_run_redoes_what_only_bytes_proved_and_then_serves_any_batch(tmp_path):
+    def run(**options):
+        (item,) = blockport.batch(tmp_path / "root", tmp_path / "out", to="fast-llm", jobs=1, **options).items
+        report = json.loads((tmp_path / "out" / "a" / "blockport_report.json").read_text())
+        return item.status, item.verified, report["checks"]["logits"]["identical"]
+
+    step(tmp_path / "root" / "a")
+    assert run(verify=True) == ("converted", True, True)
+    assert run(full_run=True) == ("converted", True, False)
+    assert run(full_run=True) == run(verify=True) == ("unchanged", True, False)

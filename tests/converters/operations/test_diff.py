@@ -166,6 +166,23 @@ def test_a_bias_on_one_side_is_a_difference_unless_it_is_zero(tmp_path):
     assert (report.differs, set(kinds(report).values())) == (False, {"inert"})
 
 
+def test_a_sublayer_with_an_output_of_zero_is_inert_unless_a_later_norm_adds_a_bias(tmp_path):
+    source = perturbed(llama(), tmp_path / "source")
+    extra = {"mlp": {"intermediate_size": 8}, "post_mlp_normalization": {"type": "layer_norm"}}
+    config = llama(num_blocks=3, block_pattern=["main", "main", "extra"])
+    other = with_weights_of(source, config | {"blocks": config["blocks"] | {"extra": extra}}, tmp_path / "other")
+    (file,) = other.glob("*.safetensors")
+    for zeroed, differs in (("decoder.2.mlp.layer_2.weight", True), ("decoder.2.post_mlp_norm.bias", False)):
+        save_file({name: each * (name != zeroed) for name, each in stored(other).items()}, file)
+        assert blockport.diff(source, other).differs == differs
+
+
+def test_a_tie_is_a_change_if_the_output_matrix_changes_with_it(tmp_path):
+    source = perturbed(llama(), tmp_path / "source")
+    tied = with_weights_of(source, llama(tied_embedding_weight=True), tmp_path / "tied")
+    assert list(settings(blockport.diff(source, tied), "changed")) == ["tied_embedding_weight"]
+
+
 def test_adam_moments_are_compared_if_both_have_them(tmp_path):
     source = fixture("legacy/with_optimizer").checkpoint
     blockport.convert(source, tmp_path / "bare", to="fast-llm-0.3")

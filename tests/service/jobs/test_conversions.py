@@ -135,12 +135,15 @@ def test_a_body_that_is_not_json(server, refusal):
     assert "application/json" in refusal(post("{}", "application/x-www-form-urlencoded"), 422, "invalid-request")
 
 
-def test_without_torch_only_an_explicit_verify_is_refused(start_server, refusal):
+def test_without_torch_bytes_are_compared_and_only_an_explicit_run_is_refused(start_server, refusal):
     server = start_server(program=WITHOUT_TORCH)
     server.upload_folder("team/old")
 
-    assert "torch" in refusal(server.convert("team/old", "team/new", verify=True), 422, "missing-dependency")
-    accepted = server.convert("team/old", "team/new", verify=None).json()
+    same = server.finished(server.convert("team/old", "team/same", verify=None).json()["id"])["result"]["report"]
+    assert (same["verified"], same["checks"]["logits"]["identical"]) == (True, True)
+    for fields in ({"verify": True, "dtype": "float16"}, {"verify": None, "full_run": True}):
+        assert "torch" in refusal(server.convert("team/old", "team/new", **fields), 422, "missing-dependency")
+    accepted = server.convert("team/old", "team/new", verify=None, dtype="float16").json()
 
     (warning,) = accepted["warnings"]
     assert "torch" in warning

@@ -1,5 +1,6 @@
 """This module checks a conversion's request before it is queued, and runs the job."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ import blockport
 from blockport.converters.core.options import read_options
 from blockport.converters.core.report import ConversionReport
 from blockport.converters.formats import registry
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.operations.batch.task import survey
 from blockport.converters.operations.convert import run_conversion
 from blockport.converters.parity.outside.request import Judge, OutsideCode
@@ -42,7 +44,7 @@ def _plan(zoo: Zoo, settings: Settings, caller: Caller, request: ConversionReque
     caller.require("write", destination.owner)
     if request.reference is not None:
         request = request.model_copy(update={"verify": True})
-    request, warnings = resolve_defaults(zoo, caller, request)
+    request, warnings = resolve_defaults(zoo, caller, request, partial(_bytes_suffice, zoo, settings, caller, request))
     source = readable(zoo, caller, request.source)
     request = request.model_copy(update={"source": source.reference, **dict(read_options(request, source))})
     inputs = [source.reference, *filter(None, [request.tokenizer])]
@@ -72,19 +74,33 @@ def _plan(zoo: Zoo, settings: Settings, caller: Caller, request: ConversionReque
     )
 
 
-def resolve_defaults(zoo: Zoo, caller: Caller, request: F) -> tuple[F, list[str]]:
+def _bytes_suffice(zoo: Zoo, settings: Settings, caller: Caller, request: ConversionRequest) -> bool:
+    from blockport.converters.operations.forecast import bytes_suffice  # It imports NumPy, which is slow.
+
+    if request.reference is not None or _judge_of(request, settings):
+        return False
+    source = readable(zoo, caller, request.source)
+    with zoo.data.workspace() as workspace:
+        checkpoint = read_checkpoint(zoo.check_out(source.reference, workspace), read_options(request, source))
+        return bytes_suffice(checkpoint, request.options)
+
+
+def resolve_defaults(
+    zoo: Zoo, caller: Caller, request: F, needs_no_torch: Callable[[], bool] = lambda: False
+) -> tuple[F, list[str]]:
     """Return the request with its tokenizer's revision fixed and `verify` as it will really be, and any warnings."""
     registry.format_of(request.to)  # This refuses a target that no format has.
     tokenizer = None if request.tokenizer is None else readable(zoo, caller, request.tokenizer).reference
-    verify, warnings = request.verify, []
+    verify, warnings = request.verify or request.full_run, []
     # A GPU worker has its own torch.
     if verify and request.device == "cpu":
         try:
             require_torch("Verifying a conversion")
         except MissingDependencyError:
-            if "verify" in request.model_fields_set:
-                raise
-            verify, warnings = False, [_UNVERIFIED]
+            if not needs_no_torch():
+                if request.full_run or "verify" in request.model_fields_set:
+                    raise
+                verify, warnings = False, [_UNVERIFIED]
     return request.model_copy(update={"tokenizer": tokenizer, "verify": verify}), warnings
 
 
@@ -99,7 +115,8 @@ def recipe_of(request: ConversionRequest, settings: Settings, fingerprint: str |
 
     A source that is a folder can change, so it comes with the `fingerprint` of its files.
     """
-    options = request.options.model_dump(mode="json")
+    # Older recipes have no `full_run`, and their outputs must still be recognised.
+    options = request.options.model_dump(mode="json", exclude=None if request.full_run else {"full_run"})
     judge = _judge_of(request, settings)
     checked_by = filter(None, [request.reference, judge and judge.python])
     return digest([request.source, fingerprint, request.tokenizer, options, blockport.__version__, *checked_by])

@@ -13,7 +13,7 @@ class ConversionFields(ConvertOptions):
     verify: bool = Field(
         default=True,
         description="Compare the logits of source and output before publishing. "
-        "If this is left out and the server has no torch, the job runs unverified and warns.",
+        "If this is left out and the check needs a torch that the server lacks, the job runs unverified and warns.",
     )
     tokenizer: str | None = Field(
         default=None, description="A model of the zoo, as `owner/name[@revision]`, whose tokenizer to add."
