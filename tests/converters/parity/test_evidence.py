@@ -50,7 +50,9 @@ def test_evidence_comes_from_the_checks_alone(report):
     skipped = report.checks | {"logits": Check(status="skipped", detail="")}
     assert witnessed(report.model_copy(update={"checks": skipped}), "passed", output="passed").evidence == "unverified"
     with options_as_fields():
-        assert report.evidence_detail.endswith("`reference` proves the reading, and `judge` the writing.")
+        assert report.evidence_detail.endswith(
+            "`reference` proves the reading, and the server's `BLOCKPORT_JUDGES` the writing."
+        )
 
 
 def test_one_checkpoint_says_nothing_about_a_conversion():
