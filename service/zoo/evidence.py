@@ -30,7 +30,7 @@ def verdict(report: CheckedReport, converted_from: str | None) -> Parity:
     if any(check.status == "failed" and check.side == "source" for check in (tensors, independent)):
         return "failed"
     asked = [logits] * against_source + [independent] * against_code
-    if against_source and "failed" in (tensors.status, logits.status):
+    if against_source and "failed" in (tensors.status, logits.status, report.checks.get("optimizer", logits).status):
         return "failed"
     if asked and all(check.status == "passed" for check in asked) and independent.status != "failed":
         return "passed"

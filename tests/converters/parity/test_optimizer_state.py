@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import blockport
+from blockport.service.zoo.evidence import verdict
 from support.checkpoints import EXAMPLE
 from support.editing import copy, edit_metadata, edit_tensors
 
@@ -56,3 +57,11 @@ def test_another_step_count_fails(source, tmp_path):
 def test_moments_that_were_left_behind_are_not_compared(source, tmp_path):
     report = blockport.convert(source, tmp_path / "out", to="fast-llm", verify=True)
     assert (report.verified, "optimizer" in report.checks) == (True, False)
+
+
+def test_wrong_moments_fail_a_revision_that_is_compared_with_its_source(source, tmp_path):
+    output = convert(source, tmp_path / "out")
+    assert verdict(blockport.verify(output, source), str(source)) == "passed"
+    with edit_tensors(output) as tensors:
+        tensors["head.final_norm.weight/exp_avgs"].zero_()
+    assert verdict(blockport.verify(output, source), str(source)) == "failed"

@@ -208,3 +208,12 @@ def test_a_worker_counts_until_it_leaves_or_falls_silent(tmp_path):
                 long_ago = datetime.datetime.now(datetime.UTC) - datetime.timedelta(minutes=2)
                 session.execute(update(ProcessRow).values(alive_until=long_ago))
             assert not served()
+
+
+def test_identical_revisions_are_run_only_if_that_is_asked_for(server, owner):
+    server.upload_folder(f"{owner}/old")
+    server.upload_folder(f"{owner}/copy")
+    for full_run in (False, True):
+        accepted = check(server, source=f"{owner}/copy", other=f"{owner}/old", full_run=full_run)
+        logits = server.finished(accepted.json()["id"])["result"]["report"]["checks"]["logits"]
+        assert (logits["status"], logits["identical"]) == ("passed", not full_run)
