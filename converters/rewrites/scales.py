@@ -46,16 +46,19 @@ def fold_logit_scale(checkpoint: Checkpoint) -> Checkpoint:
     return absorb(checkpoint, f"a logit scale ({scale:g})", config.replace(head=head), changed)
 
 
-def fold_embedding_scale(checkpoint: Checkpoint) -> Checkpoint:
-    """Move `embedding_scale` into the tables. A tied output matrix grows with them, which the logit scale undoes."""
+def fold_embedding_scale(checkpoint: Checkpoint, left: float = 1.0) -> Checkpoint:
+    """Move `embedding_scale` into the tables, but for the factor that is `left` as the setting.
+
+    A tied output matrix grows with the tables, which the logit scale undoes.
+    """
     config = checkpoint.config
-    scale = config.embeddings.embedding_scale
+    scale = config.embeddings.embedding_scale / left
     if scale == 1:
         return checkpoint
     changed = {
         name: checkpoint.tensors[name].affine(scale) for name in (WORDS, POSITIONS) if name in checkpoint.tensors
     }
-    config = config.replace(embeddings=config.embeddings.replace(embedding_scale=1.0))
+    config = config.replace(embeddings=config.embeddings.replace(embedding_scale=left))
     if config.tied_embedding_weight:
         config = config.replace(head=config.head.replace(logits_scale_factor=config.head.logits_scale_factor / scale))
     return absorb(checkpoint, f"an embedding scale ({scale:g})", config, changed)

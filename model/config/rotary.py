@@ -67,7 +67,7 @@ class LinearRotaryConfig(ThetaRotaryConfig):
 
 
 class ScaledRotaryConfig(ThetaRotaryConfig):
-    """Slow frequencies are divided by `scale_factor`, fast ones are kept, and those between are blended."""
+    """Slow frequencies are lowered to reach past the original context, while the fastest are kept."""
 
     scale_factor: Positive = 8.0
     original_context_length: Size = 8192
@@ -75,6 +75,15 @@ class ScaledRotaryConfig(ThetaRotaryConfig):
     def blend(self, frequency: float, kept: float) -> float:
         kept = min(max(kept, 0.0), 1.0)
         return frequency * (kept + (1 - kept) / self.scale_factor)
+
+
+class DynamicRotaryConfig(ScaledRotaryConfig):
+    """Past `original_context_length`, the base grows with the longest row of the pass. This is dynamic NTK scaling.
+
+    As in transformers, keys that a cache already holds keep the rotation that they got.
+    """
+
+    type: Literal["dynamic"] = "dynamic"
 
 
 class Llama3RotaryConfig(ScaledRotaryConfig):

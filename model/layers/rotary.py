@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from blockport.model.config.rotary import RotaryConfig
+from blockport.model.config.rotary import DynamicRotaryConfig, RotaryConfig
 from blockport.model.context import Context
 from blockport.model.kernels.functions import cast, upcast
 
@@ -12,6 +12,7 @@ class Rotary:
     def __init__(self, config: RotaryConfig, head_size: int) -> None:
         self.frequencies = tuple(config.frequencies(head_size))
         self.amplitude = config.amplitude
+        self.dynamic = config if isinstance(config, DynamicRotaryConfig) else None
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         """Rotate x, which is [batch, time, head, d]."""
@@ -26,11 +27,20 @@ class Rotary:
 
     def _factors(self, context: Context, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return the factor for each channel, and the factor for the channel that it is paired with."""
-        key = (self.frequencies, self.amplitude, dtype)
+        key = (self.frequencies, self.amplitude, self.dynamic, dtype)
         if key not in context.memo:
             frequencies = torch.tensor(self.frequencies, dtype=torch.float64, device=context.positions.device)
+            if self.dynamic:
+                frequencies = _stretched(frequencies, self.dynamic, context.positions.max() + 1)
             angles = context.positions[..., None, None] * frequencies
             cos, sin = ((self.amplitude * each).to(dtype) for each in (angles.cos(), angles.sin()))
             context.memo[key] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         factors: tuple[Tensor, Tensor] = context.memo[key]
         return factors
+
+
+def _stretched(frequencies: Tensor, config: DynamicRotaryConfig, length: Tensor) -> Tensor:
+    """Raise the base until the slowest frequency has fallen by a factor that grows with the length."""
+    excess = (length.to(frequencies.dtype) / config.original_context_length - 1).clamp(min=0)
+    powers = torch.linspace(0, -1, len(frequencies), dtype=frequencies.dtype, device=frequencies.device)
+    return frequencies * (1 + config.scale_factor * excess).pow(powers)

@@ -122,6 +122,21 @@ _LATENT = {
     "n_shared_experts": 2,
     "pad_token_id": None,
 }
+_ALTERNATING = {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"], "sliding_window": 5}
+_GEMMA = {
+    **{name: value for name, value in _LLAMA.items() if name != "rope_theta"},
+    **_ALTERNATING,
+    "final_logit_softcapping": 3.0,
+}
+_GEMMA4 = {
+    **_GEMMA,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+    },
+}
 
 MODELS = {
     "llama": _LLAMA,
@@ -138,6 +153,7 @@ MODELS = {
     },
     "llama/yarn": {**_LLAMA, "rope_scaling": {"rope_type": "yarn", "beta_fast": 3.0, **_STRETCHED}},
     "llama/linear": {**_LLAMA, "rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+    "qwen3/dynamic": {**_LLAMA, "max_position_embeddings": 16, "rope_scaling": {"rope_type": "dynamic", "factor": 8.0}},
     "mistral": {**_LLAMA, "sliding_window": 5},
     "qwen2": {**_LLAMA, **_WINDOWS, "max_window_layers": 1},
     "qwen3": {**_LLAMA, **_WINDOWS, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
@@ -191,12 +207,31 @@ MODELS = {
         "rope_scaling": {"rope_type": "yarn", "mscale": 0.8, "mscale_all_dim": 1.3, **_STRETCHED},
     },
     "kimi_linear": {**_LATENT, **_LINEAR, "linear_head_dim": 5, "linear_num_heads": 3},
+    "ministral": {**_LLAMA, **_ALTERNATING},
+    "gemma3_text": {
+        **_GEMMA,
+        "query_pre_attn_scalar": 7,
+        "rope_theta": 500.0,
+        "rope_local_base_freq": 300.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+    },
+    "gemma4_text": _GEMMA4,
+    "gemma4_text/experts": {
+        **_GEMMA4,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 20,
+    },
 }
 
 
 def perturb(model):
     generator = torch.Generator().manual_seed(0)
-    buffers = [buffer for name, buffer in model.named_buffers() if name.endswith(("correction_bias", "expert_bias"))]
+    stored = ("correction_bias", "expert_bias", "layer_scalar")
+    buffers = [buffer for name, buffer in model.named_buffers() if name.endswith(stored)]
     with torch.no_grad():
         for tensor in (*model.parameters(), *buffers):
             tensor.add_(0.15 * torch.randn(tensor.shape, generator=generator))

@@ -9,11 +9,7 @@ from blockport.converters.rewrites.biases import add_zero_biases
 from blockport.converters.rewrites.blocks import drop_fillers, drop_unused_blocks, name_parallel_mixers_by_type
 from blockport.converters.rewrites.sharing import unshare
 
-_FOLDS = {
-    "embedding_scale": scales.fold_embedding_scale,
-    "logits_scale_factor": scales.fold_logit_scale,
-    "residual_scale": scales.fold_residual_scales,
-}
+_FOLDS = {"logits_scale_factor": scales.fold_logit_scale, "residual_scale": scales.fold_residual_scales}
 
 
 def simplify(checkpoint: Checkpoint, *, zero_centred: bool) -> Checkpoint:
@@ -24,6 +20,8 @@ def simplify(checkpoint: Checkpoint, *, zero_centred: bool) -> Checkpoint:
 
 def remove_differences(checkpoint: Checkpoint, found: Sequence[Difference]) -> Checkpoint:
     """Remove those differences from the family's config that the weights can absorb."""
+    for scale in (each.second for each in found if each.path[-1] == "embedding_scale"):
+        checkpoint = scales.fold_embedding_scale(checkpoint, scale)
     for setting, fold in _FOLDS.items():
         if any(each.path[-1] == setting for each in found):
             checkpoint = fold(checkpoint)

@@ -1,5 +1,7 @@
 """A Hugging Face config has settings that the model does not use. This module carries them through other formats."""
 
+import json
+import math
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -23,7 +25,9 @@ class Carried(BaseModel):
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
-    """These are the keys that the model does not use."""
+    """These are the keys that its type does not use."""
+    idle: dict[str, Any] = Field(default_factory=dict)
+    """These keys, by dotted path, mean something to its type, but may decide nothing in this model."""
 
     @classmethod
     def parse(cls, data: object, where: object) -> Self:
@@ -47,3 +51,12 @@ class Carried(BaseModel):
     @property
     def token_ids(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in TOKEN_KEYS}
+
+
+def tagged(value: Any) -> Any:
+    """Spell infinity and NaN, which strict JSON lacks, in the way that transformers 5 reads as numbers again."""
+    if isinstance(value, dict):
+        return {name: tagged(child) for name, child in value.items()}
+    if isinstance(value, list):
+        return [tagged(child) for child in value]
+    return {"__float__": json.dumps(value)} if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,7 +1,5 @@
 """This module reads a Hugging Face folder. Code that it holds is never run."""
 
-import json
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +11,12 @@ from blockport.converters.core.log import IMPLIED, ConversionLog
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Origin
 from blockport.converters.formats.huggingface import fp8
-from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried
+from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried, tagged
 from blockport.converters.formats.huggingface.compare import differences
 from blockport.converters.formats.huggingface.families import READABLE, STOCK, mamba_ssm
+from blockport.converters.formats.huggingface.idle import with_idle_keys
 from blockport.converters.formats.huggingface.templates.family import Family, Restored
-from blockport.converters.formats.huggingface.templates.keys import Keys
+from blockport.converters.formats.huggingface.templates.keys import Keys, parse_keys
 from blockport.converters.formats.huggingface.weights import read_weights, restore
 from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE, TOKEN_KEYS, parse_carried
 from blockport.converters.formats.wrappers import unwrap
@@ -39,6 +38,8 @@ def family_of(document: Mapping[str, Any], path: object) -> Family:
     if mamba_ssm.detect(document):
         return mamba_ssm.MAMBA_SSM
     name = document.get("model_type")
+    if name == "mistral" and document.get("layer_types"):
+        name = "ministral"  # transformers does the same.
     if name in ("qwen3_5", "qwen3_5_moe"):
         raise CheckpointError(
             f"{path}: expected a text model, found {name}, which has a vision encoder too. To convert its text model "
@@ -51,11 +52,6 @@ def family_of(document: Mapping[str, Any], path: object) -> Family:
             "Name a model of one of these types."
         )
     return READABLE[name]
-
-
-def parse_keys(document: Mapping[str, Any], name: str) -> Keys:
-    draft = Draft.read(document, ConversionLog(name))
-    return Keys(draft.log, draft.tree)
 
 
 def check_config(config: Source) -> None:
@@ -111,7 +107,10 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         stock=family.name in STOCK and faithful and restored.as_transformers_reads and as_stored,
         widened=bool(wide.count),
     )
-    return _carry(family, keys, restored.spelling, complete=not isinstance(stated, ConfigError)).put_into(checkpoint)
+    unused = _carry(family, keys, restored.spelling, complete=not isinstance(stated, ConfigError))
+    if not isinstance(stated, ConfigError):
+        unused = with_idle_keys(unused, family, keys, stated[1])
+    return unused.put_into(checkpoint)
 
 
 def _embedded(
@@ -182,14 +181,5 @@ def _carry(family: Family, keys: Keys, spelling: str | None, *, complete: bool) 
     settings = keys.unasked() if complete else {}
     unused = [source for name in settings for _, leaf in leaves(keys.tree[name]) for source in leaf.sources]
     keys.log.carry([*keys.sources(*TOKEN_KEYS, family.context_key), *unused], "Hugging Face")
-    data = {"model_type": family.name, "context_length": context, **ids, "settings": _tagged(settings)}
+    data = {"model_type": family.name, "context_length": context, **ids, "settings": tagged(settings)}
     return Carried.parse({**data, "spelling": spelling}, keys.log.name)
-
-
-def _tagged(value: Any) -> Any:
-    """Spell infinity and NaN, which strict JSON lacks, in the way that transformers 5 reads as numbers again."""
-    if isinstance(value, dict):
-        return {name: _tagged(child) for name, child in value.items()}
-    if isinstance(value, list):
-        return [_tagged(child) for child in value]
-    return {"__float__": json.dumps(value)} if isinstance(value, float) and not math.isfinite(value) else value

@@ -21,8 +21,9 @@ from blockport.converters.formats.huggingface.caching import guard_cache
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried
 from blockport.converters.formats.huggingface.compare import differences
 from blockport.converters.formats.huggingface.families import READABLE, STOCK, WRITABLE
-from blockport.converters.formats.huggingface.reader import parse_keys
+from blockport.converters.formats.huggingface.idle import restore_idle_keys
 from blockport.converters.formats.huggingface.templates.family import Family, NoSuchBlockError, ScreenedError
+from blockport.converters.formats.huggingface.templates.keys import parse_keys
 from blockport.converters.formats.huggingface.templates.tensors import HubTable
 from blockport.converters.formats.huggingface.tokenizer import has_tokenizer
 from blockport.converters.io.documents import dump_json
@@ -67,9 +68,13 @@ class Writer:
         before = Carried.of(self._checkpoint).model_type
         refusals: dict[str, UnfitError] = {}
         for name in [model_type] if model_type else sorted(STOCK, key=lambda name: name != before):
-            if isinstance(outcome := self._try(WRITABLE[name]), Output):
+            family = WRITABLE[name]
+            if isinstance(outcome := self._try(family), UnfitError):
+                refusals[name] = outcome
+            elif not model_type and family.hard_limits and (limits := list(family.limits(outcome.checkpoint.config))):
+                refusals[name] = UnfitError(limits)
+            else:
                 return outcome
-            refusals[name] = outcome
         if model_type:
             raise refusals[model_type]
         return _fall_back(self._checkpoint.fork(), refusals)
@@ -139,6 +144,7 @@ def _output(family: Family, fitted: _Fitted) -> Output:
     table = HubTable(checkpoint.config, min(family.spellings, key=lambda names: not label or names.label != label))
     if unplaced := table.unlinked():
         raise UnfitError([f"{family.name} has no place for {unplaced[0]}"])
+    restore_idle_keys(family, keys, carried)
     guard_cache(family, checkpoint.config, keys)
     _complete(family, fitted)
     _trace_the_rest(family, fitted)
@@ -184,6 +190,8 @@ def _complete(family: Family, fitted: _Fitted) -> None:
         before = READABLE.get(carried.model_type or "", family)
         stated = {before.context_key} & keys.log.source.keys() if context == carried.context_length else ()
         keys.set(family.context_key, context, None, stated)
+    elif carried.context_length not in (None, needed := keys.get(family.context_key)):
+        keys.log.warn(f"{family.context_key} stays {needed}, because the model's logits depend on it.")
 
 
 def _with_origins(value: Any, path: str, log: ConversionLog) -> Tree | Leaf:

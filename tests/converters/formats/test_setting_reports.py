@@ -13,6 +13,7 @@ from blockport.converters.core.output import UnfitError
 from blockport.converters.core.report import Origin
 from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface import reader
+from blockport.converters.formats.huggingface.idle import with_idle_keys
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.operations.plan import without_moments
 from blockport.converters.tensors.dtypes import FLOAT32
@@ -108,7 +109,7 @@ def without_weights(document):
     config, trace = family.read(keys)
     tensors = {name: LazyTensor.constant(spec.shape, FLOAT32, 1) for name, spec in config.tensors().items()}
     checkpoint = Checkpoint(Origin(path="", format="huggingface", era=family.name), config, tensors, trace)
-    return reader._carry(family, keys, None, complete=True).put_into(checkpoint)
+    return with_idle_keys(reader._carry(family, keys, None, complete=True), family, keys, trace).put_into(checkpoint)
 
 
 def written(checkpoint, target):
@@ -184,10 +185,6 @@ def published(path):
     }
     if document.get("n_routed_experts"):
         document["num_experts_per_tok"] = 2
-    try:
-        without_weights(document)
-    except blockport.BlockportError:
-        pytest.skip("blockport refuses this published config")
     return Source(document, without_weights)
 
 
@@ -226,9 +223,9 @@ def test_settings_that_llama_fixes_or_renames_are_not_called_dropped(tmp_path):
     assert {("gated", "(implied)"), ("normalization.type", "(implied)"), ("rotary.triton", "(tensors)")} <= fates
 
 
-def test_a_window_that_no_layer_has_is_dropped_for_that_reason():
+def test_a_window_that_no_layer_has_is_carried():
     changes = [change for change in without_weights(QWEN).draft().changes() if change.source == "sliding_window"]
-    assert [(change.target, change.reason) for change in changes] == [(None, "No layer has a window.")]
+    assert [change.target for change in changes] == ["(carried)"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from blockport.converters.formats.huggingface.families import (
     attention,
     deepseek,
     falcon_h1,
+    gemma,
     kimi,
     lfm2,
     nemotron,
@@ -46,8 +47,19 @@ STOCK = _by_name(
     olmo.OLMO_HYBRID,
     deepseek.DEEPSEEK_V3,
     kimi.KIMI_LINEAR,
+    attention.MINISTRAL,
+    gemma.GEMMA3,
+    gemma.GEMMA4,
 )
 """transformers has these types, which are listed simplest first."""
 
 WRITABLE = STOCK | _by_name(apriel.HYBRID, apriel.APRIEL2)
-READABLE = WRITABLE | _by_name(apriel.LLAMBA, apriel.SSM, apriel.SSM_HYBRID, apriel.THINKER_HYBRID, attention.MTP_LLAMA)
+READABLE = WRITABLE | _by_name(
+    apriel.APRIEL,
+    apriel.APRIEL_H,
+    apriel.LLAMBA,
+    apriel.SSM,
+    apriel.SSM_HYBRID,
+    apriel.THINKER_HYBRID,
+    attention.MTP_LLAMA,
+)

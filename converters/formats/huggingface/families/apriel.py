@@ -110,6 +110,11 @@ HYBRID = Family(
     caveats=_discrete_caveat,
 )
 THINKER_HYBRID = replace(HYBRID, name="apriel_ssm_thinker_hybrid")
+
+# These two are the published models. They are only read, because an export could not be tried with their own code.
+APRIEL_H = replace(HYBRID, name="apriel_h")
+APRIEL = replace(LLAMA, name="apriel")
+
 _LLAMA_BLOCK = LLAMA.blocks["attention"]
 SSM_HYBRID = replace(
     HYBRID,

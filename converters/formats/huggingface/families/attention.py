@@ -8,7 +8,7 @@ from typing import Any
 from blockport.converters.core.draft import DEFAULT, Draft, Leaf
 from blockport.converters.formats.huggingface.templates.family import Family, model
 from blockport.converters.formats.huggingface.templates.keys import Keys, Setting, Template, key
-from blockport.converters.formats.huggingface.templates.layouts import Layout, listed, uniform
+from blockport.converters.formats.huggingface.templates.layouts import FULL_OR_SLIDING, listed, uniform
 from blockport.converters.formats.huggingface.templates.parts import (
     QKV,
     activation,
@@ -53,7 +53,7 @@ def attention_needs(setting: str, family: str) -> Callable[[ModelConfig], Iterat
     return screen
 
 
-def _heads_divide_width(config: ModelConfig) -> Iterator[str]:
+def heads_divide_width(config: ModelConfig) -> Iterator[str]:
     if any(config.hidden_size % mixer.heads for mixer in attentions(config)):
         yield "hidden_size is not a multiple of the number of heads"
 
@@ -72,14 +72,9 @@ LLAMA = Family(
     layout=uniform("attention", 32),
     spellings=(LLAMA_NAMES,),
     context_length=2048,
-    limits=_heads_divide_width,
+    limits=heads_divide_width,
+    hard_limits=True,
 )
-
-
-def _mistral_layout(keys: Keys) -> list[str]:
-    keys.require("layer_types", None, "with this key transformers builds a Ministral, which is another type")
-    return LLAMA.layout.read(keys)
-
 
 MISTRAL_ATTENTION = attention(
     32, 8, rotary=rotary(context=131072), window_size=key("sliding_window", 4096, nullable=True)
@@ -90,9 +85,27 @@ MISTRAL = Family(
     model=LLAMA.model,
     norm=_RMS_NORM,
     blocks={"attention": {"mixer": MISTRAL_ATTENTION, "mlp": mlp(14336)}},
-    layout=Layout(_mistral_layout, LLAMA.layout.write),
+    layout=LLAMA.layout,
     spellings=(LLAMA_NAMES,),
     context_length=131072,
+)
+
+
+def _ministral_layers(keys: Keys, count: int) -> list[str]:
+    with keys.checking():
+        windowed = "sliding_window" not in keys or keys.get("sliding_window") is not None
+    return ["sliding" if windowed else "attention"] * count
+
+
+MINISTRAL = replace(
+    MISTRAL,
+    name="ministral",
+    architecture="MinistralForCausalLM",
+    blocks={
+        "attention": {"mixer": attention(32, 8, rotary=MISTRAL_ATTENTION["rotary"]), "mlp": mlp(14336)},
+        "sliding": {"mixer": {**MISTRAL_ATTENTION, "window_size": key("sliding_window", 4096)}, "mlp": mlp(14336)},
+    },
+    layout=listed("layer_types", FULL_OR_SLIDING, _ministral_layers, 32),
 )
 
 
@@ -104,8 +117,6 @@ def qwen_window(keys: Keys) -> Any:
 def _qwen_layers(keys: Keys, count: int) -> list[str]:
     with keys.checking():
         window = qwen_window(keys)
-        keys.log.drop(keys.sources("sliding_window"), "No layer has a window.")
-        keys.log.drop(keys.sources("use_sliding_window"), DEFAULT)
     first = keys.count("max_window_layers", 28, least=0) if window else count
     return ["sliding" if index >= first else "attention" for index in range(count)]
 
@@ -122,7 +133,7 @@ def _qwen_stated_window(keys: Keys) -> Any:
 
 def _qwen(name: str, mixer: Template) -> Family:
     window = Setting(_qwen_stated_window, lambda place: {"sliding_window": place.value, "use_sliding_window": True})
-    words = {"full_attention": "attention", "sliding_attention": "sliding", "attention": "attention"}
+    words = {**FULL_OR_SLIDING, "attention": "attention"}
     return Family(
         name=name,
         architecture=f"{name.title()}ForCausalLM",
@@ -287,7 +298,7 @@ GPT2 = _GPT2(
     context_key="n_positions",
     context_length=1024,
     caveats=_unusual_scale,
-    limits=_heads_divide_width,
+    limits=heads_divide_width,
 )
 
 

@@ -23,7 +23,6 @@ _PATTERN, _LIST = "hybrid_override_pattern", "layers_block_type"
 
 def _read_layout(keys: Keys) -> list[str]:
     keys.drop([layouts.DEPTH], "The list of layers decides.")
-    keys.drop(["num_nextn_predict_layers"], "transformers does not build these extra heads.")
     pattern = layouts.spelled(keys, _PATTERN, list(keys.typed(_PATTERN, str, "ME*-")), _LETTERS)
     layers = pattern if keys.get(_LIST) is None else layouts.spelled(keys, _LIST, keys.typed(_LIST, list, []), _WORDS)
     if keys.get(_PATTERN) and pattern != layers:

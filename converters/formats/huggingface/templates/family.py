@@ -81,10 +81,13 @@ class Family:
     """It yields what rules a model out, and is asked before any of the work of fitting it."""
     limits: Callable[[ModelConfig], Iterator[str]] = lambda _: iter(())
     """It yields what the type's keys can state, but transformers will not build."""
+    hard_limits: bool = False
+    """If set, transformers 5 itself enforces `limits`, so `hf` passes over this type even for a model that had it."""
     caveats: Callable[[ModelConfig], Iterator[str]] = lambda _: iter(())
 
     def read(self, keys: Keys) -> tuple[ModelConfig, Draft]:
         """Return the resolved config, and the settings that were stated."""
+        self.respell(keys)
         for name, requirement in _REFUSED.items():
             keys.require(name, *requirement)
         if "is_causal" in keys and keys.get("is_causal") is None:
@@ -93,9 +96,6 @@ class Family:
                 "expected true, found null, with which transformers lets tokens look ahead",
                 "Set it to true if the model is causal",
             )
-        for alias, name in self.aliases.items():
-            keys.move(alias, name)
-        rotary.respell(keys)
         native = Draft.of({"add_linear_biases": False}, keys.log)
         read_template({**self.model, "head.normalization": self.norm}, keys, native)
         self.read_blocks(keys, native)
@@ -103,13 +103,19 @@ class Family:
             rotary.require_all_read(keys)
         if keys.unasked().get("sliding_window"):
             keys.log.note(f"`sliding_window` was left out: the layers of {self.name} ignore it.")
-        ignored = keys.sources(*(name for name in _LAYER_KEYS if name in keys.unasked()))
-        keys.log.drop(ignored, f"The layers of {self.name} ignore it.")
+        unasked = keys.unasked()
+        keys.drop([name for name in _LAYER_KEYS if unasked.get(name)], f"The layers of {self.name} ignore it.")
         keys.asked += _LAYER_KEYS
         try:
             return ModelConfig.parse(native.plain()).resolve(), native
         except InvalidConfigError as error:
             raise native.restate(error) from None
+
+    def respell(self, keys: Keys) -> None:
+        """Move the settings that have several spellings to the keys that the templates name."""
+        for alias, name in self.aliases.items():
+            keys.move(alias, name)
+        rotary.respell(keys)
 
     def read_blocks(self, keys: Keys, native: Draft) -> None:
         start = len(keys.used)

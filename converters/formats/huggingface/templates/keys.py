@@ -76,6 +76,11 @@ class Keys(Draft):
         return value
 
 
+def parse_keys(document: Mapping[str, Any], name: str) -> Keys:
+    draft = Draft.read(document, ConversionLog(name))
+    return Keys(draft.log, draft.tree)
+
+
 @dataclass(frozen=True)
 class Place:
     """This is a native value, with what a writer may need to know around it."""

@@ -8,6 +8,8 @@ from blockport.converters.formats.huggingface.templates.keys import Keys
 from blockport.model.config.model import MAX_BLOCKS
 
 DEPTH = "num_hidden_layers"
+FULL_OR_SLIDING = {"full_attention": "attention", "sliding_attention": "sliding"}
+"""These are the words of `layer_types` in a type whose blocks differ in their windows."""
 
 
 @dataclass(frozen=True)

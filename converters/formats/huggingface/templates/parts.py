@@ -24,7 +24,7 @@ ACTIVATIONS = {
 }
 QKV = ("query", "key", "value")
 _NO_LIMIT = 3e38
-"""This stands in for infinity beside a lower limit. It is about the largest float32."""
+"""This stands in for infinity beside a lower limit. It is about the largest float32, so more is no limit too."""
 
 
 def activation(name: str = "hidden_act", default: str = "silu") -> Setting:
@@ -116,7 +116,8 @@ def step_limits(name: str) -> Template:
         return {name: [low, high or _NO_LIMIT]} if low or high else {}
 
     def read_upper(keys: Keys) -> Any:
-        return None if (high := read(keys, 1)) == _NO_LIMIT else high
+        high = read(keys, 1)
+        return None if isinstance(high, int | float) and high >= _NO_LIMIT else high
 
     return {"min_step_size": Setting(lambda keys: read(keys, 0), write), "max_step_size": Setting(read_upper, write)}
 

@@ -4,10 +4,13 @@ import math
 
 from blockport.converters.formats.huggingface.templates.keys import Choice, Keys, Setting, Template, key, named
 
-_TYPES = {name: name for name in ("default", "linear", "llama3", "yarn")}
+_TYPES = {name: name for name in ("default", "linear", "dynamic", "llama3", "yarn")}
 _ORIGINAL = "rope_scaling.original_max_position_embeddings"
-# transformers warns of these and ignores them. The last are what older exports wrote under the plain type.
-_IGNORED = ("finetuned", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+# Older exports wrote these under the plain type, where they mean nothing.
+_STRAY = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+# transformers warns of these and ignores them, unless the type of scaling reads them.
+_IGNORED = (*_STRAY, "finetuned", "beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim", "truncate")
+_OBEYED_BY_VLLM = ("attn_factor", "extrapolation_factor", "apply_yarn_scaling", "alpha")
 # These share out the channels among three axes of position, which in text all count alike.
 _FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 
@@ -28,7 +31,15 @@ def respell(keys: Keys) -> None:
 
 
 def require_all_read(keys: Keys) -> None:
-    keys.require_known("rope_scaling", (*_IGNORED, *_FOR_IMAGES))
+    """Refuse a key that no known program reads, and warn of those on which programs disagree."""
+    keys.require_known("rope_scaling", (*_IGNORED, *_FOR_IMAGES, *_OBEYED_BY_VLLM))
+    for source in keys.sources(*(f"rope_scaling.{name}" for name in _OBEYED_BY_VLLM)):
+        keys.log.warn(
+            f"`{source}` is ignored, as in transformers, but vLLM obeys it and may compute other logits. "
+            "A Hugging Face export keeps the key."
+        )
+    if keys.get("rope_scaling.rope_type", "default") == "default":
+        keys.drop([f"rope_scaling.{name}" for name in _STRAY], "Plain rotary embeddings are not scaled.")
 
 
 def _share(usual: float | None) -> Setting:
@@ -36,8 +47,11 @@ def _share(usual: float | None) -> Setting:
 
     def read(keys: Keys) -> float | None:
         if usual is not None:
-            keys.drop("partial_rotary_factor", "transformers ignores it in this type.")
-            return keys.positive("rotated_share", usual)
+            share = keys.positive("rotated_share", usual)
+            with keys.checking():
+                if keys.get("partial_rotary_factor") != share:
+                    keys.drop("partial_rotary_factor", "transformers ignores it in this type.")
+            return share
         for name in ("partial_rotary_factor", "rotated_share"):
             keys.require(name, 1, "this type rotates whole heads")
         return None
@@ -94,6 +108,7 @@ def templates(theta: float, context: int, share: float | None = None) -> dict[st
     return {
         "default": plain,
         "linear": linear,
+        "dynamic": {**linear, "original_context_length": key("max_position_embeddings", context)},
         "llama3": {
             **stretched,
             "low_frequency_factor": key("rope_scaling.low_freq_factor", 1.0),

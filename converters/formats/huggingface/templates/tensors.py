@@ -106,6 +106,8 @@ class Names:
     """These norms are on the outputs of the mixer and the MLP, in a block that has such norms."""
     others: Mapping[str, str] = field(default_factory=dict)
     """These are further tensors below the root."""
+    in_blocks: Mapping[str, str] = field(default_factory=dict)
+    """These are further tensors of each block."""
     transposed: bool = False
     """If set, the matrices of blocks are [in, out]."""
     empty_shared_expert: str | None = None
@@ -164,6 +166,8 @@ class HubTable(Table):
         norms = ("norm_1", "norm_2", "post_mixer_norm", "post_mlp_norm")
         for name, norm in zip((*names.norms, *names.post_norms), norms, strict=True):
             self.add_below(stored + name, native + norm)
+        for name, tensor in names.in_blocks.items():
+            self.add(stored + name, native + tensor)
         for prefix, mixer in block.mixer.leaves().items() if block.mixer else ():
             module = names.module(getattr(mixer, "type", ""), mixer)
             if not isinstance(block.mixer, ParallelMixerConfig):
