@@ -1,0 +1,25 @@
+"""This part of an edit runs in the child process, so it imports no web framework and no database."""
+
+from collections.abc import Mapping
+
+from blockport.converters.io.processes.child import Parent
+from blockport.converters.io.source import Source
+from blockport.converters.operations.editing.options import EditOptions
+from blockport.converters.operations.editing.run import run_edit
+from blockport.service.jobs.kinds.conversion.work import IntoStore, Output
+from blockport.service.storage.blobs import Blob
+from blockport.service.storage.workspace import Workspace
+
+
+def edit(
+    workspace: Workspace,
+    source: Source,
+    destination: str,
+    tokenizer: Source | None,
+    options: EditOptions,
+    finished: Mapping[str, Blob],
+    parent: Parent,
+) -> Output:
+    output = IntoStore(workspace, destination, finished, parent.ask)
+    report = run_edit(source, output, options, tokenizer=tokenizer, progress=parent.report)
+    return Output(report, output.files, workspace.describe(workspace.assemble(destination, output.files)))
