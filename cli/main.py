@@ -13,6 +13,7 @@ import blockport
 from blockport.cli.commands.batch import batch
 from blockport.cli.commands.convert import convert
 from blockport.cli.commands.diff import diff
+from blockport.cli.commands.edit import edit
 from blockport.cli.commands.generate import generate
 from blockport.cli.commands.init import init
 from blockport.cli.commands.inspect import inspect
@@ -40,6 +41,7 @@ app = typer.Typer(
 for command in (
     inspect,
     convert,
+    edit,
     verify,
     diff,
     record,

@@ -1,7 +1,9 @@
 """`inspect` describes a checkpoint from its headers."""
 
+from collections.abc import Callable
 from datetime import date
 from pathlib import Path
+from typing import Any, TypeVar
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import ReadOptions, StrPath
@@ -10,17 +12,29 @@ from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.formats.writing import fit_targets
 from blockport.converters.io.hub import is_hub_source
 from blockport.converters.io.source import Source
+from blockport.converters.operations.editing.short_config import shorten
+
+T = TypeVar("T")
 
 
 def inspect(source: StrPath | Source, *, code_date: date | str | None = None) -> Inspection:
     """Describe a folder or a Hub model: its format and era, its blocks and sizes, and the targets that fit it."""
+    return _from_headers(source, code_date, describe)
+
+
+def short_config(source: StrPath | Source, *, code_date: date | str | None = None) -> dict[str, Any]:
+    """Return a model's native config without its defaults, for a person to edit."""
+    return shorten(_from_headers(source, code_date, lambda checkpoint: checkpoint.config))
+
+
+def _from_headers(source: StrPath | Source, code_date: date | str | None, use: Callable[[Checkpoint], T]) -> T:
     options = ReadOptions.parse(code_date=code_date)
     if not is_hub_source(source):
-        return describe(read_checkpoint(source, options))
+        return use(read_checkpoint(source, options))
     from tempfile import TemporaryDirectory
 
     with TemporaryDirectory(prefix="blockport-") as scratch:
-        return describe(read_checkpoint(source, options, Path(scratch)))
+        return use(read_checkpoint(source, options, Path(scratch)))
 
 
 def describe(checkpoint: Checkpoint) -> Inspection:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from blockport.converters.operations.batch.run import batch
     from blockport.converters.operations.convert import convert
     from blockport.converters.operations.diff.run import diff
+    from blockport.converters.operations.editing.run import edit
     from blockport.converters.operations.inspection import inspect
     from blockport.converters.operations.migration.migrate import migrate_config
     from blockport.converters.operations.models import init, load, save
@@ -46,6 +47,7 @@ __all__ = [
     "batch",
     "convert",
     "diff",
+    "edit",
     "init",
     "inspect",
     "load",
@@ -64,6 +66,7 @@ _HOMES = {
     "migrate_run": "converters.operations.runs.migrate",
     "convert": "converters.operations.convert",
     "diff": "converters.operations.diff.run",
+    "edit": "converters.operations.editing.run",
     "inspect": "converters.operations.inspection",
     "init": "converters.operations.models",
     "load": "converters.operations.models",

@@ -122,7 +122,9 @@ def test_a_new_mixer_starts_from_the_attention(mixer, llama, tmp_path):
 
     old, new = weights_of(llama), weights_of(tmp_path / "out")
     q, k, v, o = (old[f"model.layers.3.self_attn.{name}_proj.weight"] for name in "qkvo")
-    wide_k, wide_v = (each.view(GROUPS, SIZE, -1).repeat_interleave(HEADS // GROUPS, 0).flatten(0, 1) for each in (k, v))
+    wide_k, wide_v = (
+        each.view(GROUPS, SIZE, -1).repeat_interleave(HEADS // GROUPS, 0).flatten(0, 1) for each in (k, v)
+    )
     expected = {
         "gdn": {"in_proj_qkvz": torch.cat([q, wide_k, wide_v]), "out_proj": o},
         "kda": {"q_proj": q, "k_proj": wide_k, "v_proj": wide_v, "o_proj": o},
@@ -149,7 +151,9 @@ def test_a_smaller_state_keeps_each_query_with_its_key_and_value(llama, tmp_path
 
     old, mixer = pretrained(llama).model.layers[0].self_attn, blockport.load(tmp_path / "out").decoder[0].mixer
     hidden = torch.randn(1, 3, 48)
-    k, v = (layer(hidden).view(1, 3, GROUPS, SIZE).repeat_interleave(4, 2).flatten(2) for layer in (old.k_proj, old.v_proj))
+    k, v = (
+        layer(hidden).view(1, 3, GROUPS, SIZE).repeat_interleave(4, 2).flatten(2) for layer in (old.k_proj, old.v_proj)
+    )
     b, x = (mixer._repeat(mixer.in_proj[part](hidden)).flatten(2) for part in "bx")
     assert_close(mixer.out_proj(mixer.in_proj["c"](hidden) * b * x), old.o_proj(old.q_proj(hidden) * k * v))
 
@@ -167,7 +171,7 @@ def test_the_seed_decides_only_what_is_new(llama, tmp_path):
 
 def test_a_config_takes_each_tensor_where_it_fits(llama, tmp_path):
     config = short_config(llama)
-    assert len(yaml.safe_dump(config).splitlines()) < 45
+    assert len(yaml.safe_dump(config).splitlines()) < 35
     ((name, block),) = config["blocks"].items()
     delta = {"type": "kda", "heads": HEADS, "head_dim": SIZE}
     config["blocks"]["both"] = {**block, "mixer": {"type": "stochastic", "mixers": {"a": block["mixer"], "d": delta}}}
@@ -182,7 +186,12 @@ def test_a_config_takes_each_tensor_where_it_fits(llama, tmp_path):
     assert found["decoder.1.mixer.mixers.d.q_proj.weight"] == ("derived", "decoder.2.mixer.query.weight")
     assert found["decoder.2.mixer.key.weight"] == ("kept", "decoder.3.mixer.key.weight")
     assert found["decoder.2.mlp.layer_1.weight"] == found["decoder.3.mixer.key.weight"] == ("new",)
-    assert [(each.source, each.untouched) for each in report.edit.blocks] == [(1, True), (2, False), (3, False), (None, False)]
+    assert [(each.source, each.untouched) for each in report.edit.blocks] == [
+        (1, True),
+        (2, False),
+        (3, False),
+        (None, False),
+    ]
     assert "decoder.2.mlp.layer_1.weight" in report.warnings[0]
 
 
@@ -225,7 +234,9 @@ def test_the_check_fails_on_a_block_from_the_wrong_place(llama, tmp_path, monkey
         return {**tensors, "decoder.2.norm_1.weight": source.tensors["decoder.1.norm_1.weight"]}, report
 
     monkeypatch.setattr(edited, "gather_weights", misplace)
-    monkeypatch.setattr(edited, "_left_behind", lambda source, *_: [edited.Dropped(n, "", t) for n, t in source.stored.items()])
+    monkeypatch.setattr(
+        edited, "_left_behind", lambda source, *_: [edited.Dropped(n, "", t) for n, t in source.stored.items()]
+    )
     with pytest.raises(blockport.VerificationError, match="Block 2 should be block 3 of the source"):
         blockport.edit(llama, tmp_path / "out", drop_blocks="0")
     assert not (tmp_path / "out").exists()
@@ -266,7 +277,7 @@ def test_the_check_fails_on_a_flipped_bit(llama, tmp_path, monkeypatch):
         ({"config": SHARED, "vocab_size": 200}, "cannot go with it"),
         ({"config": {**SHARED, "hidden_size": 64}}, "blockport init"),
         ({"config": {**SHARED, "hiden": 1}}, "hiden: unknown key"),
-        ({"replace": "1=kda", "to": "llama"}, "Formats that fit"),
+        ({"replace": "1=kda", "to": "hf:llama"}, "Formats that fit"),
     ],
 )
 def test_a_bad_request_is_refused(options, message, llama, tmp_path):
@@ -276,7 +287,17 @@ def test_a_bad_request_is_refused(options, message, llama, tmp_path):
 
 
 def test_the_command(llama, tmp_path):
-    arguments = ["--replace", "1=gdn", "--replace", "3=mamba", "--drop-blocks", "0", "--vocab-size", "100", "--no-check"]
+    arguments = [
+        "--replace",
+        "1=gdn",
+        "--replace",
+        "3=mamba",
+        "--drop-blocks",
+        "0",
+        "--vocab-size",
+        "100",
+        "--no-check",
+    ]
     result = CliRunner().invoke(app, ["edit", str(llama), str(tmp_path / "out"), *arguments], catch_exceptions=False)
 
     assert result.exit_code == 0
@@ -301,10 +322,10 @@ def test_memory_is_bounded(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("each", fixtures("fast_llm", "distributed", "huggingface"), ids=str)
+@pytest.mark.parametrize(
+    "each", fixtures("fast_llm", "distributed", "apriel2_text", "apriel_hybrid_ssm", "starcoder2"), ids=str
+)
 def test_every_fixture_can_be_edited_and_its_short_config_means_the_same(each, tmp_path):
-    if each.about.get("code_date"):
-        pytest.skip("It needs a code date.")
     report = blockport.edit(each.checkpoint, tmp_path / "same", config=short_config(each.checkpoint))
     assert report.checks["edit"].max_error == 0
     assert all(block.untouched for block in report.edit.blocks)

@@ -19,7 +19,9 @@ def test_an_edit_becomes_a_revision(server, owner, tmp_path):
     assert job["result"]["report"]["checks"]["edit"]["max_error"] > 0
     url = f"/v1/models/{owner}/new/revisions/main"
     revision = server.http.get(url).json()
-    assert {file["path"]: server.http.get(f"{url}/files/{file['path']}").content for file in revision["files"]} == expected
+    assert {
+        file["path"]: server.http.get(f"{url}/files/{file['path']}").content for file in revision["files"]
+    } == expected
     assert revision["lineage"]["source"] == f"{owner}/old@{source['revision']}"
     assert server.http.post("/v1/edits", json=body).json()["result"]["revision"] == revision["revision"]
     assert "Edited from" in server.http.get(f"/models/{owner}/new").text
