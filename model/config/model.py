@@ -10,6 +10,7 @@ from blockport.model.config.mlp import MAX_EXPERTS
 from blockport.model.config.normalization import LayerNormConfig, Normalization
 from blockport.model.config.parameter import LayerConfig, OptionalParameterConfig, ParameterConfig, Tensors
 from blockport.model.config.section import Defaults, SectionConfig
+from blockport.model.config.stored import MODEL_TYPE, model_settings
 
 if TYPE_CHECKING:
     from blockport.model.language_model import LanguageModel
@@ -116,6 +117,13 @@ class ModelConfig(SectionConfig):
     """Each extra prediction head names its block here. That block reads the input of the last decoder block."""
     head: HeadConfig = HeadConfig()
     tied_embedding_weight: bool = False
+
+    @classmethod
+    def parse(cls, data: object, *, partial: bool = False) -> Self:
+        """Validate plain data, which may be the whole `config.json` of a native checkpoint."""
+        if isinstance(data, dict) and data.get("model_type", MODEL_TYPE) == MODEL_TYPE:
+            data = model_settings(data)
+        return super().parse(data, partial=partial)
 
     def check(self) -> None:
         if not self.block_pattern and len(self.blocks) > 1:

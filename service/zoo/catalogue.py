@@ -209,5 +209,5 @@ def describe_revision(row: RevisionRow) -> Revision:
         architecture_error=found.error,
         lineage=lineage,
         reports=reports,
-        evidence_detail=standing(reports, row.source).detail,
+        evidence_detail=standing(reports, row.converted_from).detail,
     )

@@ -115,7 +115,7 @@ def publish_copy(zoo: Zoo, session: Session, original: RevisionRow, model: Model
 
 def attach_report(row: RevisionRow, kind: str, report: CheckedReport, *, reported_by_uploader: bool = False) -> None:
     """Store a report, and weigh the revision's evidence again. The server's own newest verdict is its `parity`."""
-    found, document = verdict(report, row.source), report.model_dump(mode="json")
+    found, document = verdict(report, row.converted_from), report.model_dump(mode="json")
     row.reports.append(
         ReportRow(
             kind=kind, created_at=now(), report=document, verdict=found, reported_by_uploader=reported_by_uploader
@@ -123,7 +123,7 @@ def attach_report(row: RevisionRow, kind: str, report: CheckedReport, *, reporte
     )
     if found != "unverified" and not reported_by_uploader:
         row.parity = found
-    weighed = standing([StoredReport.model_validate(each) for each in row.reports], row.source)
+    weighed = standing([StoredReport.model_validate(each) for each in row.reports], row.converted_from)
     row.evidence, row.reported_by_uploader = weighed.evidence, weighed.reported_by_uploader
 
 

@@ -66,6 +66,11 @@ class RevisionRow(Table):
     def reference(self) -> str:
         return f"{self.model.id}@{self.id}"
 
+    @property
+    def converted_from(self) -> str | None:
+        """This is the source whose logits the revision should have. An edited revision has none."""
+        return None if any(stored.report.get("edit") for stored in self.reports) else self.source
+
 
 class InspectionRow(Table):
     """An inspection is stored apart from its revision, to keep the rows that a search scans short."""

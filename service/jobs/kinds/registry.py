@@ -8,10 +8,11 @@ from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.kinds.batch.job import BATCH
 from blockport.service.jobs.kinds.conversion.job import CONVERSION
 from blockport.service.jobs.kinds.diff.job import DIFF
+from blockport.service.jobs.kinds.edit.job import EDIT
 from blockport.service.jobs.kinds.hub.job import EXPORT, IMPORT
 from blockport.service.jobs.kinds.parity.job import PARITY_CHECK
 
-_BUILT_IN: list[JobKind[Any]] = [CONVERSION, BATCH, PARITY_CHECK, DIFF, IMPORT, EXPORT]
+_BUILT_IN: list[JobKind[Any]] = [CONVERSION, EDIT, BATCH, PARITY_CHECK, DIFF, IMPORT, EXPORT]
 
 
 def _load() -> dict[str, JobKind[Any]]:

@@ -31,6 +31,11 @@ BODIES = {
         {"source": "stranger/own", "destination": "victim/old", "to": "fast-llm"},
         {"source": "stranger/own", "destination": "stranger/copy", "to": "hf", "tokenizer": "victim/old"},
     ],
+    "POST /v1/edits": [
+        {"source": "victim/old", "destination": "stranger/copy", "drop_blocks": "0"},
+        {"source": "stranger/own", "destination": "victim/old", "drop_blocks": "0"},
+        {"source": "stranger/own", "destination": "stranger/copy", "drop_blocks": "0", "tokenizer": "victim/old"},
+    ],
     "POST /v1/batches": [
         {"models": ["victim/old"], "destination": "stranger", "to": "fast-llm"},
         {"models": ["victim/*"], "destination": "stranger", "to": "fast-llm"},

@@ -177,18 +177,16 @@ def _run(run: Run, request: ConversionRequest) -> Publish:
         output.architecture,
         derivation=Derivation(source, request.tokenizer, request.options, recipe, report),
     )
+    return partial(publish_once, zoo, draft, recipe)
 
-    def publish_once(session: Session) -> ConversionResult:
-        # Equal conversions in different batches run as separate jobs, so one may have ended while this one ran.
-        ensure_model(session, draft.model)
-        newest = find_newest(session, draft.model)
-        result = _result(
-            describe_revision(newest) if newest and newest.recipe == recipe else publish(zoo, session, draft)
-        )
-        tally(session, "converted_bytes", result.report.target, amount=sum(result.report.files.values()))
-        return result
 
-    return publish_once
+def publish_once(zoo: Zoo, draft: Draft, recipe: str, session: Session) -> ConversionResult:
+    """Equal conversions in different batches run as separate jobs, so one may have ended while this one ran."""
+    ensure_model(session, draft.model)
+    newest = find_newest(session, draft.model)
+    result = _result(describe_revision(newest) if newest and newest.recipe == recipe else publish(zoo, session, draft))
+    tally(session, "converted_bytes", result.report.target, amount=sum(result.report.files.values()))
+    return result
 
 
 CONVERSION = JobKind(
