@@ -1,6 +1,7 @@
 """This module assembles the whole model from its embeddings, blocks and heads."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from blockport.model import generation
 from blockport.model.attachments import Attachments
 from blockport.model.cache import Cache
 from blockport.model.config.model import ModelConfig
+from blockport.model.config.section import known
 from blockport.model.context import Context, check_token_tensor
 from blockport.model.kernels import check_backend_name
 from blockport.model.kernels.functions import upcast
@@ -129,14 +131,9 @@ class LanguageModel(nn.Module):
 
     def _decode(self, input_ids: Tensor, context: Context, cache: Cache | None) -> tuple[Tensor, Tensor, Context]:
         """Return the output of the last decoder block, that block's input, and the context in which it ran."""
-        previous = hidden = self.embeddings(input_ids, context)
-        context = replace(context, embeddings=hidden)
-        for index, block in enumerate(self.decoder):
-            previous, hidden = hidden, block(hidden, context.enter(f"decoder.{index}", cache))
-        if cache is not None:
-            read = (torch.ones_like(input_ids) if context.mask is None else context.mask).sum(1)
-            cache.lengths = read if cache.lengths is None else cache.lengths + read
-        return hidden, previous, context
+        context = replace(context, embeddings=self.embeddings(input_ids, context))
+        last_two = deque(run_decoder(self.decoder, context, cache), maxlen=2)
+        return last_two[-1], last_two[0], context
 
     def _heads(self, input_ids: Tensor, context: Context) -> Iterator[Tensor]:
         hidden, previous, context = self._decode(input_ids, context, None)
@@ -157,6 +154,21 @@ class LanguageModel(nn.Module):
         for extreme in labels.masked_fill(labels == IGNORED_LABEL, 0).aminmax():
             check_token(int(extreme), self.config.embeddings.vocab_size, name)
         return labels.long()
+
+
+def run_decoder(
+    blocks: Iterable[Callable[[Tensor, Context], Tensor]], context: Context, cache: Cache | None
+) -> Iterator[Tensor]:
+    """Yield the context's embeddings and then each block's output. After the last, the cache counts the new tokens."""
+    hidden = known(context.embeddings)
+    yield hidden
+    for index, block in enumerate(blocks):
+        hidden = block(hidden, context.enter(f"decoder.{index}", cache))
+        yield hidden
+    if cache is not None:
+        batch, time, _ = hidden.shape
+        read = context.positions.new_full((batch,), time) if context.mask is None else context.mask.sum(1)
+        cache.lengths = read if cache.lengths is None else cache.lengths + read
 
 
 def _repeats(model: LanguageModel, prefix: str) -> Iterator[tuple[str, str]]:

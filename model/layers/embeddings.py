@@ -16,12 +16,10 @@ class Embeddings(nn.Module):
             config.num_position_embeddings, hidden_size
         )
 
-    def forward(self, input_ids: Tensor, context: Context) -> Tensor:
-        words = self.word_embeddings_weight
-        return self.finish(F.embedding(checked_ids(input_ids, len(words), context), words), context)
-
-    def finish(self, words: Tensor, context: Context) -> Tensor:
-        """Add the positions to word vectors, [batch, time, hidden], and scale them."""
+    def forward(self, inputs: Tensor, context: Context) -> Tensor:
+        """The inputs are token ids, or the word vectors that a caller has already looked up for them."""
+        table = self.word_embeddings_weight
+        words = inputs if inputs.is_floating_point() else F.embedding(checked_ids(inputs, len(table), context), table)
         config, hidden = self.config, upcast(words)
         if self.position_embeddings_weight is not None:
             self.check_length(int(context.positions.max()) + 1)

@@ -116,12 +116,7 @@ def test_accumulated_losses_add_up_to_that_of_the_whole_batch(example):
     assert_close(sum(shares), model(ids, labels=labels).loss)
 
 
-def test_what_it_cannot_do_is_refused(example, tmp_path):
-    ids = torch.tensor(PROMPTS[:1])
-    with pytest.raises(blockport.UsageError, match="output_hidden_states"):
-        pretrained(example)(ids, output_hidden_states=True)
-    with pytest.raises(blockport.UsageError, match="position_ids"):
-        pretrained(example)(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))
+def test_a_missing_tensor_is_refused(example, tmp_path):
     lacking = edited(example, tmp_path / "model", tensors=lambda tensors: dict(list(tensors.items())[1:]))
     with pytest.raises(blockport.CheckpointError, match="no such tensor"):
         transformers.AutoModelForCausalLM.from_pretrained(lacking)

@@ -1,0 +1,68 @@
+"""This module makes the one file of code with which a native checkpoint runs where blockport is not installed."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from importlib import resources
+from importlib.resources.abc import Traversable
+
+from blockport.converters.core.option_names import option
+from blockport.converters.core.output import Files
+from blockport.errors import UnsupportedTargetError
+from blockport.model.config import ModelConfig
+from blockport.model.config.base import Config
+from blockport.model.document import SHIM_FILE
+
+_IMPORTER = "model/standalone/importer.py"
+_OWN_NAME = re.compile(r'(?:(?<=from )|(?<=import )|(?<="))blockport(?=\.)')
+_PYDANTIC = re.compile(r"^from pydantic(_core)? import", re.MULTILINE)
+
+
+def with_standalone_code(files: Files, config: ModelConfig) -> Files:
+    """Put the whole model's code in place of a native checkpoint's line that imports blockport."""
+    if foreign := next(_foreign_classes(config), None):
+        raise UnsupportedTargetError(
+            f"The model uses {foreign.__module__}.{foreign.__name__}, and a standalone folder has only blockport's own "
+            f"code. Leave out {option('standalone')}, and have its users install that package and blockport."
+        )
+    return replace(files, documents={**files.documents, SHIM_FILE: standalone_code()})
+
+
+@cache
+def standalone_code() -> bytes:
+    """Join the source of every module of `model`, and of the errors, to the importer that serves them."""
+    root = resources.files("blockport")
+    sources = {"__init__.py": "", "errors.py": (root / "errors.py").read_text("utf-8")}
+    sources |= _sources_in(root / "model", "model")
+    importer = sources.pop(_IMPORTER)
+    # Folders from different releases can share a process, since each version of the code has its own package.
+    package = f"blockport_{hashlib.sha256(repr(sources).encode()).hexdigest()[:12]}"
+    entries = []
+    for path, source in sources.items():
+        source = _PYDANTIC.sub("from blockport.model.standalone.plain_pydantic import", source)
+        source = _OWN_NAME.sub(package, source).replace("\\", "\\\\").replace("'''", r"\'\'\'")
+        entries.append(f"SOURCES[{path!r}] = '''\\\n{source}'''\n")
+    last = f"globals().update(import_classes({package!r}, SOURCES))\n"
+    return "\n".join([importer, "\nSOURCES = {}\n", *entries, last]).encode()
+
+
+def _sources_in(folder: Traversable, path: str) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir():
+            sources |= _sources_in(entry, f"{path}/{entry.name}")
+        elif entry.name.endswith(".py"):
+            sources[f"{path}/{entry.name}"] = entry.read_text("utf-8")
+    return sources
+
+
+def _foreign_classes(value: object) -> Iterator[type]:
+    if isinstance(value, Config):
+        if not type(value).__module__.startswith("blockport.model."):
+            yield type(value)
+        value = dict(value)
+    if isinstance(value, dict):
+        for child in value.values():
+            yield from _foreign_classes(child)
