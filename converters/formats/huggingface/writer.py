@@ -206,7 +206,7 @@ def _trace_the_rest(family: Family, fitted: _Fitted) -> None:
     keys, log = fitted.keys, fitted.keys.log
     before = set(log.keyless)
     log.unpack("Hugging Face")
-    log.drop(before - log.keyless.keys(), f"In {family.name} this key follows from the model.")
+    log.drop(before - log.keyless.keys() - log.dropped.keys(), f"In {family.name} this key follows from the model.")
     training = training_sources(fitted.checkpoint.config, fitted.native)
     implied = tuple(keyless_architecture(fitted.native, keys, family.name, training))
     log.keep(implied, IMPLIED, f"{family.name} has no key for it: the type and its other keys decide it.")

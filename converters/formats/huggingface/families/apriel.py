@@ -112,7 +112,12 @@ HYBRID = Family(
 THINKER_HYBRID = replace(HYBRID, name="apriel_ssm_thinker_hybrid")
 
 # These two are the published models. They are only read, because an export could not be tried with their own code.
-APRIEL_H = replace(HYBRID, name="apriel_h")
+APRIEL_H = replace(
+    HYBRID,
+    name="apriel_h",
+    doubt="apriel_h is read as Fast-LLM's apriel_hybrid_ssm, whose keys it has. That was not checked against the "
+    "model's own code, so compare the output with logits that this code recorded.",
+)
 APRIEL = replace(LLAMA, name="apriel")
 
 _LLAMA_BLOCK = LLAMA.blocks["attention"]

@@ -117,6 +117,8 @@ def qwen_window(keys: Keys) -> Any:
 def _qwen_layers(keys: Keys, count: int) -> list[str]:
     with keys.checking():
         window = qwen_window(keys)
+        keys.log.drop(keys.sources("sliding_window"), "No layer has a window.")
+        keys.log.drop(keys.sources("use_sliding_window"), DEFAULT)
     first = keys.count("max_window_layers", 28, least=0) if window else count
     return ["sliding" if index >= first else "attention" for index in range(count)]
 

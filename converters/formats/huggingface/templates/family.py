@@ -68,6 +68,8 @@ class Family:
     """An export gets these keys unless the source had its own."""
     code: Mapping[str, str] = field(default_factory=dict)
     """This is the `auto_map` of a type that transformers does not have."""
+    doubt: str = ""
+    """Every reading warns of this, if the type's own code could not be studied."""
     one_part_blocks: bool = False
     ties: bool = True
     """It is true if transformers obeys `tie_word_embeddings`. If not, a head that is not stored stays random."""
@@ -87,6 +89,8 @@ class Family:
 
     def read(self, keys: Keys) -> tuple[ModelConfig, Draft]:
         """Return the resolved config, and the settings that were stated."""
+        if self.doubt:
+            keys.log.warn(self.doubt)
         self.respell(keys)
         for name, requirement in _REFUSED.items():
             keys.require(name, *requirement)

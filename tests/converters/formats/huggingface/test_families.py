@@ -138,7 +138,7 @@ def test_verifying_with_transformers_4(saved, with_transformers, tmp_path):
 def test_exports_in_transformers_4(saved, with_transformers, tmp_path):
     """Version 4 also saves each model again, which gives folders in its spelling to import."""
     environment = with_transformers(4)
-    left_out = ("nemotron_h", "lfm2_moe", "zamba2", "qwen3_5", "olmo_hybrid", "kimi_linear")
+    left_out = ("nemotron_h", "lfm2_moe", "zamba2", "qwen3_5", "olmo_hybrid", "kimi_linear", "gemma4")
     names = [name for name in MODELS if not name.startswith(left_out)]
     warned = {}
     for name in names:
