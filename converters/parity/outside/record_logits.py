@@ -128,11 +128,14 @@ class FastLLM:
 
     def run(self, ids: Any) -> list[Any]:
         """Return the logits of each prediction head."""
-        if hasattr(self.model, "inner_forward"):
+        forward = getattr(self.model, "inner_forward", self.model.forward)
+        if "return_all_prediction_heads" in inspect.signature(forward).parameters:
             return list(self.model(input_ids=ids, use_cache=False, return_all_prediction_heads=True).logits.unbind(-2))
 
-        # Versions before 0.4 return only the first head, and leave all of them among the keywords of the batch.
+        # Older versions return only the first head. Up to 0.3.0, they leave all of them among the batch's keywords.
         base_model, batches = self.model.fast_llm_base_model, []
+        if hasattr(base_model, "preprocess_batch"):
+            return [self.model(input_ids=ids, use_cache=False, return_dict=False)[0]]
         preprocess = base_model.preprocess
 
         def keep(*arguments: Any, **keywords: Any) -> Any:
