@@ -55,6 +55,9 @@ MaxShardSize = Annotated[
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing destination whole.")]
 KeepOptimizer = Annotated[bool, typer.Option("--keep-optimizer", help="Carry Adam moments and the step count.")]
+Standalone = Annotated[
+    bool, typer.Option("--standalone", help="For hf and blockport, add the code that runs without blockport.")
+]
 Tokenizer = Annotated[
     str | None, typer.Option("--tokenizer", metavar="SRC", help="Add the tokenizer of this folder or Hub model.")
 ]

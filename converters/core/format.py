@@ -24,6 +24,10 @@ class Target:
     """The convert form shows this sentence."""
     optimizer: Literal["never", "optional", "required"] = "never"
     """This says whether the output holds the optimizer's state."""
+    runs_in: str | None = None
+    """This completes "It runs in": the program that loads the output, and what its users must install."""
+    standalone: bool = False
+    """This says whether the output can be made to load with torch and transformers alone."""
 
 
 class Format(Protocol):

@@ -8,6 +8,7 @@ from blockport.converters.core.checkpoint import Checkpoint, Dropped, Weights
 from blockport.converters.core.draft import Draft
 from blockport.converters.core.format import Format, Target
 from blockport.converters.core.log import ConversionLog
+from blockport.converters.core.option_names import option
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.output import Files, Output
 from blockport.converters.core.report import Origin
@@ -46,6 +47,8 @@ __all__ = [
     "write",
 ]
 
+_LONGEST_SHIM = 4096
+
 
 def parse_config(document: Mapping[str, Any], name: object) -> ModelConfig:
     """Parse and resolve a config, whether blockport stored it or a person wrote it."""
@@ -63,7 +66,13 @@ def write(checkpoint: Checkpoint) -> Output:
 class NativeFormat(Format):
     config_files = (CONFIG_FILE,)
     config_words = ("model_type",)
-    targets: Mapping[str, Target] = {MODEL_TYPE: Target("The native format, which holds any model.")}
+    targets: Mapping[str, Target] = {
+        MODEL_TYPE: Target(
+            "The native format, which holds any model.",
+            runs_in="transformers 4.57 or 5 on a CPU or a GPU; its users will need blockport unless it is standalone",
+            standalone=True,
+        )
+    }
 
     def detect(self, folder: Source, names: list[str]) -> bool:
         return CONFIG_FILE in names and read_document(folder / CONFIG_FILE).get("model_type") == MODEL_TYPE
@@ -83,6 +92,8 @@ class NativeFormat(Format):
             dropped += (Dropped(CLASSIFIER_WEIGHT, reason, tensors[CLASSIFIER_WEIGHT]),)
             tensors = {name: tensor for name, tensor in tensors.items() if name != CLASSIFIER_WEIGHT}
         require_tensors(tensors, shapes, path)
+        if SHIM_FILE in names and (folder / SHIM_FILE).file().size > _LONGEST_SHIM:
+            trace.log.note(f"This folder is standalone. An output of it is so only with {option('standalone')}.")
         return Checkpoint(
             origin=Origin(path=str(folder), format=MODEL_TYPE, era=str(document.get("format_version", FORMAT_VERSION))),
             config=config,

@@ -8,21 +8,35 @@ from functools import cache
 from importlib import resources
 from importlib.resources.abc import Traversable
 
+from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.option_names import option
 from blockport.converters.core.output import Files
-from blockport.errors import UnsupportedTargetError
-from blockport.model.config import ModelConfig
+from blockport.converters.formats import registry
+from blockport.errors import UnsupportedTargetError, UsageError
 from blockport.model.config.base import Config
 from blockport.model.document import SHIM_FILE
+
+RUNS_IN = "transformers 4.57 or 5 with trust_remote_code=True, on a CPU or a GPU, with nothing else to install"
 
 _IMPORTER = "model/standalone/importer.py"
 _OWN_NAME = re.compile(r'(?:(?<=from )|(?<=import )|(?<="))blockport(?=\.)')
 _PYDANTIC = re.compile(r"^from pydantic(_core)? import", re.MULTILINE)
 
 
-def with_standalone_code(files: Files, config: ModelConfig) -> Files:
+def check_standalone_target(target: str) -> None:
+    if not registry.format_of(target).targets[target].standalone:
+        raise UsageError(
+            f"An output of {target} cannot be standalone, since it does not load with torch and transformers alone. "
+            f"Convert to hf or blockport, or leave out {option('standalone')}."
+        )
+
+
+def with_standalone_code(files: Files, checkpoint: Checkpoint) -> Files:
     """Put the whole model's code in place of a native checkpoint's line that imports blockport."""
-    if foreign := next(_foreign_classes(config), None):
+    if SHIM_FILE not in files.documents:
+        checkpoint.log.note("transformers has this type built in, so the output is standalone without any code.")
+        return files
+    if foreign := next(_foreign_classes(checkpoint.config), None):
         raise UnsupportedTargetError(
             f"The model uses {foreign.__module__}.{foreign.__name__}, and a standalone folder has only blockport's own "
             f"code. Leave out {option('standalone')}, and have its users install that package and blockport."
@@ -62,7 +76,7 @@ def _foreign_classes(value: object) -> Iterator[type]:
     if isinstance(value, Config):
         if not type(value).__module__.startswith("blockport.model."):
             yield type(value)
-        value = dict(value)
+        value = vars(value)
     if isinstance(value, dict):
         for child in value.values():
             yield from _foreign_classes(child)

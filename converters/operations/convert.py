@@ -58,6 +58,7 @@ def convert(
     overwrite: bool = False,
     code_date: date | str | None = None,
     keep_optimizer: bool = False,
+    standalone: bool = False,
     tokenizer: StrPath | None = None,
     context_length: int | None = None,
     modeling_files: StrPath | None = None,
@@ -75,6 +76,8 @@ def convert(
 
     `adapter` is the folder or Hub name of a PEFT LoRA adapter, which is merged into the weights.
 
+    `standalone` adds the model's code to a native output, so that transformers loads it without blockport.
+
     A refusal raises a `BlockportError` and a failed check a `VerificationError`. Neither leaves anything behind.
     """
     options = ConvertOptions.parse(
@@ -86,6 +89,7 @@ def convert(
         max_shard_size=max_shard_size,
         code_date=code_date,
         keep_optimizer=keep_optimizer,
+        standalone=standalone,
         context_length=context_length,
     )
     return run_conversion(

@@ -6,6 +6,7 @@ from pydantic import ByteSize, Field
 
 from blockport.converters.core.options import PositiveSize, ReadOptions, StorageType
 from blockport.converters.formats import registry
+from blockport.converters.formats.standalone import check_standalone_target
 
 
 def _list_targets(schema: dict[str, Any]) -> None:
@@ -26,9 +27,14 @@ class ConvertOptions(ReadOptions):
         default=None, gt=0, lt=2**31, description="The longest sequence that the model is for, if the source omits it."
     )
     keep_optimizer: bool = Field(default=False, description="Carry Adam moments and the step count.")
+    standalone: bool = Field(
+        default=False, description="For `hf` and `blockport`, add the code that transformers needs without blockport."
+    )
 
     @classmethod
     def parse(cls, **values: Any) -> Self:
         options = super().parse(**values)
         registry.format_of(options.to)
+        if options.standalone:
+            check_standalone_target(options.to)
         return options

@@ -11,6 +11,7 @@ from blockport.converters.core.output import Files, Output
 from blockport.converters.core.report import Check, TensorMove
 from blockport.converters.formats import registry
 from blockport.converters.formats.huggingface.float32 import float32_tensors
+from blockport.converters.formats.standalone import check_standalone_target, with_standalone_code
 from blockport.converters.formats.writing import make_output, reserved_names, why_no_moments
 from blockport.converters.io.files import Extent, SourceFile
 from blockport.converters.io.source import Source
@@ -64,6 +65,9 @@ def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
             )
         tensors = _cast(tensors, WEIGHT_TYPES[options.dtype], output)
     files = output.arrange(tensors, options.max_shard_size)
+    if options.standalone:
+        check_standalone_target(options.to)
+        files = with_standalone_code(files, output.checkpoint)
 
     contents: dict[str, Content] = {name: [data] for name, data in files.documents.items()}
     for name, shard in files.shards.items():

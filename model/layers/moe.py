@@ -25,7 +25,8 @@ class MixtureOfExperts(nn.Module):
         self.layer_2 = config.layer_2.get_layer(config.width, size, (config.experts,))
         self.latent_in = down.get_layer(hidden_size, size) if down else None
         self.latent_out = up.get_layer(size, hidden_size) if up else None
-        self.router = Router(config.router.get_layer(hidden_size, config.routed_experts).weight, None)
+        router = Router(config.router.weight.get_parameter(config.routed_experts, hidden_size), None)
+        self.router = config.router.freeze_if_unscaled(router)
         self.router_normalization = optional_norm(config.router_normalization, hidden_size)
         self.pre_norm = optional_norm(config.pre_norm, hidden_size)
         self.post_norm = optional_norm(config.post_norm, hidden_size)

@@ -18,10 +18,14 @@ class HuggingFaceFormat(Format):
 
     @cached_property
     def targets(self) -> dict[str, Target]:
-        from blockport.converters.formats.huggingface.families import WRITABLE
+        from blockport.converters.formats.huggingface.families import STOCK, WRITABLE
+        from blockport.converters.formats.huggingface.families.requirements import runs_in
 
-        exact = {f"hf:{name}": Target("A Hugging Face folder of exactly this type.") for name in WRITABLE}
-        return {"hf": Target("A folder that `from_pretrained` loads."), **exact}
+        description = "A Hugging Face folder of exactly this type."
+        exact = {
+            f"hf:{name}": Target(description, runs_in=runs_in(name), standalone=name in STOCK) for name in WRITABLE
+        }
+        return {"hf": Target("A folder that `from_pretrained` loads.", standalone=True), **exact}
 
     def read(self, folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         from blockport.converters.formats.huggingface.reader import read
