@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from blockport.converters.core.settings import architecture, sections, transform
+from blockport.converters.core.settings import architecture, is_section, sections, transform
 from blockport.converters.parity.execution.parts import C, Part
 from blockport.converters.rewrites.spelling import to_canonical_spelling
 from blockport.model.config import MoEConfig
@@ -12,10 +12,12 @@ from blockport.model.config import MoEConfig
 def flat_settings(part: Part[C]) -> dict[str, Any]:
     def flatten(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in section.items():
+            inner = vars(value) if is_section(value) else value
             if key != "share_weights":
-                yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+                yield from flatten(inner, f"{prefix}{key}.") if isinstance(inner, dict) else [(prefix + key, value)]
 
-    return dict(flatten(architecture(part.config).model_dump(), ""))
+    # `model_dump` would leave out the fields that are stored only if they are not at their defaults.
+    return dict(flatten(vars(architecture(part.config)), ""))
 
 
 def differing_settings(first: Part[C], second: Part[C]) -> list[str]:
