@@ -106,9 +106,11 @@ class Family:
         if "rope_scaling.rope_type" in keys.asked:
             rotary.require_all_read(keys)
         if keys.unasked().get("sliding_window"):
-            keys.log.note(f"`sliding_window` was left out: the layers of {self.name} ignore it.")
-        unasked = keys.unasked()
-        keys.drop([name for name in _LAYER_KEYS if unasked.get(name)], f"The layers of {self.name} ignore it.")
+            keys.log.note(f"No layer of this {self.name} uses `sliding_window`, though a cache in transformers may.")
+        ignored = {name: value for name, value in keys.unasked().items() if name in _LAYER_KEYS}
+        keys.log.drop(keys.sources(*ignored), f"The layers of {self.name} ignore it.")
+        for name in (name for name, value in ignored.items() if isinstance(value, list)):
+            keys.pop(name)  # Such a list would be wrong for a model whose layers have changed, so it is not carried.
         keys.asked += _LAYER_KEYS
         try:
             return ModelConfig.parse(native.plain()).resolve(), native

@@ -31,6 +31,7 @@ def round_trip(source, tmp_path, *, through="blockport", to="hf"):
         ("falcon_mamba", {"expand": 16, "intermediate_size": 96}),
         ("jamba", {"num_experts": 1, "num_experts_per_tok": 2, "expert_layer_period": 3, "expert_layer_offset": 2}),
         ("jamba", {"attn_layer_period": 8, "attn_layer_offset": 2}),
+        ("gemma3_text", {"layer_types": ["full_attention"] * 3, "sliding_window": 7}),
         ("deepseek_v3", {"first_k_dense_replace": 7}),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 import yaml
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -66,6 +67,23 @@ def test_apriel_round_trip(export, tmp_path):
     if "v03" in export.name:  # That version filed the tensors of its SSM layer where its own code does not look.
         expected = {name.replace("1.self_attn", "1.mixer"): tensor for name, tensor in expected.items()}
     assert_same_bits(weights_of(tmp_path / "back"), expected)
+
+
+def test_apriel_h_is_read_as_the_type_that_fast_llm_exports(tmp_path):
+    """Older modelling code has the rows of `dt_in_proj` at the end of `in_proj`."""
+
+    def fuse(tensors):
+        for name in [name for name in tensors if "dt_in_proj" in name]:
+            fused = name.replace("dt_in_proj", "in_proj")
+            tensors[fused] = torch.cat([tensors[fused], tensors.pop(name)])
+        return tensors
+
+    blockport.convert(EXAMPLE, tmp_path / "export", to="hf:apriel_hybrid_ssm")
+    for name, tensors in {"split": None, "fused": fuse}.items():
+        source = edited(tmp_path / "export", tmp_path / name, model_type="apriel_h", tensors=tensors)
+        report = blockport.convert(source, tmp_path / f"{name}-out", to="fast-llm")
+        assert any("not checked against the model's own code" in warning for warning in report.warnings)
+        assert_recorded(tmp_path / f"{name}-out", EXAMPLE_LOGITS)
 
 
 def lose_settings(metadata):

@@ -1,6 +1,7 @@
 """The configs of published models convert, and agree with transformers once their sizes are shrunk."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -83,10 +84,10 @@ def test_a_shrunk_config_converts_and_agrees_with_transformers(name, tmp_path):
     torch.manual_seed(0)
     if stock := document.get("model_type") in STOCK:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        model = perturb(
-            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        )
-        model.save_pretrained(source)
+        if document.get("time_step_limit") == [0, 1e308]:
+            config.time_step_limit = (0.0, math.inf)  # In transformers, clamping to so large a number raises.
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        perturb(model).save_pretrained(source)
         (source / "config.json").write_text(json.dumps(document))
     else:
         with_random_weights(document, source)
@@ -95,10 +96,8 @@ def test_a_shrunk_config_converts_and_agrees_with_transformers(name, tmp_path):
 
     blockport.convert(source, tmp_path / "native", to="blockport")
     assert_loads_as(tmp_path / "native", expected)
-    blockport.convert(
-        tmp_path / "native", back := tmp_path / "back", to="fast-llm" if "d_xb" in str(document) else "hf"
-    )
-    assert_close(logits_of(pretrained(back) if (back / "config.json").exists() else blockport.load(back)), expected)
+    blockport.convert(tmp_path / "native", back := tmp_path / "back", to="hf")
+    assert_close(logits_of(pretrained(back)), expected)
     if stock:
         assert_same_bits(weights_of(back), weights_of(source))
         kept = {key: value for key, value in document.items() if key not in RESPELLED and value is not None}
