@@ -10,7 +10,6 @@ from blockport.converters.core.option_names import option
 from blockport.converters.core.output import Files, Output
 from blockport.converters.core.report import Check, TensorMove
 from blockport.converters.formats import registry
-from blockport.converters.formats.huggingface.float32 import float32_tensors
 from blockport.converters.formats.standalone import check_standalone_target, with_standalone_code
 from blockport.converters.formats.writing import make_output, reserved_names, why_no_moments
 from blockport.converters.io.files import Extent, SourceFile
@@ -21,6 +20,7 @@ from blockport.converters.tensors.dtypes import BY_CODE, FLOAT32, WEIGHT_TYPES, 
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.tasks import Content, content_size
 from blockport.errors import CheckpointError, UsageError
+from blockport.model.float32 import float32_tensors
 
 
 @dataclass(frozen=True)
@@ -121,10 +121,8 @@ def _cast(tensors: Weights, dtype: DType, output: Output) -> Weights:
     log = output.checkpoint.log
     if kept:
         log.note(f"{', '.join(kept)} absorbed a setting and stays in float32.")
-    nodes = {
-        id(output.checkpoint.tensors[name].node)
-        for name in float32_tensors(output.checkpoint, output.settings.get("model_type"))
-    }
+    native, carried = output.checkpoint.tensors, output.checkpoint.carried
+    nodes = {id(native[name].node) for name in float32_tensors(native, carried, output.settings.get("model_type"))}
     if wide := [
         name for name, each in tensors.items() if id(each.node) in nodes and dtype not in (FLOAT32, each.dtype)
     ]:
@@ -151,7 +149,8 @@ def check_plan(plan: Plan) -> Check:
     detail = f"Every byte of the {len(checkpoint.stored)} source tensors is in the output"
     detail += f", apart from the {len(dropped)} tensors dropped by name" if dropped else ""
     if len(plan.tensors) != len(checkpoint.stored) - len(dropped):
-        detail += f". Joined or split as the target stores them, they make {len(plan.tensors)} tensors"
+        computed = "Combined with their adapter or scales" if checkpoint.adapter or checkpoint.widened else None
+        detail += f". {computed or 'Joined or split as the target stores them'}, they make {len(plan.tensors)} tensors"
     return Check(status="passed", detail=f"{detail}.")
 
 

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import dtype_name
-from blockport.converters.formats.huggingface.float32 import float32_tensors
 from blockport.converters.tensors import algebra
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.evaluate import Evaluator
 from blockport.converters.tensors.lazy import LazyTensor, matrix_shape
 from blockport.converters.tensors.nodes import Held
 from blockport.errors import UsageError
+from blockport.model.float32 import float32_tensors
 from blockport.model.language_model import LanguageModel
 
 _STRIP_VALUES = 1 << 20
@@ -114,5 +114,5 @@ def load_model(checkpoint: Checkpoint, device: object, dtype: object, backend: s
     place = find_device(device)
     with torch.device("meta"):
         model = checkpoint.config.get_layer(backend)
-    assign(model, checkpoint.tensors, place, dtype, float32_tensors(checkpoint))
+    assign(model, checkpoint.tensors, place, dtype, float32_tensors(checkpoint.tensors, checkpoint.carried))
     return model

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from blockport.errors import CheckpointError, UsageError
 from blockport.model import document
 from blockport.model.context import Context
+from blockport.model.float32 import float32_tensors
 from blockport.model.language_model import LanguageModel, run_decoder
 from blockport.model.layers.embeddings import checked_ids
 from blockport.model.packing import Packing
@@ -74,6 +75,7 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
         self.head = model.head
         for name, child in model.named_children():
             self._modules.setdefault(name, child)
+        self._keep_in_fp32_modules_strict = float32_tensors(dict(self.named_parameters()), config.carried)
         self.register_load_state_dict_pre_hook(_accept_stored_names)  # type: ignore[no-untyped-call]
 
     @property

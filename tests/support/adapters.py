@@ -13,7 +13,7 @@ def save_adapter(base, folder, vocabulary=None, **settings):
     model = pretrained(base)
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=3, **settings)).eval()
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 2, "lora_alpha": 3, **settings})).eval()
     with torch.no_grad():
         for parameter in (each for each in model.parameters() if each.requires_grad):
             parameter.add_(0.1 * torch.randn(parameter.shape))

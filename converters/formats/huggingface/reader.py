@@ -91,7 +91,8 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
     if "architecture" in document and not embedded and "m2d" in restored.config.blocks:
         keys.log.warn("Fast-LLM 0.3.0 exported ssm_cfg.activation as identity even where it had used silu. Check it.")
     files, left = side_files(folder, {CONFIG_FILE, *used})
-    if wide.count and files.pop(fp8.MODELOPT_FILE, None):
+    if wide.count and fp8.MODELOPT_FILE in files:
+        del files[fp8.MODELOPT_FILE]
         left += (Dropped(fp8.MODELOPT_FILE, "It describes a quantisation that the output does not have."),)
     as_stored = plain.keys() == stored.keys() and not wide.count and not quantised
     kind = "mamba_ssm" if family is mamba_ssm.MAMBA_SSM else CARRIED_KEY

@@ -239,9 +239,10 @@ def _warn_of_missing_code(family: Family, checkpoint: Checkpoint) -> None:
 def _warn_of_rounding(checkpoint: Checkpoint, tensors: Weights, dtype: str) -> None:
     folded = [name for name, tensor in tensors.items() if _was_widened(tensor)]
     if folded and dtype in _PRECISION:
+        what = "an adapter or a setting" if checkpoint.adapter else "a setting"
         kept = all(tensors[name].dtype.name != dtype for name in folded)
         checkpoint.log.warn(
-            f"{', '.join(folded[:3])}{' and others' if len(folded) > 3 else ''} absorbed a setting, which rounds in "
+            f"{', '.join(folded[:3])}{' and others' if len(folded) > 3 else ''} absorbed {what}, which rounds in "
             f"{dtype} by up to {_PRECISION[dtype]:.2%} of each value."
             + (
                 " The file holds them in float32, so the fold is exact if you load the model as float32."

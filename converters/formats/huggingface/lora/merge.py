@@ -27,6 +27,9 @@ from blockport.converters.tensors.lazy import LazyTensor
 from blockport.errors import CheckpointError, UsageError
 from blockport.model.config import ModelConfig
 
+_IN_TRANSFORMERS = {WORDS: "embed_tokens.weight", OUTPUT: "lm_head.weight"}
+"""In transformers, a native model has these two tensors under other names than in its files."""
+
 
 def merge_adapter(base: Checkpoint, folder: Source) -> Checkpoint:
     """Return the checkpoint that computes what PEFT does with the adapter in this folder."""
@@ -50,7 +53,8 @@ def merge_adapter(base: Checkpoint, folder: Source) -> Checkpoint:
     adapted = [target_of(update, updates, table, lora, file) for update in updates]
     for update, name in zip(updates, adapted, strict=True):
         changed |= apply_update(update, name, ChainMap(changed, before), table, lora, file)
-    _refuse_shared(base.config, table, list(changed), file)
+    if base.origin.format != native.MODEL_TYPE:  # There, a shared block is one module with one adapter.
+        _refuse_shared(base.config, table, list(changed), file)
     _warn_of_missing(base, table, lora, adapted)
 
     restored = table.restore(before | changed, file)
@@ -101,7 +105,7 @@ def _best_table(checkpoint: Checkpoint, updates: list[Update], saved: Weights) -
     if checkpoint.origin.format == native.MODEL_TYPE:
         table = Table(config)
         for name in table.shapes:
-            table.add(name, name)
+            table.add(_IN_TRANSFORMERS.get(name, name), name)
         return table
     if checkpoint.origin.format != CARRIED_KEY:
         raise UsageError(

@@ -93,27 +93,31 @@ def apply_update(
 ) -> Weights:
     """Return the weight plus the scaled product of the factors, and the bias too if the update has one."""
     base, link = tensors[name], table.links[name]
-    key = name if lora.adapts_parameter(name) else update.module
+    is_parameter = lora.adapts_parameter(name)
+    key = name if is_parameter else update.module
     rank, scale = lora.rank(key), lora.scale(key)
-    if len(base.shape) != 2 and (len(base.shape) != 3 or name.endswith(".weight")):
+    if len(base.shape) not in (2, 3) or any(len(factor.shape) > 2 for factor in update.factors.values()):
         raise CheckpointError(f"{file}: {update.module} is not a linear layer or an embedding. {MERGE_WITH_PEFT}")
     embedding = "lora_embedding_A" in update.factors
     a, b = ("lora_embedding_A", "lora_embedding_B") if embedding else ("lora_A.weight", "lora_B.weight")
     # Embeddings and GPT-2's layers are stored as [in, out], but all factors are those of an [out, in] matrix.
     flipped = embedding or link.transposed
-    experts = base.shape[0] if len(base.shape) == 3 else 1
-    outputs, inputs = base.shape[::-1] if flipped else base.shape[-2:]
+    experts = base.shape[0] if len(base.shape) == 3 and is_parameter else 1
+    rows, columns = base.shape[-2], base.shape[-1]
+    outputs, inputs = (columns, rows) if flipped else (rows, columns)
     shapes: dict[str, tuple[int, ...]] = {a: (experts * rank, inputs), b: (outputs, experts * rank)}
     shapes |= {"lora_B.bias": (outputs,)} if "lora_B.bias" in update.factors else {}
     factors = {f"{update.module}.{factor}": tensor for factor, tensor in update.factors.items()}
     _require(factors, {f"{update.module}.{factor}": shape for factor, shape in shapes.items()}, file)
     down, up = update.factors[a], update.factors[b]
-    if flipped:
+    if flipped and len(base.shape) == 2:
         merged = {name: base.plus_low_rank(down.transpose(), up.transpose(), scale)}
     elif len(base.shape) == 2:
         merged = {name: base.plus_low_rank(up, down, scale)}
-    else:
+    elif is_parameter:
         merged = {name: _merged_experts(base, up, down, scale)}
+    else:  # A native stack of experts is one layer, and they all get the same update.
+        merged = {name: concatenate([each.plus_low_rank(up, down, scale) for each in base.split([1] * base.shape[0])])}
     if extra := update.factors.get("lora_B.bias"):
         if (bias := f"{update.module}.bias") not in tensors:
             raise CheckpointError(

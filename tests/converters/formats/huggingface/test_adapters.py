@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import blockport
+import blockport.transformers
 from blockport.cli.main import app
 from blockport.converters.parity import against_transformers
 from support.adapters import save_adapter
@@ -155,6 +156,25 @@ def test_an_adapter_that_grew_the_vocabulary(name, saved, tmp_path):
     expected = save_adapter(saved(name).folder, tmp_path / "adapter", vocabulary=101, target_modules=QV)
     blockport.convert(saved(name).folder, tmp_path / "out", to="hf", adapter=tmp_path / "adapter", verify=True)
     assert_close(logits_of(pretrained(tmp_path / "out")), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"), [("mixtral", "all-linear"), ("zamba2", "all-linear"), (TIED, ["embed_tokens", "query"])]
+)
+def test_an_adapter_for_a_native_model(name, targets, saved, tmp_path):
+    blockport.convert(saved(name).folder, native := tmp_path / "native", to="blockport")
+    expected = save_adapter(native, native, target_modules=targets)
+    assert (expected - saved(name).logits).abs().max() > 0.01
+    blockport.convert(native, tmp_path / "out", to="blockport")
+    assert_loads_as(tmp_path / "out", expected)
+
+
+def test_an_adapter_on_a_convolution_is_refused(tuned, saved, tmp_path):
+    shapes = {"A": (2, 48, 5), "B": (48, 2, 1)}
+    factors = {f"model.layers.0.conv.conv.lora_{name}.weight": torch.ones(shape) for name, shape in shapes.items()}
+    adapter = altered(tuned[0], tmp_path / "adapter", lambda _: factors, target_modules=["conv.conv"])
+    with pytest.raises(blockport.CheckpointError, match=r"conv\.conv is not a linear layer"):
+        blockport.load(saved("lfm2").folder, adapter=adapter)
 
 
 def test_an_adapter_alone_names_the_flag(tuned):
