@@ -93,7 +93,9 @@ class FastLLM:
             if hasattr(models, "model_registry"):
                 return models.model_registry[name]
             return import_module("fast_llm.engine.multi_stage.config").FastLLMModelConfig.get_subclass(name)
-        for each in vars(models).values():
+        # A model that extends another inherits its formats, so base classes come first.
+        classes = [each for each in vars(models).values() if isinstance(each, type)]
+        for each in sorted(classes, key=lambda each: len(each.__mro__)):
             if any(known.name == self.format_name for known in getattr(each, "checkpoint_formats", ())):
                 return each
         raise CannotRunError(f"neither it nor transformers knows the model type {self.format_name!r}")
