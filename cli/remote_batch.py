@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from blockport.converters.core.options import Progress
 from blockport.converters.core.report import REPORT_FILE, BatchItem, ConversionReport
 from blockport.converters.io.publish import check_destination, staged
+from blockport.converters.operations.batch.targets import fitting_names
 from blockport.converters.operations.batch.task import Converter, Task, TaskProgress, evidence_of, outcome_of, own_files
 from blockport.errors import BlockportError
 from blockport.service.client.connection import Client, RemoteError, TransferError
@@ -36,19 +38,18 @@ def _convert(client: Client, owner: str, task: Task, task_progress: TaskProgress
         if stage in _STAGES and total:
             task_progress.advance(_STAGES[stage][0] + _STAGES[stage][1] * done / total)
 
-    origin: dict[str, str | None] = {}
+    origin: dict[str, Any] = {}
     try:
         report = _round_trip(client, owner, task, origin, progress)
     except BlockportError as error:
         evidence = evidence_of(error.problem.report if isinstance(error, RemoteError) else None)
-        return task.item(status="failed", error=str(error), **origin, **evidence)
-    return task.item(status="converted", destination=task.destination, **outcome_of(report))
+        code = error.problem.code if isinstance(error, RemoteError) else error.code
+        return task.item(status="failed", error=str(error), error_type=code, **origin, **evidence)
+    return task.item(status="converted", destination=task.destination, **origin | outcome_of(report))
 
 
-def _round_trip(
-    client: Client, owner: str, task: Task, origin: dict[str, str | None], progress: Progress
-) -> ConversionReport:
-    """Upload, convert and download a checkpoint. `origin` gets its format and era once the server has told them."""
+def _round_trip(client: Client, owner: str, task: Task, origin: dict[str, Any], progress: Progress) -> ConversionReport:
+    """Upload, convert and download a checkpoint. `origin` gets the fields of its row that the server tells."""
     source, destination = Path(task.source), Path(task.destination)
     check_destination(destination, source, overwrite=task.overwrite, size=0)  # A refusal spares a long upload.
     # The tag keeps this checkpoint apart from one with the same path in another archive.
@@ -58,7 +59,8 @@ def _round_trip(
     recording = {_RECORDING: Path(task.reference)} if task.reference else {}
     pushed = push(client, source, model, options=task.options, only=files, also=recording, progress=progress).revision
     if pushed.architecture is not None:
-        origin.update(format=pushed.architecture.format, era=pushed.architecture.era)
+        fits = fitting_names(pushed.architecture.targets, task.options)
+        origin.update(format=pushed.architecture.format, era=pushed.architecture.era, fits=fits)
 
     request = ConversionRequest(**dict(task.options), source=pushed.reference, destination=str(output))
     if recording:

@@ -20,7 +20,14 @@ Patterns = list[str] | None
 def batch(
     root: Annotated[str, typer.Argument(metavar="ROOT", help="The folder to search.")],
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder in which to mirror it.")],
-    to: options.To,
+    to: Annotated[
+        str,
+        typer.Option(
+            "--to",
+            metavar="FORMAT[,FORMAT...]",
+            help="The format to write, as for convert. Of several, each checkpoint gets the first that fits.",
+        ),
+    ],
     jobs: Annotated[
         int | None, typer.Option(metavar="N", help="How many at a time.  [default: the cores, up to 4]")
     ] = None,
@@ -39,6 +46,10 @@ def batch(
     include: Annotated[Patterns, typer.Option(metavar="GLOB", help="Only paths that match. May be repeated.")] = None,
     exclude: Annotated[Patterns, typer.Option(metavar="GLOB", help="No paths that match. May be repeated.")] = None,
     latest: Annotated[bool, typer.Option("--latest", help="Only the last finished step of each run.")] = False,
+    include_unfinished: Annotated[
+        bool, typer.Option("--include-unfinished", help="Also steps that lack an `ok` file but are whole.")
+    ] = False,
+    configs: Annotated[bool, typer.Option("--configs", help="Also migrate the config of each training run.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what there is and what would convert.")] = False,
     dtype: options.DType = None,
     max_shard_size: options.MaxShardSize = None,
@@ -59,22 +70,25 @@ def batch(
     as_json: options.Json = False,
 ) -> None:
     """Convert every checkpoint under a folder. A rerun skips what is finished and unchanged."""
-    from blockport.converters.operations.batch.run import Selection, run_batch
+    from blockport.converters.operations.batch.run import run_batch
+    from blockport.converters.operations.batch.selection import Selection
+    from blockport.converters.operations.batch.targets import parse_targets
     from blockport.converters.operations.options import ConvertOptions
 
     if judge is not None and server is not None:
         raise UsageError("A server's judges are named by its operator, in BLOCKPORT_JUDGES. Leave out --judge.")
     verify = verify or full_run or reference is not None or judge is not None
     dates = {pattern or "*": day for pattern, _, day in (entry.rpartition("=") for entry in code_date or ())}
+    targets = parse_targets(to)
     settings = ConvertOptions.parse(
-        to=to,
+        to=targets[0],
         verify=verify,
         full_run=full_run,
         dtype=dtype,
         max_shard_size=max_shard_size,
         keep_optimizer=keep_optimizer,
     )
-    selection = Selection.of(include or (), exclude or (), latest, dates)
+    selection = Selection.of(include or (), exclude or (), latest, dates, include_unfinished)
     with progress_bars() as progress, ExitStack() as stack:
         converter = None
         if server is not None and not dry_run:
@@ -87,7 +101,9 @@ def batch(
             Path(root),
             Path(out),
             settings,
+            targets,
             selection,
+            configs=configs,
             reference=reference,
             judge=judge,
             checksums=checksums,

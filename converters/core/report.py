@@ -307,12 +307,15 @@ class MigrationReport(Record):
 
 
 BatchStatus = Literal["converted", "unchanged", "ready", "unfinished", "unreadable", "failed"]
+ConfigStatus = Literal["migrated", "unchanged", "ready", "kept", "missing", "failed"]
 
 
 class BatchItem(Record):
     path: PathText = Field(description="Relative to the root.")
     status: BatchStatus = Field(description="`ready` is a dry run's word for what would be converted.")
     destination: PathText | None = None
+    target: str | None = Field(default=None, description="The first of the batch's targets that fits, or its first.")
+    fits: list[str] | None = Field(default=None, description="All targets that can hold it, if it could be read.")
     format: str | None = None
     era: str | None = None
     size: int | None = Field(default=None, description="Of the source's files, in bytes.")
@@ -321,15 +324,34 @@ class BatchItem(Record):
     evidence_detail: str | None = Field(default=None, description=f"{DETAIL_DESCRIPTION} It is null without a report.")
     replaced: PathText | None = Field(default=None, description="The earlier output that this one took the place of.")
     error: PathText | None = None
+    error_type: str | None = Field(default=None, description="Of a `failed` row: a code such as `unsupported-target`.")
     warnings: list[PathText] = []
+
+
+class BatchConfig(Record):
+    """This says what became of the config of one training run."""
+
+    path: PathText = Field(description="Relative to the root.")
+    status: ConfigStatus = Field(
+        description="`kept` means that the destination holds another file, which was not replaced."
+    )
+    destination: PathText | None = None
+    target: str | None = None
+    command: PathText | None = Field(default=None, description="The shell command that resumes the run, if one does.")
+    obsolete_keys: dict[PathText, PathText] = Field(default={}, description="The keys left to do by hand, with advice.")
+    notes: list[PathText] = []
+    warnings: list[PathText] = []
+    error: PathText | None = None
+    error_type: str | None = None
 
 
 class BatchReport(Record):
     root: PathText
     out: PathText
-    target: str
+    target: str = Field(description="Several targets are separated by commas.")
     dry_run: bool
     items: list[BatchItem]
+    configs: list[BatchConfig] = []
     seconds: float
 
     @computed_field  # type: ignore[prop-decorator]
@@ -339,7 +361,7 @@ class BatchReport(Record):
 
     @property
     def failed(self) -> bool:
-        return any(item.status == "failed" for item in self.items)
+        return any(row.status == "failed" for rows in (self.items, self.configs) for row in rows)
 
 
 class BlockSummary(Record):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from blockport.converters.core.options import Progress
-from blockport.errors import BlockportError, UsageError
+from blockport.errors import BlockportError, UnavailableError, UsageError
 from blockport.service.http.problems import Problem
 from blockport.service.jobs.engine.schemas import UNFINISHED
 from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
@@ -38,6 +38,8 @@ class RemoteError(BlockportError):
 
 class TransferError(BlockportError):
     """The connection broke or the server is unavailable, so the same request may work later."""
+
+    code = UnavailableError.code
 
 
 class Client:

@@ -28,16 +28,16 @@ _KINDS: dict[type[Exception], tuple[int, str]] = {
     refusals.QueueFullError: (429, "queue-full"),
     refusals.WorkerLostError: (500, "worker-lost"),
     refusals.LimitError: (422, "job-limit"),
-    errors.UnavailableError: (503, "unavailable"),
-    errors.AmbiguousCheckpointError: (422, "ambiguous-checkpoint"),
-    errors.CheckpointError: (422, "invalid-checkpoint"),
-    errors.ConfigError: (422, "invalid-config"),
-    errors.UnsupportedTargetError: (422, "unsupported-target"),
-    errors.UnfinishedMigrationError: (422, "unfinished-migration"),
-    errors.MissingDependencyError: (422, "missing-dependency"),
-    errors.VerificationError: (422, "verification-failed"),
-    errors.OutputError: (507, "storage-failed"),
-    errors.BlockportError: (422, "invalid-request"),
+    errors.UnavailableError: (503, errors.UnavailableError.code),
+    errors.AmbiguousCheckpointError: (422, errors.AmbiguousCheckpointError.code),
+    errors.CheckpointError: (422, errors.CheckpointError.code),
+    errors.ConfigError: (422, errors.ConfigError.code),
+    errors.UnsupportedTargetError: (422, errors.UnsupportedTargetError.code),
+    errors.UnfinishedMigrationError: (422, errors.UnfinishedMigrationError.code),
+    errors.MissingDependencyError: (422, errors.MissingDependencyError.code),
+    errors.VerificationError: (422, errors.VerificationError.code),
+    errors.OutputError: (507, errors.OutputError.code),
+    errors.BlockportError: (422, errors.BlockportError.code),
 }
 _HTTP_CODES = {404: "not-found"}
 # Hub clients choose their exception by X-Error-Code. Without it they take a refused download for a network fault.
@@ -66,6 +66,10 @@ class Problem(BaseModel):
     status: int
     detail: str = Field(description="What went wrong, fit to show to a person.")
     report: ConversionReport | None = Field(default=None, description="The report, when a check failed.")
+
+    @property
+    def code(self) -> str:
+        return self.type.rpartition(":")[2]
 
     @classmethod
     def named(cls, status: int, code: str, detail: str) -> "Problem":

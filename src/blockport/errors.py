@@ -10,6 +10,9 @@ if TYPE_CHECKING:
 class BlockportError(Exception):
     """blockport refused to go on. The message names the cause and what to do, and is fit to show to a user."""
 
+    code = "invalid-request"
+    """This names the kind of error in a batch's rows and over REST. A released code never changes."""
+
 
 class UsageError(BlockportError):
     """An option or argument has a value that cannot be used."""
@@ -18,21 +21,31 @@ class UsageError(BlockportError):
 class ConfigError(BlockportError):
     """A config is malformed or contradicts itself."""
 
+    code = "invalid-config"
+
 
 class CheckpointError(BlockportError):
     """A checkpoint is missing, damaged or in no known format."""
+
+    code = "invalid-checkpoint"
 
 
 class AmbiguousCheckpointError(CheckpointError):
     """The files can be read in several ways, and only the date of the code that wrote them can choose."""
 
+    code = "ambiguous-checkpoint"
+
 
 class UnsupportedTargetError(BlockportError):
     """The target format cannot express the model."""
 
+    code = "unsupported-target"
+
 
 class OutputError(BlockportError):
     """The destination cannot be written."""
+
+    code = "storage-failed"
 
 
 class DiskFullError(OutputError):
@@ -45,13 +58,19 @@ class DiskFullError(OutputError):
 class UnavailableError(BlockportError):
     """A store or a server could not be reached. The same request may work later."""
 
+    code = "unavailable"
+
 
 class MissingDependencyError(BlockportError):
     """The command needs an optional package."""
 
+    code = "missing-dependency"
+
 
 class VerificationError(BlockportError):
     """A check of a conversion failed, so its output was not published."""
+
+    code = "verification-failed"
 
     def __init__(self, message: str, report: "ConversionReport") -> None:
         super().__init__(message)
@@ -63,6 +82,8 @@ class VerificationError(BlockportError):
 
 class UnfinishedMigrationError(BlockportError):
     """A strict migration of a config left something to do by hand. Its `report` has the result so far."""
+
+    code = "unfinished-migration"
 
     def __init__(self, message: str, report: "MigrationReport") -> None:
         super().__init__(message)

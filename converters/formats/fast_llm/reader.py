@@ -17,6 +17,7 @@ from blockport.converters.formats.fast_llm.metadata import (
     METADATA_FILE,
     STATE_DICT_INDEX,
     WEIGHTS,
+    WHOLE_WITHOUT_OK,
     Manifest,
     Metadata,
     is_unfinished,
@@ -64,9 +65,7 @@ def _read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
     if not metadata.lists_shards and (cause := cut_short(folder, names)):
         log.warn(cause)
     if is_unfinished(folder):
-        log.warn(
-            "The trainer never marked this checkpoint as finished with an `ok` file, though its tensors are whole."
-        )
+        log.warn(WHOLE_WITHOUT_OK)
     weights = named.merge_adapters(shards[WEIGHTS], reading, where)
     adapted = weights is not shards[WEIGHTS]
     optimizer_names = tuple(f"{name}/{shard}" for shard in shards if shard != WEIGHTS for name in shards[shard])

@@ -41,6 +41,9 @@ class Found:
     """This text says why the batch cannot read what the folder holds."""
     skipped_link: bool = False
     """The folder is a link that the search did not follow."""
+    damage: str | None = None
+    """This text says what an unfinished step lacks, if it was looked into."""
+    warnings: tuple[str, ...] = ()
 
 
 def matches(path: PurePosixPath, pattern: str) -> bool:

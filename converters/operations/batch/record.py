@@ -25,13 +25,28 @@ def record(report: BatchReport, out: Path) -> None:
             out.mkdir(parents=True, exist_ok=True)
             stack.callback(os.close, lock := os.open(out, os.O_RDONLY))
             fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            kept = list(_still_true(BatchReport.model_validate_json(path.read_bytes()), report))
-        except (OSError, ValueError):
-            kept = []
+        kept, configs = list[BatchItem](), report.configs
+        with suppress(OSError, ValueError):
+            earlier = BatchReport.model_validate_json(path.read_bytes())
+            kept, taken = list(_still_true(earlier, report)), {each.path for each in configs}
+            others = [each for each in earlier.configs if each.path not in taken]
+            configs = [*(each for each in others if os.path.lexists(each.destination or "")), *configs]
         items = sorted([*kept, *report.items], key=lambda item: natural_order(PurePosixPath(item.path)))
-        text = report.model_copy(update={"items": items}).model_dump_json(indent=2)
+        text = report.model_copy(update={"items": items, "configs": configs}).model_dump_json(indent=2)
         publish_file(path, text.encode() + b"\n", overwrite=True)
+
+
+def recall_fits(items: list[BatchItem], out: Path) -> list[BatchItem]:
+    """An unchanged checkpoint is not read again, so its row takes the targets that fit from the earlier one."""
+    try:
+        earlier = BatchReport.model_validate_json((out / BATCH_REPORT_FILE).read_bytes())
+    except (OSError, ValueError):
+        return items
+    fits = {item.path: item.fits for item in earlier.items}
+    return [
+        item.model_copy(update={"fits": item.fits or fits.get(item.path)}) if item.status == "unchanged" else item
+        for item in items
+    ]
 
 
 def _still_true(earlier: BatchReport, report: BatchReport) -> Iterator[BatchItem]:
@@ -45,8 +60,9 @@ def _still_true(earlier: BatchReport, report: BatchReport) -> Iterator[BatchItem
         if place in taken or not (os.path.lexists(subject) or "\\" in str(subject)):
             continue
         warnings = item.warnings
+        target = item.target or earlier.target
         if (not same_root or earlier.target != report.target) and not any(_EARLIER in each for each in warnings):
-            warnings = [*warnings, f"{_EARLIER}, of {earlier.root} to {earlier.target}."]
+            warnings = [*warnings, f"{_EARLIER}, of {earlier.root} to {target}."]
         if item.destination and item.evidence_detail is None:  # An earlier release wrote rows without evidence.
             with suppress(ValueError):
                 item = item.model_copy(update=evidence_of(ConversionReport.model_validate(earlier_report(subject))))

@@ -3,42 +3,38 @@
 import os
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from datetime import date
 from functools import partial
 from pathlib import Path
 
-from blockport.converters.core.options import Progress, ReadOptions, StrPath
+from blockport.converters.core.options import Progress, StrPath
 from blockport.converters.core.report import BatchItem, BatchReport
-from blockport.converters.operations.batch.discover import Found, discover, matches, select
-from blockport.converters.operations.batch.record import record
+from blockport.converters.operations.batch.configs import Step, migrate_configs
+from blockport.converters.operations.batch.discover import Found, discover
+from blockport.converters.operations.batch.prepare import Preparer
+from blockport.converters.operations.batch.record import recall_fits, record
 from blockport.converters.operations.batch.recordings import Recordings
+from blockport.converters.operations.batch.selection import CodeDates, Selection
 from blockport.converters.operations.batch.sources import Sources
+from blockport.converters.operations.batch.targets import first_that_fits, parse_targets
 from blockport.converters.operations.batch.task import (
     Converter,
     Task,
     TaskProgress,
-    already_done,
-    describe_output,
-    earlier_report,
-    triage,
 )
 from blockport.converters.operations.batch.worker import local_converter
 from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.parity.outside.request import find_interpreter
-from blockport.errors import CheckpointError, OutputError, UsageError, require_torch
-
-CodeDates = date | str | Mapping[str, date | str] | None
+from blockport.errors import OutputError, UsageError, require_torch
 
 
 def batch(
     root: StrPath,
     out: StrPath,
     *,
-    to: str,
+    to: str | Sequence[str],
     jobs: int | None = None,
     verify: bool = False,
     full_run: bool = False,
@@ -48,6 +44,8 @@ def batch(
     include: Collection[str] = (),
     exclude: Collection[str] = (),
     latest: bool = False,
+    include_unfinished: bool = False,
+    configs: bool = False,
     dry_run: bool = False,
     dtype: object = None,
     max_shard_size: int | str | None = None,
@@ -58,14 +56,17 @@ def batch(
 ) -> BatchReport:
     """Convert every checkpoint under `root`. One that fails is an item of the report, and does not stop the rest.
 
+    `to` may name several targets, in a list or separated by commas. Each checkpoint goes to the first that fits.
+    `include_unfinished` also takes whole steps that lack an `ok` file, and `configs` migrates each run's config too.
     The report has this run's rows. blockport_batch.json in `out` keeps those of earlier runs too.
     `code_date` is one date, or a mapping from path patterns to dates in which the longest matching pattern wins.
     `reference` is the file name of each checkpoint's recording, in its folder or next to it, and `{name}` in it stands
     for the folder's name. It implies `verify`. `full_run`, `judge` and `checksums` are as in `convert`.
     """
     verify = verify or full_run or reference is not None or judge is not None
+    targets = parse_targets(to)
     options = ConvertOptions.parse(
-        to=to,
+        to=targets[0],
         verify=verify,
         full_run=full_run,
         dtype=dtype,
@@ -78,7 +79,9 @@ def batch(
         Path(root),
         Path(out),
         options,
-        Selection.of(include, exclude, latest, code_date),
+        targets,
+        Selection.of(include, exclude, latest, code_date, include_unfinished),
+        configs=configs,
         reference=reference,
         judge=judge,
         checksums=checksums,
@@ -89,43 +92,14 @@ def batch(
     )
 
 
-@dataclass(frozen=True)
-class Selection:
-    """A selection says which checkpoints of a tree to take, and gives the code date of each."""
-
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    latest: bool = False
-    dates: Mapping[str, date | None] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, include: Collection[str], exclude: Collection[str], latest: bool, code_date: CodeDates) -> "Selection":
-        stated = code_date if isinstance(code_date, Mapping) else {"*": code_date}
-        dates = {pattern: ReadOptions.parse(code_date=day).code_date for pattern, day in stated.items()}
-        patterns = [(each,) if isinstance(each, str) else tuple(each) for each in (include, exclude)]
-        return cls(patterns[0], patterns[1], latest, dates)
-
-    def choose(self, found: list[Found], where: str) -> list[Found]:
-        for pattern in self.dates.keys() - {"*"}:
-            if not any(matches(each.path, pattern) for each in found):
-                raise UsageError(
-                    f"The code date for {pattern!r} matches no checkpoint {where}. "
-                    "Correct the pattern, or leave it out."
-                )
-        return select(found, self.include, self.exclude, latest=self.latest)
-
-    def options_for(self, found: Found, options: ConvertOptions) -> ConvertOptions:
-        patterns = [pattern for pattern in self.dates if pattern == "*" or matches(found.path, pattern)]
-        best = max(patterns, key=lambda pattern: (pattern != "*", len(pattern)), default=None)
-        return options if best is None else options.model_copy(update={"code_date": self.dates[best]})
-
-
 def run_batch(
     root: Path,
     out: Path,
     options: ConvertOptions,
+    targets: Sequence[str],
     selection: Selection,
     *,
+    configs: bool = False,
     reference: str | None = None,
     judge: StrPath | None = None,
     checksums: bool = False,
@@ -150,31 +124,27 @@ def run_batch(
     recordings = None if reference is None else Recordings(os.fspath(reference))
     python = None if judge is None else find_interpreter(judge)
     found = discover(root, [] if root.resolve().is_relative_to(out.resolve()) else [out], recordings=recordings)
-    sources = Sources(found)
-    prepared = [
-        _prepare(
-            each,
-            sources,
-            root,
-            out,
-            selection.options_for(each, options),
-            recordings,
-            python,
-            checksums,
-            dry_run,
-            overwrite,
-        )
-        for each in selection.choose(found, f"under {root}")
-    ]
-    tasks = [each for each in prepared if isinstance(each, Task)]
+    preparer = Preparer(root, out, Sources(found), recordings, python, checksums, dry_run, overwrite)
+    chosen = selection.choose(found, f"under {root}")
+
+    def options_for(found: Found, target: str) -> ConvertOptions:
+        return selection.options_for(found, options).model_copy(update={"to": target})
+
+    attempts = [[preparer.prepare(each, options_for(each, target)) for target in targets] for each in chosen]
     with nullcontext(converter) if converter else local_converter(jobs, max(cores // jobs, 1)) as convert:
-        results = _run_all(tasks, jobs, convert, progress or (lambda *_: None))
+        items = recall_fits(_run_all(attempts, jobs, convert, progress or (lambda *_: None)), out)
+    steps = [
+        Step(each, item, options_for(each, item.target))
+        for each, item in zip(chosen, items, strict=True)
+        if configs and item.target
+    ]
     report = BatchReport(
         root=str(root),
         out=str(out),
-        target=options.to,
+        target=",".join(targets),
         dry_run=dry_run,
-        items=[results[each.path] if isinstance(each, Task) else each for each in prepared],
+        items=items,
+        configs=list(migrate_configs(steps, root, out, dry_run=dry_run, overwrite=overwrite)),
         seconds=round(time.monotonic() - started, 3),
     )
     if not dry_run:
@@ -182,57 +152,12 @@ def run_batch(
     return report
 
 
-def _prepare(
-    found: Found,
-    sources: Sources,
-    root: Path,
-    out: Path,
-    options: ConvertOptions,
-    recordings: Recordings | None,
-    judge: str | None,
-    checksums: bool,
-    dry_run: bool,
-    overwrite: bool,
-) -> Task | BatchItem:
-    """Return the task that converts a checkpoint, or its final row if there is nothing to do."""
-    item, fingerprint = triage(found, options)
-    if item.status != "ready":
-        return item
-    destination = out / found.output
-    if root.resolve().is_relative_to(out.resolve()) and destination.resolve().is_relative_to(root.resolve()):
-        error = f"Its output, {destination}, would lie among the sources. Name an output folder that is not above them."
-        return item.model_copy(update={"status": "failed", "error": error})
-    try:
-        reference = str(recordings.find(found.folder)) if recordings else None
-    except CheckpointError as missing:
-        return item.model_copy(update={"status": "failed", "error": str(missing)})
-    report = earlier_report(destination)
-    overwrite = overwrite or report is not None
-    task = Task(
-        path=str(found.path),
-        source=str(found.folder),
-        destination=str(destination),
-        options=options,
-        reference=reference,
-        judge=judge,
-        checksums=checksums,
-        size=item.size or 0,
-        fingerprint=fingerprint,
-        overwrite=overwrite,
-        dry_run=dry_run,
-        replaces=describe_output(destination, report) if overwrite else None,
-    )
-    if done := already_done(task, report):
-        return done
-    try:
-        if overwrite:
-            sources.require_none_in(destination)
-    except OutputError as refusal:
-        return task.item(status="failed", error=str(refusal))
-    return task
-
-
-def _run_all(tasks: list[Task], jobs: int, convert: Converter, progress: Progress) -> dict[str, BatchItem]:
+def _run_all(
+    attempts: list[list[Task | BatchItem]], jobs: int, convert: Converter, progress: Progress
+) -> list[BatchItem]:
+    """Return each checkpoint's row. A checkpoint has a task or a final row for each target, in their order."""
+    tasks = [first for first, *_ in attempts if isinstance(first, Task)]
+    choices = {each[0].path: each for each in attempts}
     results: dict[str, BatchItem] = {}
     shares: dict[str, float] = {}
     total, finished = sum(task.size for task in tasks), 0
@@ -251,7 +176,10 @@ def _run_all(tasks: list[Task], jobs: int, convert: Converter, progress: Progres
 
     def work(task: Task) -> None:
         nonlocal finished
-        item = convert(task, TaskProgress(partial(advance, task), check))
+        watcher = TaskProgress(partial(advance, task), check)
+        item = first_that_fits(
+            choices[task.path], lambda each: convert(each, watcher) if isinstance(each, Task) else each
+        )
         with lock:
             results[task.path], finished = item, finished + task.size
             advance(task, 0)
@@ -263,4 +191,4 @@ def _run_all(tasks: list[Task], jobs: int, convert: Converter, progress: Progres
     finally:
         stopped.set()
         pool.shutdown(cancel_futures=True)
-    return results
+    return [results[first.path] if isinstance(first, Task) else first for first, *_ in attempts]

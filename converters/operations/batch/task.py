@@ -16,18 +16,20 @@ import blockport
 from blockport.converters.containers.folder import is_weight_file
 from blockport.converters.containers.foreign import possible_weights
 from blockport.converters.core.display import some
+from blockport.converters.core.option_names import option
 from blockport.converters.core.options import Progress
 from blockport.converters.core.report import REPORT_FILE, BatchItem, ConversionReport
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.litter import is_litter
 from blockport.converters.operations.batch.discover import Found
+from blockport.converters.operations.batch.targets import targets_that_fit
 from blockport.converters.operations.convert import run_conversion
 from blockport.converters.operations.destination import Folder
 from blockport.converters.operations.options import ConvertOptions
+from blockport.converters.operations.runs.folder import RESUME, run_of
 from blockport.converters.parity.outside.request import OutsideCode
-from blockport.errors import BlockportError, VerificationError
+from blockport.errors import BlockportError, CheckpointError, VerificationError
 
-_UNFINISHED = "The trainer never finished it: it has no `ok` file. To try it all the same, run `convert` on it."
 _FULL_RUN = "+full-run"
 """A fingerprint ends in this if every sublayer was to be run. Such an output also serves a batch that asks for less."""
 
@@ -45,11 +47,13 @@ class Task(BaseModel):
     """This text describes what the destination holds now."""
     reference: str | None = None
     judge: str | None = None
+    warnings: list[str] = []
     checksums: bool = False
 
     def item(self, **values: Any) -> BatchItem:
         replaced = self.replaces if values["status"] in ("converted", "ready") else None
-        return BatchItem(path=self.path, size=self.size, replaced=replaced, **values)
+        values["warnings"] = list(dict.fromkeys([*self.warnings, *values.get("warnings", ())]))
+        return BatchItem(path=self.path, size=self.size, target=self.options.to, replaced=replaced, **values)
 
 
 @dataclass(frozen=True)
@@ -90,15 +94,18 @@ def triage(found: Found, options: ConvertOptions) -> tuple[BatchItem, str]:
     """Return a checkpoint's row, which is `ready` if a conversion is worth trying, and its fingerprint."""
     path = str(found.path)
     if found.error:
-        return BatchItem(path=path, status="failed", error=found.error), ""
+        return BatchItem(path=path, status="failed", error=found.error, error_type=CheckpointError.code), ""
     if found.skipped_link:
         return BatchItem(path=path, status="unreadable", error=found.unreadable), ""
     size, fingerprint = survey(found.folder, options)
     if found.unreadable:
         return BatchItem(path=path, status="unreadable", size=size, error=found.unreadable), fingerprint
     if found.unfinished:
-        return BatchItem(path=path, status="unfinished", size=size, error=_UNFINISHED), fingerprint
-    return BatchItem(path=path, status="ready", size=size), fingerprint
+        error = f"The trainer never finished it: it has no `ok` file. {option('include_unfinished')} takes it if whole."
+        return BatchItem(path=path, status="unfinished", size=size, error=found.damage or error), fingerprint
+    return BatchItem(
+        path=path, status="ready", size=size, target=options.to, warnings=list(found.warnings)
+    ), fingerprint
 
 
 def earlier_report(destination: Path) -> dict[str, Any] | None:
@@ -147,8 +154,19 @@ def outcome_of(report: ConversionReport) -> dict[str, Any]:
         "format": report.source.format,
         "era": report.source.era,
         **evidence_of(report),
-        "warnings": report.warnings + lacking,
+        "warnings": report.warnings + lacking + _looks_resumable(report),
     }
+
+
+def _looks_resumable(report: ConversionReport) -> list[str]:
+    """Fast-LLM's trainer resumes from any checkpoint/STEP that has an `ok` file, and crashes unless it holds shards."""
+    place = Path(report.destination).absolute()
+    if report.target == RESUME or "ok" not in report.files or place.parent.name != "checkpoint" or not run_of(place):
+        return []
+    return [
+        "This output serves as a `pretrained` model only. A trainer would take it for a checkpoint to resume from, and "
+        f"crash. To resume, use the target {RESUME}, or `blockport migrate-run`."
+    ]
 
 
 def already_done(task: Task, stored: dict[str, Any] | None) -> BatchItem | None:
@@ -186,11 +204,17 @@ def perform(task: Task, progress: Progress) -> BatchItem:
             progress=progress,
         )
     except BlockportError as error:
-        failure = {"error": str(error), **evidence_of(error.report if isinstance(error, VerificationError) else None)}
-        with suppress(BlockportError):  # Even a failed row tells the format, if the source can be read.
-            origin = read_checkpoint(source, task.options).origin
-            return task.item(status="failed", format=origin.format, era=origin.era, **failure)
-        return task.item(status="failed", **failure)
-    return task.item(
-        status="ready" if task.dry_run else "converted", destination=task.destination, **outcome_of(report)
-    )
+        evidence = evidence_of(error.report if isinstance(error, VerificationError) else None)
+        return task.item(status="failed", error=str(error), error_type=error.code, **evidence, **_describe_source(task))
+    outcome = _describe_source(task) | outcome_of(report)
+    return task.item(status="ready" if task.dry_run else "converted", destination=task.destination, **outcome)
+
+
+def _describe_source(task: Task) -> dict[str, Any]:
+    """Even a failed row tells the format and the targets that fit, if the source can be read."""
+    try:
+        checkpoint = read_checkpoint(Path(task.source), task.options)
+        origin = checkpoint.origin
+        return {"format": origin.format, "era": origin.era, "fits": targets_that_fit(checkpoint, task.options)}
+    except BlockportError:
+        return {}

@@ -36,9 +36,8 @@ def local_converter(processes: int, threads: int) -> Iterator[Converter]:
         finally:
             idle.put(child)
         cause = f"was killed by {signal.Signals(-status).name}, perhaps for lack of memory" if status < 0 else "crashed"
-        return task.item(
-            status="failed", error=f"The process that converted it {cause}. Run the batch again with --jobs 1."
-        )
+        problem = f"The process that converted it {cause}. Run the batch again with --jobs 1."
+        return task.item(status="failed", error=problem, error_type="worker-lost")
 
     with ExitStack() as stack:
         server = ForkServer(__name__, lazy=True, foreground=True, variables={"OMP_NUM_THREADS": str(threads)})

@@ -6,6 +6,8 @@ from pathlib import Path
 from blockport.converters.io.source import LocalSource
 from blockport.errors import CheckpointError
 
+RESUME = "fast-llm-resume"
+"""This is the target that writes what the trainer keeps in checkpoint/STEP."""
 SAVED_CONFIG = "config.yaml"
 """The trainer writes its config to this file at every launch."""
 STEP_FOLDERS = ("checkpoint", "checkpoints")

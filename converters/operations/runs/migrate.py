@@ -19,9 +19,9 @@ from blockport.converters.operations.migration.migrate import require_finished
 from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import Plan
 from blockport.converters.operations.runs.config import LAUNCH_CONFIG
-from blockport.converters.operations.runs.folder import SAVED_CONFIG, last_finished_step, saved_steps
+from blockport.converters.operations.runs.folder import RESUME, SAVED_CONFIG, last_finished_step, saved_steps
 from blockport.converters.operations.runs.report import RUN_REPORT_FILE, RunReport
-from blockport.converters.operations.runs.resumption import RESUME, plan_resumption
+from blockport.converters.operations.runs.resumption import plan_resumption
 from blockport.converters.parity.outside.request import OutsideCode
 from blockport.converters.tensors.stream import write_files
 from blockport.errors import ConfigError, OutputError, require_torch

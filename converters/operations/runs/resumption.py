@@ -15,11 +15,9 @@ from blockport.converters.operations.migration.training.config import draft_of
 from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import make_plan
 from blockport.converters.operations.runs.config import LAUNCH_CONFIG, Join, metadata_of, migrate_run_config
-from blockport.converters.operations.runs.folder import is_finished, saved_steps
+from blockport.converters.operations.runs.folder import RESUME, is_finished, saved_steps
 from blockport.converters.operations.runs.launch import launch_command
 from blockport.errors import UnsupportedTargetError, UsageError
-
-RESUME = "fast-llm-resume"
 
 
 @dataclass(frozen=True)
@@ -79,8 +77,9 @@ def _gpus(migration: MigrationReport, asked: int | None) -> int:
 
 
 def _warnings(old: Path, step: Path, completed: int, migration: MigrationReport) -> Iterator[str]:
-    if later := [each.name for each in saved_steps(old) if int(each.name) > int(step.name) and not is_finished(each)]:
-        yield f"The trainer never finished saving step {', '.join(later)}, so the run resumes from step {completed}."
+    for later in (each for each in saved_steps(old) if int(each.name) > int(step.name)):
+        cause = "No resumable copy was made of" if is_finished(later) else "The trainer never finished saving"
+        yield f"{cause} step {later.name}, so the run resumes from step {completed}."
     total = draft_of(migration.config, migration.source.path).get("training.train_iters", 0)
     if isinstance(total, int) and total <= completed:
         yield (

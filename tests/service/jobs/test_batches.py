@@ -11,7 +11,7 @@ import pytest
 
 from blockport.service.infra.names import check_name
 from blockport.service.zoo.names import name_from_path
-from support.checkpoints import EXAMPLE
+from support.checkpoints import EXAMPLE, fixture
 
 
 @pytest.fixture(scope="module")
@@ -198,3 +198,26 @@ def test_a_remote_batch_is_a_local_one(server, owner, tmp_path):
     assert batch("there", *remote)["counts"] == {"unchanged": 2, "unfinished": 1, "failed": 1}
     replaced = [item["replaced"] for item in batch("there", *remote, "--to", "blockport", "--exclude", "7")["items"]]
     assert replaced == [None, "the fast-llm output of in/my run", None]
+
+
+def test_several_targets_are_tried_in_order(lab, root, owner):
+    folder = root / owner
+    plant(folder / "a/export/fast_llm/1", ok=False)
+    shutil.copytree(fixture("legacy/hybrid_m").checkpoint, folder / "b")
+    plant(folder / "c", damaged=True)
+    body = {"folder": str(folder), "destination": owner, "include_unfinished": True}
+    items = run(lab, to="fast-llm,fast-llm-0.3", **body)["result"]["items"]
+    assert [(item["status"], item["target"], item["error_type"]) for item in items] == [
+        ("converted", "fast-llm", None),
+        ("converted", "fast-llm-0.3", None),
+        ("failed", "fast-llm", "invalid-checkpoint"),
+    ]
+    assert "`ok` file" in items[0]["warnings"][0]
+
+    models = [items[1]["destination"]]
+    (item,) = run(lab, to=["fast-llm-resume", "fast-llm"], models=models, destination=owner, suffix="-2")["result"][
+        "items"
+    ]
+    assert (item["error_type"], item["fits"]) == ("unsupported-target", items[1]["fits"])
+    assert "blockport" in item["fits"]
+    assert start(lab, to="fast-llm,nothing", **body).status_code == 422

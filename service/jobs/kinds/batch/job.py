@@ -6,6 +6,7 @@ from functools import partial
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from blockport.converters.operations.batch.targets import blame_target
 from blockport.converters.operations.batch.task import evidence_of, outcome_of
 from blockport.errors import UnavailableError, UsageError
 from blockport.service.jobs.engine import rows
@@ -50,7 +51,8 @@ def _plan(run: Run, request: BatchRequest) -> list[Planned]:
         output = child and child.request.model_dump()["destination"].lower()
         if output and (rival := taken.setdefault(output, entry.path)) != entry.path:
             error = f"Its output would be {output}, as that of {rival} is. Rename one of them."
-            planned.append((entry.model_copy(update={"status": "failed", "error": error}), None))
+            failure = {"status": "failed", "error": error, "error_type": "conflict"}
+            planned.append((entry.model_copy(update=failure), None))
         else:
             planned.append((entry, child))
     if not planned:
@@ -94,7 +96,10 @@ def _outcome(session: Session, entry: BatchEntry) -> BatchEntry:
     if child.result is None:
         error = child.error.detail if child.error else "Its job was cancelled. Submit the batch again to convert it."
         evidence = evidence_of(child.error.report if child.error else None)
-        return entry.model_copy(update={"status": "failed", "error": error, **evidence})
+        code = child.error.code if child.error else "cancelled"
+        return blame_target(
+            entry.model_copy(update={"status": "failed", "error": error, "error_type": code, **evidence})
+        )
     result = ConversionResult.model_validate(child.result)
     outcome, unchanged = outcome_of(result.report), entry.status == "unchanged"
     return entry.model_copy(
@@ -103,7 +108,7 @@ def _outcome(session: Session, entry: BatchEntry) -> BatchEntry:
             "replaced": entry.replaced if unchanged else _predecessor(session, result.revision),
             "destination": result.reference,
             **outcome,
-            "warnings": list(dict.fromkeys(outcome["warnings"] + child.warnings)),
+            "warnings": list(dict.fromkeys(entry.warnings + outcome["warnings"] + child.warnings)),
         }
     )
 

@@ -1,6 +1,6 @@
 """This module decides which checkpoints a batch takes, and plans the conversion of each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -8,9 +8,12 @@ from pathlib import Path, PurePosixPath
 from sqlalchemy import select
 
 from blockport.converters.core.options import read_options
+from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.io.source import Source
 from blockport.converters.operations.batch.discover import Found, discover
-from blockport.converters.operations.batch.run import Selection
-from blockport.converters.operations.batch.task import triage
+from blockport.converters.operations.batch.selection import Selection
+from blockport.converters.operations.batch.targets import parse_targets, targets_that_fit
+from blockport.converters.operations.batch.task import survey, triage
 from blockport.errors import BlockportError, UsageError
 from blockport.service.access.caller import Caller
 from blockport.service.infra.errors import ForbiddenError, NotFoundError
@@ -22,6 +25,7 @@ from blockport.service.jobs.kinds.conversion.job import recipe_of, resolve_defau
 from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
 from blockport.service.jobs.kinds.folders import Roots
 from blockport.service.jobs.kinds.planning import digest
+from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo, find_revision
 from blockport.service.zoo.names import MAIN, ModelName, name_from_path, parse_reference
 from blockport.service.zoo.tables import ModelRow, RevisionRow, TagRow
@@ -42,7 +46,9 @@ def plan_batch(zoo: Zoo, settings: Settings, caller: Caller, request: BatchReque
         request = request.model_copy(update={"folder": str(Roots.of(settings).folder(request.folder))})
     else:
         request = _fix_models(zoo, caller, request)
-    request, warnings = resolve_defaults(zoo, caller, request)
+    targets = parse_targets(request.to)
+    request, warnings = resolve_defaults(zoo, caller, request.model_copy(update={"to": targets[0]}))
+    request = request.model_copy(update={"to": ",".join(targets)})
     return Submission(
         request,
         inputs=[*(request.models or ()), *filter(None, [request.tokenizer])],
@@ -54,7 +60,9 @@ def plan_batch(zoo: Zoo, settings: Settings, caller: Caller, request: BatchReque
 
 
 def _selection(request: BatchRequest) -> Selection:
-    return Selection(tuple(request.include), tuple(request.exclude), request.latest, request.code_dates)
+    return Selection(
+        tuple(request.include), tuple(request.exclude), request.latest, request.code_dates, request.include_unfinished
+    )
 
 
 def _as_found(reference: str) -> Found:
@@ -123,7 +131,8 @@ def _plan_model(zoo: Zoo, settings: Settings, batch: BatchRequest, reference: st
     found = _as_found(reference)
     request = _child_request(batch, found, reference, _output_of(reference, batch))
     request = request.model_copy(update=dict(read_options(request, stored)))
-    entry = BatchEntry(path=str(found.path), status="ready", size=size, format=format_)
+    request, fits = _choose_target(zoo, request, partial(zoo.check_out, reference))
+    entry = BatchEntry(path=str(found.path), status="ready", size=size, format=format_, target=request.to, fits=fits)
     return entry, _child(zoo, request, [reference], recipe_of(request, settings), warnings)
 
 
@@ -136,13 +145,18 @@ def _plan_folder(zoo: Zoo, settings: Settings, batch: BatchRequest, found: Found
             roots.files(found.folder)
         except BlockportError as error:
             found = replace(found, error=str(error))
-    item, fingerprint = triage(found, _selection(batch).options_for(found, batch.options))
-    entry = BatchEntry(**dict(item))
-    if entry.status != "ready":
-        return entry, None
+    item, _ = triage(found, batch.options)
+    if item.status != "ready":
+        return BatchEntry(**dict(item)), None
     # The name spells the path from the root, so that two runs do not both become `checkpoint.1000`.
     output = ModelName(batch.destination, name_from_path(roots.relative(found.folder), batch.suffix))
-    request = _child_request(batch, found, str(found.folder), output)
+    request, fits = _choose_target(
+        zoo,
+        _child_request(batch, found, str(found.folder), output),
+        lambda workspace: workspace.assemble(roots.label(found.folder), roots.files(found.folder)),
+    )
+    entry = BatchEntry(**dict(item, target=request.to, fits=fits))
+    _, fingerprint = survey(found.folder, request.options)
     return entry, replace(
         _child(zoo, request, [], recipe_of(request, settings, fingerprint), warnings), administers=[EVERY_OWNER]
     )
@@ -151,6 +165,19 @@ def _plan_folder(zoo: Zoo, settings: Settings, batch: BatchRequest, found: Found
 def _child_request(batch: BatchRequest, found: Found, source: str, output: ModelName) -> ConversionRequest:
     options = _selection(batch).options_for(found, batch.options)
     return ConversionRequest(**dict(options), source=source, destination=str(output), tokenizer=batch.tokenizer)
+
+
+def _choose_target(
+    zoo: Zoo, request: ConversionRequest, open_source: Callable[[Workspace], Source]
+) -> tuple[ConversionRequest, list[str] | None]:
+    """Leave the request one of its targets, and list all that fit. Where none does, the child job will say why."""
+    targets, options = request.to.split(","), request.options
+    try:
+        with zoo.data.workspace() as workspace:
+            fits = targets_that_fit(read_checkpoint(open_source(workspace), options), options)
+    except (BlockportError, OSError):
+        fits = None
+    return request.model_copy(update={"to": next((each for each in targets if each in (fits or ())), targets[0])}), fits
 
 
 def _child(zoo: Zoo, request: ConversionRequest, inputs: list[str], recipe: str, warnings: Sequence[str]) -> Submission:

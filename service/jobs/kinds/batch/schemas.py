@@ -2,11 +2,12 @@
 
 import datetime
 from collections import Counter
-from typing import Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, computed_field, model_validator
+from pydantic import BeforeValidator, Field, computed_field, model_validator
 
 from blockport.converters.core.report import BatchItem
+from blockport.converters.formats import registry
 from blockport.service.http.problems import Problem
 from blockport.service.jobs.engine.schemas import Result, Summary
 from blockport.service.jobs.kinds.conversion.schemas import ConversionFields
@@ -15,9 +16,23 @@ from blockport.service.jobs.kinds.requests import Text, request_config
 _MAX_PATTERNS = 1000
 
 
+def _join(to: object) -> object:
+    return ",".join(to) if isinstance(to, list) and all(isinstance(name, str) for name in to) else to
+
+
+def _list_targets(schema: dict[str, Any]) -> None:
+    one = {"type": schema.pop("type"), "enum": list(registry.targets())}
+    schema["anyOf"] = [one, {"type": "string", "pattern": ","}, {"type": "array", "items": one, "minItems": 1}]
+
+
 class BatchRequest(ConversionFields):
     model_config = request_config({"models": ["team/*"], "to": "fast-llm", "destination": "migrated"})
 
+    to: Annotated[Text, BeforeValidator(_join)] = Field(
+        description="The format to write. Of several, in a list or separated by commas, each checkpoint gets the first "
+        "that fits.",
+        json_schema_extra=_list_targets,
+    )
     models: list[Text] | None = Field(
         default=None,
         min_length=1,
@@ -30,6 +45,7 @@ class BatchRequest(ConversionFields):
     include: list[Text] = Field(default=[], max_length=_MAX_PATTERNS, description="Only paths that match a glob.")
     exclude: list[Text] = Field(default=[], max_length=_MAX_PATTERNS, description="No paths that match a glob.")
     latest: bool = Field(default=False, description="Only the last finished step of each run in the folder.")
+    include_unfinished: bool = Field(default=False, description="Also steps that lack an `ok` file but are whole.")
     code_dates: dict[Text, datetime.date] = Field(
         default={}, max_length=_MAX_PATTERNS, description="By glob. The longest that matches wins over `code_date`."
     )
