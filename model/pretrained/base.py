@@ -109,7 +109,7 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
             model.head.output_weights.requires_grad_(False)
         return loaded if wanted else model
 
-    def save_pretrained(  # type: ignore[override]
+    def save_pretrained(
         self,
         save_directory: Any,
         is_main_process: bool = True,
@@ -202,7 +202,9 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
         def run(hidden: Tensor, embeddings: Tensor) -> Tensor:
             return block(hidden, replace(context, embeddings=embeddings))
 
-        # A reentrant checkpoint passes gradients only to the tensors among its arguments.
+        # A reentrant checkpoint passes gradients only to the tensors among its arguments, and computes none
+        # unless one of those needs them, which under PEFT none does.
+        hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
         return self._gradient_checkpointing_func(run, hidden, context.embeddings)
 
 

@@ -13,6 +13,7 @@ from transformers.modeling_outputs import (
 )
 
 from blockport.errors import UsageError
+from blockport.model.config.section import known
 from blockport.model.kernels.functions import cast
 from blockport.model.language_model import IGNORED_LABEL
 from blockport.model.pretrained.base import OUTPUT, WORDS, BlockportPreTrainedModel, Decoded
@@ -58,7 +59,7 @@ class BlockportForCausalLM(BlockportPreTrainedModel, GenerationMixin):  # type: 
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
@@ -73,7 +74,9 @@ class BlockportForCausalLM(BlockportPreTrainedModel, GenerationMixin):  # type: 
         else:
             # After a prompt of embeddings, input_ids holds only the generated tokens.
             new = {"input_ids": input_ids[:, min(seen, input_ids.size(1) - 1) :]}
-        asked = {name: others[name] for name in ("output_attentions", "output_hidden_states") if name in others}
+        asked: dict[str, Any] = {
+            name: others[name] for name in ("output_attentions", "output_hidden_states") if name in others
+        }
         inputs = {"attention_mask": attention_mask, "use_cache": use_cache, "logits_to_keep": 1}
         return {**new, **inputs, CACHE_ARGUMENT: cache, **asked}
 
@@ -111,7 +114,7 @@ class BlockportForSequenceClassification(BlockportPreTrainedModel):
     def __init__(self, config: BlockportConfig) -> None:
         super().__init__(config)
         self.num_labels = config.num_labels
-        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.score = nn.Linear(config.hidden_size, known(config.num_labels), bias=False)
         self.post_init()  # type: ignore[no-untyped-call]
 
     def forward(

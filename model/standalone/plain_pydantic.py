@@ -68,7 +68,8 @@ class BaseModel:
         cls.model_fields = {}
         for base in reversed(cls.__mro__):
             for name, annotation in inspect.get_annotations(base).items():
-                if get_origin(annotation) is not ClassVar:
+                origin: object = get_origin(annotation)
+                if origin is not ClassVar:
                     default = vars(base).get(name, ...)
                     cls.model_fields[name] = field = default if isinstance(default, Field) else Field(default)
                     field.annotation = annotation

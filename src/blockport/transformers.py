@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 
-class BlockportForCausalLM(pretrained.BlockportForCausalLM):
+class BlockportForCausalLM(pretrained.BlockportForCausalLM):  # type: ignore[no-untyped-call]
     """Where blockport is installed, the model also keeps its side files, so that `blockport.save` can write them."""
 
     @classmethod

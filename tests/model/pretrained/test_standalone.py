@@ -34,10 +34,15 @@ def code(standalone):
     return runpy.run_path(str(standalone / CODE))
 
 
-@pytest.mark.parametrize(
-    ("version", "tied"),
-    [(5, False), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(5, True), (4, False), (4, True)])],
-)
+def test_its_own_code_gives_our_logits(standalone, code):
+    model, ids = code["BlockportForCausalLM"].from_pretrained(standalone), torch.tensor([[5, 9, 3, 2]])
+    assert [each for each in model.modules() if type(each).__module__.startswith("blockport.")] == []
+    assert torch.equal(model(ids).logits, blockport.load(standalone)(ids))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("version", [5, 4])
 def test_it_runs_and_is_tuned_without_blockport(version, tied, standalone, with_transformers, tmp_path):
     if tied:
         standalone = tmp_path / "tied"
@@ -61,10 +66,10 @@ def test_it_runs_and_is_tuned_without_blockport(version, tied, standalone, with_
     assert (tmp_path / "tuned" / CODE).read_bytes() == (standalone / CODE).read_bytes()
 
 
-def test_only_the_code_differs_from_a_native_checkpoint(hybrid, standalone, tmp_path):
-    names = {path.name for path in hybrid.iterdir()} - {"blockport_report.json"}
-    assert [name for name in names if (hybrid / name).read_bytes() != (standalone / name).read_bytes()] == [CODE]
-    report = blockport.convert(standalone, tmp_path / "plain", to="blockport")
+def test_only_the_code_differs_from_a_native_checkpoint(standalone, tmp_path):
+    plain = tmp_path / "plain"
+    report = blockport.convert(standalone, plain, to="blockport")
+    assert [name for name in report.files if (plain / name).read_bytes() != (standalone / name).read_bytes()] == [CODE]
     assert (report.side_files, report.dropped) == ([], [])
     assert "only with --standalone" in report.notes[0]
 
