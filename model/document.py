@@ -6,12 +6,11 @@ from typing import Any
 from blockport.errors import CheckpointError, ConfigError
 from blockport.model.config import ModelConfig
 from blockport.model.config.base import InvalidConfigError
+from blockport.model.config.stored import FORMAT_VERSION as FORMAT_VERSION
+from blockport.model.config.stored import MODEL_TYPE as MODEL_TYPE
+from blockport.model.config.stored import model_settings
 
 CONFIG_FILE = "config.json"
-MODEL_TYPE = "blockport"
-FORMAT_VERSION = 1
-
-_ENVELOPE = ("model_type", "format_version", "carried", "$schema")
 
 # With these, transformers finds the model's classes in the file of code.
 SHIM_FILE = "modeling_blockport.py"
@@ -35,19 +34,14 @@ TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 CONTEXT_KEY = "max_position_embeddings"
 _AT_THE_TOP = {**{name: name for name in TOKEN_KEYS}, CONTEXT_KEY: "context_length"}
 """transformers and its users look for these carried settings at the top of a config."""
-_FOR_TRANSFORMERS = (*_CLASSES, *_AT_THE_TOP, "dtype")
 
 
 def model_keys(document: Mapping[str, Any], name: object) -> dict[str, Any]:
     """Check the version of a config, stored or written by a person, and return the keys that describe the model."""
-    version = document.get("format_version", FORMAT_VERSION)
-    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
-        raise ConfigError(
-            f"{name}: expected format_version {FORMAT_VERSION}, found {version!r:.40}. "
-            "If a newer blockport wrote this, upgrade to read it."
-        )
-    envelope = (*_ENVELOPE, *(_FOR_TRANSFORMERS if "model_type" in document else ()))
-    return {key: value for key, value in document.items() if key not in envelope}
+    try:
+        return model_settings(document)
+    except InvalidConfigError as error:
+        raise ConfigError(f"{name}: {error}.") from None
 
 
 def parse_model(keys: Mapping[str, Any], name: object) -> ModelConfig:

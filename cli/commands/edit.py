@@ -37,7 +37,11 @@ def edit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the whole report, and write nothing.")] = False,
     overwrite: options.Overwrite = False,
     code_date: options.CodeDate = None,
+    standalone: options.Standalone = False,
+    checksums: options.Checksums = False,
     tokenizer: options.Tokenizer = None,
+    context_length: options.ContextLength = None,
+    modeling_files: options.ModelingFiles = None,
     as_json: options.Json = False,
 ) -> None:
     """Drop blocks, replace or select mixers, or resize the vocabulary.
@@ -64,7 +68,11 @@ def edit(
                 dry_run=dry_run,
                 overwrite=overwrite,
                 code_date=code_date,
+                standalone=standalone,
+                checksums=checksums,
                 tokenizer=tokenizer,
+                context_length=context_length,
+                modeling_files=modeling_files,
                 progress=progress,
             )
     except blockport.VerificationError as error:

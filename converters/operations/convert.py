@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pydantic import JsonValue
+
 from blockport.converters.containers.registry import read_container
 from blockport.converters.core.checkpoint import Checkpoint, Weights
 from blockport.converters.core.edit_summary import EditSummary
@@ -38,6 +40,7 @@ class Edit:
     """An edited checkpoint is written like any other. Its `check` takes the place of the comparison of logits."""
 
     summary: EditSummary
+    options: dict[str, JsonValue]
     check: Callable[[Source, Mapping[str, Weights], "Request"], "Outcome"]
 
 
@@ -126,16 +129,8 @@ def run_conversion(
     options = options.model_copy(update={"verify": options.verify or options.full_run or bool(outside)})
     if (options.full_run or outside) and not dry_run:
         require_torch("Verifying")
-    require_device(options.device)
     started = time.monotonic()
-    if is_hub_source(source):
-        destination.check(None, 0)  # This refuses a bad destination before a long download.
-    checkpoint = read_checkpoint(source, options, adapter=adapter)
-    if checkpoint.widened and not options.dtype:
-        raise UsageError(
-            f"{checkpoint.origin.path} is quantised to FP8, which no target stores, so its weights must be widened. "
-            f"Choose their type with {option('dtype')}, such as bfloat16."
-        )
+    checkpoint = read_source(source, destination, options, adapter)
     if tokenizer or modeling_files or options.context_length:
         from blockport.converters.operations.supplements import supplement
 
@@ -152,12 +147,24 @@ def run_conversion(
     )
 
 
-def require_device(device: str) -> None:
-    if device != "cpu":
+def read_source(
+    source: StrPath | Source, destination: Destination, options: ConvertOptions, adapter: StrPath | Source | None = None
+) -> Checkpoint:
+    """Read the source, and refuse options that cannot work."""
+    if options.device != "cpu":
         require_torch("Using a device")
         from blockport.converters.runtime.weights import find_device
 
-        find_device(device)
+        find_device(options.device)
+    if is_hub_source(source):
+        destination.check(None, 0)  # This refuses a bad destination before a long download.
+    checkpoint = read_checkpoint(source, options, adapter=adapter)
+    if checkpoint.widened and not options.dtype:
+        raise UsageError(
+            f"{checkpoint.origin.path} is quantised to FP8, which no target stores, so its weights must be widened. "
+            f"Choose their type with {option('dtype')}, such as bfloat16."
+        )
+    return checkpoint
 
 
 def write_checkpoint(
@@ -199,7 +206,9 @@ def write_checkpoint(
 
     def conclude(ran_model: bool, hashes: Checksums | None) -> ConversionReport:
         report = _report(plan, destination.label, options, checks, dry_run, ran_model, time.monotonic() - started)
-        report = report.model_copy(update={**outside.labels(), "checksums": hashes, "edit": edit and edit.summary})
+        report = report.model_copy(update={**outside.labels(), "checksums": hashes})
+        if edit:
+            report = report.model_copy(update={"edit": edit.summary, "options": edit.options})
         if report.failed:
             name, check = next((name, check) for name, check in checks.items() if check.status == "failed")
             raise VerificationError(

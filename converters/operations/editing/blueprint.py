@@ -162,6 +162,5 @@ def _free_name(name: str, taken: set[str]) -> str:
 
 
 def _shortest_pattern(layout: list[str]) -> list[str]:
-    """Return the shortest start of the layout that, repeated whole, gives all of it."""
-    starts = (layout[:size] for size in range(1, len(layout)))
-    return next((start for start in starts if start * (len(layout) // len(start)) == layout), layout)
+    """Return the shortest start of the layout that, repeated and cut, gives all of it."""
+    return next((layout[:size] for size in range(1, len(layout)) if layout[size:] == layout[:-size]), layout)

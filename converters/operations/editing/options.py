@@ -67,9 +67,13 @@ class EditOptions(ReadOptions):
         default=ByteSize(5 * 10**9), description="The largest weight file, in bytes or with a unit: `2GB`."
     )
     device: str = Field(default="cpu", description="Where to run the check: `cpu`, `cuda` or `cuda:N`.")
+    standalone: bool = Field(default=False, description=ConvertOptions.model_fields["standalone"].description)
+    context_length: int | None = Field(
+        default=None, gt=0, lt=2**31, description=ConvertOptions.model_fields["context_length"].description
+    )
 
     @property
     def writing(self) -> ConvertOptions:
         """These options write the edited model."""
         shared: dict[str, Any] = {name: value for name, value in self if name in ConvertOptions.model_fields}
-        return ConvertOptions.parse(**shared, verify=self.check)
+        return ConvertOptions.parse(**shared)

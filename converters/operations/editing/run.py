@@ -13,10 +13,8 @@ from blockport.converters.core.options import Progress, StrPath
 from blockport.converters.core.report import ConversionReport
 from blockport.converters.formats.huggingface.carried import Carried
 from blockport.converters.formats.huggingface.tokenizer import has_tokenizer, read_vocabulary
-from blockport.converters.formats.reading import read_checkpoint
-from blockport.converters.io.hub import is_hub_source
 from blockport.converters.io.source import Source
-from blockport.converters.operations.convert import Edit, require_device, write_checkpoint
+from blockport.converters.operations.convert import Edit, read_source, write_checkpoint
 from blockport.converters.operations.destination import Destination, Folder
 from blockport.converters.operations.editing.check import check_edit
 from blockport.converters.operations.editing.edited import apply_edit
@@ -48,7 +46,11 @@ def edit(
     dry_run: bool = False,
     overwrite: bool = False,
     code_date: date | str | None = None,
+    standalone: bool = False,
+    checksums: bool = False,
     tokenizer: StrPath | None = None,
+    context_length: int | None = None,
+    modeling_files: StrPath | None = None,
     progress: Progress | None = None,
 ) -> ConversionReport:
     """Write a changed model, in bounded memory. The report's `edit` says what became of each block and tensor.
@@ -74,9 +76,19 @@ def edit(
         dtype=dtype,
         max_shard_size=max_shard_size,
         code_date=code_date,
+        standalone=standalone,
+        context_length=context_length,
     )
     return run_edit(
-        source, folder, options, tokenizer=tokenizer, config_name=config_name, dry_run=dry_run, progress=progress
+        source,
+        folder,
+        options,
+        tokenizer=tokenizer,
+        modeling_files=modeling_files,
+        checksums=checksums,
+        config_name=config_name,
+        dry_run=dry_run,
+        progress=progress,
     )
 
 
@@ -86,25 +98,26 @@ def run_edit(
     options: EditOptions,
     *,
     tokenizer: StrPath | Source | None = None,
+    modeling_files: StrPath | None = None,
+    checksums: bool = False,
     config_name: str = "the config",
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> ConversionReport:
-    started, writing = time.monotonic(), options.writing
-    require_device(options.device)
-    if is_hub_source(source):
-        destination.check(None, 0)  # This refuses a bad destination before a long download.
-    original = read_checkpoint(source, writing)
+    started = time.monotonic()
+    writing = options.writing.model_copy(update={"verify": options.check})
+    original = read_source(source, destination, writing)
     edited = apply_edit(original, options, config_name)
     checkpoint = with_token_settings(edited.checkpoint, options.config or {}, config_name)
-    checkpoint = supplement(checkpoint, tokenizer, None, None)
+    checkpoint = supplement(checkpoint, tokenizer, options.context_length, modeling_files)
     if checkpoint.config.embeddings.vocab_size < original.config.embeddings.vocab_size:
         _check_trimmed(checkpoint, own_tokenizer=tokenizer is None)
     return write_checkpoint(
         checkpoint,
         destination,
         writing,
-        edit=Edit(edited.summary, partial(check_edit, original, edited)),
+        edit=Edit(edited.summary, options.model_dump(mode="json"), partial(check_edit, original, edited)),
+        checksums=checksums,
         dry_run=dry_run,
         progress=progress,
         started=started,

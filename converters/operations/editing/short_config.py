@@ -1,5 +1,6 @@
 """This module shortens a resolved config to the keys that it cannot do without, for a person to edit."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,9 @@ from blockport.model.config import BlockConfig, ModelConfig
 from blockport.model.config.base import InvalidConfigError
 from blockport.model.config.section import Defaults
 
-_ALWAYS = ("type", "blocks", "block_pattern", "num_blocks", "head_groups", "head_size", "intermediate_size")
+_ALWAYS = re.compile(
+    r"type|blocks|block_pattern|num_blocks|((key|value)_)?(heads|head_(groups|size|dim))|d_inner|intermediate_size"
+)
 """These stay even where they have their default, since they are what people come to read and change."""
 
 
@@ -30,10 +33,10 @@ def _prune(section: dict[str, Any], means_the_same: Callable[[], bool]) -> None:
     for key in sorted(section, key=lambda key: key != "type"):
         value = section.pop(key)
         try:
-            needed = key in _ALWAYS or not means_the_same()
+            needed = bool(_ALWAYS.fullmatch(key)) or not means_the_same()
         except InvalidConfigError:
             needed = True
         if needed:
             section[key] = value
-            if isinstance(value, dict) and key not in _ALWAYS:
+            if isinstance(value, dict) and not _ALWAYS.fullmatch(key):
                 _prune(value, means_the_same)

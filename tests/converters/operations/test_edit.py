@@ -222,6 +222,16 @@ def test_a_shared_block_survives_the_loss_of_its_first_use(tmp_path):
     assert "no longer all share" in replaced.warnings[0]
 
 
+def test_the_options_of_writing_apply(llama, tmp_path):
+    options = {"standalone": True, "checksums": True, "context_length": 48}
+    report = blockport.edit(llama, tmp_path / "out", replace="1=gdn", check=False, **options)
+
+    assert "class GatedDeltaNet" in (tmp_path / "out" / "modeling_blockport.py").read_text()
+    assert hub_models.config_of(tmp_path / "out")["max_position_embeddings"] == 48
+    assert report.checksums.output.keys() == report.files.keys()
+    assert report.options["replace"] == {"1": "gdn"}
+
+
 def test_a_cast_is_not_called_identical(llama, tmp_path):
     check = blockport.edit(llama, tmp_path / "out", drop_blocks="1", dtype="bf16").checks["edit"]
     assert check.status == "passed"

@@ -54,13 +54,15 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: EditRequest) -> Submis
     fixed = {"source": source.reference, "tokenizer": tokenizer, **dict(read_options(request, source))}
     request = request.model_copy(update=fixed)
     with zoo.data.workspace() as workspace:
-        run_edit(
+        planned = run_edit(
             zoo.check_out(request.source, workspace),
             IntoStore(workspace, request.destination),
             request.options.model_copy(update={"device": "cpu"}),  # Looking for a GPU would import torch.
             tokenizer=zoo.check_out(tokenizer, workspace) if tokenizer else None,
             dry_run=True,
         )
+    # A short request can describe a model of any size, so it is held to what its sender could have uploaded.
+    zoo.limits.check("max_upload_size", sum(planned.files.values()))
     return Submission(
         request,
         inputs=[request.source, *filter(None, [tokenizer])],

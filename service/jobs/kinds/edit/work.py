@@ -21,5 +21,5 @@ def edit(
     parent: Parent,
 ) -> Output:
     output = IntoStore(workspace, destination, finished, parent.ask)
-    report = run_edit(source, output, options, tokenizer=tokenizer, progress=parent.report)
+    report = run_edit(source, output, options, tokenizer=tokenizer, checksums=True, progress=parent.report)
     return Output(report, output.files, workspace.describe(workspace.assemble(destination, output.files)))
