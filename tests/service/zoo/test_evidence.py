@@ -80,7 +80,8 @@ def test_an_upload_keeps_its_evidence_and_lineage_as_the_uploaders_word(server, 
     assert (carded["evidence"], carded["reported_by_uploader"], carded["lineage"]) == ("consistent", True, lineage)
 
     check = server.http.post("/v1/parity-checks", json={"source": new["model"], "other": old["model"]}).json()
-    assert server.finished(check["id"])["result"]["report"]["checksums"]["source"] == server.files(new["model"])
+    listed = server.finished(check["id"])["result"]["report"]["checksums"]
+    assert listed["source"] == hashes(output) | {"README.md": hashlib.sha256(b"# A card").hexdigest()}
     new = server.http.get(f"/v1/models/{owner}/new/revisions/main").json()
     assert (new["evidence"], new["reported_by_uploader"], new["verified"]) == ("consistent", False, True)
     listed = server.http.get("/api/models", params={"author": owner, "filter": "evidence:consistent"}).json()
