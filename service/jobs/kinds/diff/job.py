@@ -44,9 +44,13 @@ class DiffResult(Result):
 
 
 def _plan(zoo: Zoo, _: Settings, caller: Caller, request: DiffRequest) -> Submission:
+    """A diff changes nothing, but it occupies a worker, so it takes `write` rights to the first revision."""
+    owner = parse_reference(request.first)[0].owner
+    caller.require("write", owner)
     first, second = (readable(zoo, caller, each).reference for each in (request.first, request.second))
     request = request.model_copy(update={"first": first, "second": second})
-    return Submission(request, inputs=[first, second], writes=[], key=digest(["diff", request.model_dump(mode="json")]))
+    key = digest(["diff", request.model_dump(mode="json")])
+    return Submission(request, inputs=[first, second], writes=[owner], key=key)
 
 
 def _run(run: Run, request: DiffRequest) -> Publish:
