@@ -14,6 +14,7 @@ FitCheck = Callable[[str], str | None]
 
 It returns the `model_type` that the output would have, if the target chooses among several.
 """
+WHOLE_WITHOUT_OK = "The trainer never marked this checkpoint as finished with an `ok` file, but it is whole."
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,6 @@ OWN_SHARDS_KEY = "blockport_shards"
 """This key of `metadata` marks flat shards that blockport wrote, whose layout is therefore known."""
 WEIGHTS = "weights"
 MOMENTS = ("exp_avgs", "exp_avgs_sq")
-WHOLE_WITHOUT_OK = "The trainer never marked this checkpoint as finished with an `ok` file, but it is whole."
 
 _WEIGHT_FILES = {
     "distributed": re.compile(r"rank_\d+\.safetensors"),

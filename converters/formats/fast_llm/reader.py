@@ -5,6 +5,7 @@ from typing import Any
 from blockport.converters.containers.folder import read_files, side_files
 from blockport.converters.core.checkpoint import Checkpoint, Weights
 from blockport.converters.core.draft import Draft, jsonable
+from blockport.converters.core.format import WHOLE_WITHOUT_OK
 from blockport.converters.core.log import ConversionLog
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Origin
@@ -17,7 +18,6 @@ from blockport.converters.formats.fast_llm.metadata import (
     METADATA_FILE,
     STATE_DICT_INDEX,
     WEIGHTS,
-    WHOLE_WITHOUT_OK,
     Manifest,
     Metadata,
     is_unfinished,

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from blockport.converters.core.option_names import option
 from blockport.converters.core.report import BatchConfig, BatchItem, ConfigStatus, MigrationReport
-from blockport.converters.formats.fast_llm.config_writing.write_config import DIALECTS
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.publish import publish_file
 from blockport.converters.operations.batch.discover import Found
@@ -88,7 +88,7 @@ def _migrate(path: str, last: Step, old: Path, new: Path, dry_run: bool, overwri
 
 
 def _starting_anew(file: Path, old: Path, new: Path, options: ConvertOptions) -> MigrationReport:
-    to = options.to if options.to in (*DIALECTS, "blockport") else "fast-llm"
+    to = options.to if options.to in get_args(MigrateOptions.model_fields["to"].annotation) else "fast-llm"
     report = migrate_run_config(
         file, old, new / _FRESH_FOLDER, MigrateOptions.parse(to=to, code_date=options.code_date), join=None
     )

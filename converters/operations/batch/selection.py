@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date
 
+from blockport.converters.core.format import WHOLE_WITHOUT_OK
 from blockport.converters.core.options import ReadOptions
-from blockport.converters.formats.fast_llm.metadata import WHOLE_WITHOUT_OK
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.operations.batch.discover import Found, matches, select
 from blockport.converters.operations.options import ConvertOptions

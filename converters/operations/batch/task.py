@@ -192,6 +192,7 @@ def _met_outside_code(task: Task, report: ConversionReport) -> bool:
 
 def perform(task: Task, progress: Progress) -> BatchItem:
     source, destination = Path(task.source), Folder(Path(task.destination), task.overwrite, task.fingerprint)
+    described = _describe_source(task)
     try:
         outside = OutsideCode.of(task.reference, task.judge)
         report = run_conversion(
@@ -205,8 +206,8 @@ def perform(task: Task, progress: Progress) -> BatchItem:
         )
     except BlockportError as error:
         evidence = evidence_of(error.report if isinstance(error, VerificationError) else None)
-        return task.item(status="failed", error=str(error), error_type=error.code, **evidence, **_describe_source(task))
-    outcome = _describe_source(task) | outcome_of(report)
+        return task.item(status="failed", error=str(error), error_type=error.code, **evidence, **described)
+    outcome = described | outcome_of(report)
     return task.item(status="ready" if task.dry_run else "converted", destination=task.destination, **outcome)
 
 
