@@ -28,6 +28,8 @@ class Dropped:
 class Adapter:
     """This describes a PEFT adapter that has been merged into a checkpoint."""
 
+    name: str
+    """The report calls it this, which for one from the Hub is not its path in the cache."""
     folder: Source
     base: Weights
     """These are the stored tensors of the model without it."""

@@ -173,6 +173,7 @@ class CheckedReport(Record):
     checksums: Checksums | None = Field(default=None, description="It is null if the files were not hashed.")
     reference: PathText | None = Field(default=None, description="The recording that the source was compared with.")
     judge: PathText | None = Field(default=None, description="The interpreter that was to run the last checkpoint.")
+    adapter: PathText | None = Field(default=None, description="The PEFT adapter that was merged into the source.")
 
     @property
     def needs_outside_code(self) -> bool:

@@ -85,6 +85,10 @@ def needed_files(commit: HubCommit, folder: Path | None) -> list[str]:
     small += [name for name in top if name.startswith("tokenizer.model.")]  # Mistral adds a version to this name.
     if any(name in top for name in _other_configs()):
         return [*small, *(name for name in top if name.endswith(".safetensors"))]
+    if ADAPTER_CONFIG in top:
+        small += [name for name in ADAPTER_WEIGHTS if name in top][:1]
+        if "config.json" not in top:
+            return small
     layout = next((name for name in _LAYOUTS if name in top), None)
     if "config.json" not in top or layout is None:
         found = ", ".join(top[:5]) or "no files"
@@ -97,8 +101,6 @@ def needed_files(commit: HubCommit, folder: Path | None) -> list[str]:
         raise CheckpointError(
             f"{model}: expected a config.json with safetensors or .bin weights, found {found}. {advice}"
         )
-    if ADAPTER_CONFIG in top:
-        small += [name for name in ADAPTER_WEIGHTS if name in top][:1]
     # The families take long to import, and other formats start without them.
     from blockport.converters.formats.huggingface.reader import check_config
 

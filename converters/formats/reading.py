@@ -6,7 +6,7 @@ from pathlib import Path
 
 from blockport.converters.containers import training_state
 from blockport.converters.containers.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from blockport.converters.containers.foreign import why_unreadable
+from blockport.converters.containers.foreign import known_form, why_unreadable
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.display import some
 from blockport.converters.core.option_names import option
@@ -47,17 +47,19 @@ def read_checkpoint(
     )
     if state := [item.name for item in checkpoint.dropped if item.reason == training_state.REASON]:
         checkpoint.log.note(f"Left behind the state of a trainer: {some(state)}.")
-    return _with_adapter(checkpoint, folder, names, named)
+    return _with_adapter(checkpoint, folder, names, named, str(adapter or checkpoint.origin.path))
 
 
-def _with_adapter(checkpoint: Checkpoint, folder: Source, names: list[str], named: Source | None) -> Checkpoint:
+def _with_adapter(
+    checkpoint: Checkpoint, folder: Source, names: list[str], named: Source | None, label: str
+) -> Checkpoint:
     """Merge the adapter that was named, or else the one that transformers would find beside the model."""
     # Earlier releases copied an adapter's config, without its weights, into native checkpoints.
     kind, has_weights = checkpoint.origin.format, any(name in names for name in ADAPTER_WEIGHTS)
     beside = ADAPTER_CONFIG in names and (kind == "huggingface" or (kind == native.MODEL_TYPE and has_weights))
     if beside and named and not (named.local and folder.local and named.local.resolve() == folder.local.resolve()):
         raise UsageError(
-            f"{folder} has an adapter of its own, so it is unclear whether {named} should replace it or come on top. "
+            f"{folder} has an adapter of its own, so it is unclear whether {label} should replace it or come on top. "
             f"Convert the folder without {option('adapter')} first, or move its {ADAPTER_CONFIG} away."
         )
     if beside:
@@ -75,7 +77,18 @@ def _with_adapter(checkpoint: Checkpoint, folder: Source, names: list[str], name
         return checkpoint
     from blockport.converters.formats.huggingface.lora.merge import merge_adapter
 
-    return merge_adapter(checkpoint, named)
+    return merge_adapter(checkpoint, named, label)
+
+
+def describe_lone_adapter(folder: Source) -> str | None:
+    """If the folder holds an adapter and no model, check its files and say how to use it."""
+    names = folder.names()
+    if ADAPTER_CONFIG not in names or any(name in names for name in registry.config_files()):
+        return None
+    from blockport.converters.formats.huggingface.lora.merge import read_adapter
+
+    read_adapter(folder)
+    return known_form(names)
 
 
 def _read_format(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:

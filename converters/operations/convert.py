@@ -158,13 +158,7 @@ def read_source(
         find_device(options.device)
     if is_hub_source(source):
         destination.check(None, 0)  # This refuses a bad destination before a long download.
-    checkpoint = read_checkpoint(source, options, adapter=adapter)
-    if checkpoint.widened and not options.dtype:
-        raise UsageError(
-            f"{checkpoint.origin.path} is quantised to FP8, which no target stores, so its weights must be widened. "
-            f"Choose their type with {option('dtype')}, such as bfloat16."
-        )
-    return checkpoint
+    return read_checkpoint(source, options, adapter=adapter)
 
 
 def write_checkpoint(
@@ -179,6 +173,11 @@ def write_checkpoint(
     progress: Progress | None = None,
     started: float | None = None,
 ) -> ConversionReport:
+    if checkpoint.widened and not options.dtype:
+        raise UsageError(
+            f"{checkpoint.origin.path} is quantised to FP8, which no target stores, so its weights must be widened. "
+            f"Choose their type with {option('dtype')}, such as bfloat16."
+        )
     started = started or time.monotonic()
     progress = progress or (lambda *_: None)
     plan = make_plan(checkpoint, options)
@@ -303,6 +302,7 @@ def _report(
     checkpoint = plan.output.checkpoint
     return ConversionReport(
         source=checkpoint.origin,
+        adapter=checkpoint.adapter.name if checkpoint.adapter else None,
         destination=destination,
         target=options.to,
         dry_run=dry_run,

@@ -79,6 +79,7 @@ def verify(
     itself = f"{source} was compared with itself, which says nothing about a conversion. Name its source instead."
     return ParityReport(
         source=first.origin,
+        adapter=first.adapter.name if first.adapter else None,
         other=second and second.origin,
         reference=None if reference is None else str(reference),
         judge=None if judge is None else str(judge),

@@ -196,6 +196,7 @@ def describe_revision(row: RevisionRow) -> Revision:
         lineage = Lineage(
             source=row.source,
             tokenizer=row.tokenizer,
+            adapter=next((each.report.adapter for each in reports if each.kind == "conversion"), None),
             options=options,
             blockport_version=row.blockport_version,
             reported_by_uploader=any(each.reported_by_uploader for each in reports),

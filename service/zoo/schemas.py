@@ -82,6 +82,7 @@ class Lineage(BaseModel):
         description="The revision that was converted, as `owner/name@revision`; `private`; or `folder:PATH`."
     )
     tokenizer: str | None = Field(description="The revision that gave its tokenizer, named in the same way.")
+    adapter: str | None = Field(default=None, description="The PEFT adapter that was merged into the source.")
     options: ConvertOptions
     blockport_version: str
     reported_by_uploader: bool = Field(default=False, description="Whether it was converted elsewhere.")

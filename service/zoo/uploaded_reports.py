@@ -50,6 +50,7 @@ def reported_derivation(
     placed: dict[str, object] = {
         "source": report.source.model_copy(update={"path": source}),
         "reference": report.reference and _last_name(report.reference),
+        "adapter": report.adapter and _last_name(report.adapter),
         "fingerprint": None,
         "replaced": [],
     }

@@ -17,7 +17,15 @@ from blockport.service.zoo.schemas import Revision
 
 router = APIRouter(prefix=PREFIX)
 
-_OPTIONAL = ("dtype", "max_shard_size", "tokenizer", "context_length", "keep_optimizer", *ReadOptions.model_fields)
+_OPTIONAL = (
+    "dtype",
+    "max_shard_size",
+    "tokenizer",
+    "adapter",
+    "context_length",
+    "keep_optimizer",
+    *ReadOptions.model_fields,
+)
 
 
 @router.get("/convert")

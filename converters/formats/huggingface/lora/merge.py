@@ -31,11 +31,16 @@ _IN_TRANSFORMERS = {WORDS: "embed_tokens.weight", OUTPUT: "lm_head.weight"}
 """In transformers, a native model has these two tensors under other names than in its files."""
 
 
-def merge_adapter(base: Checkpoint, folder: Source) -> Checkpoint:
+def read_adapter(folder: Source) -> tuple[LoraConfig, Weights, Source]:
+    """Return an adapter's config, its tensors, and the file that holds them."""
+    config, file = _find(folder, [ADAPTER_CONFIG]), _find(folder, ADAPTER_WEIGHTS)
+    return LoraConfig.read(config), read_tensors(folder, [file.name]), file
+
+
+def merge_adapter(base: Checkpoint, folder: Source, label: str) -> Checkpoint:
     """Return the checkpoint that computes what PEFT does with the adapter in this folder."""
-    path, file = _find(folder, [ADAPTER_CONFIG]), _find(folder, ADAPTER_WEIGHTS)
-    documents = (*base.documents, path.file())
-    lora, stored = LoraConfig.read(path), read_tensors(folder, [file.name])
+    documents = (*base.documents, _find(folder, [ADAPTER_CONFIG]).file())
+    lora, stored, file = read_adapter(folder)
     updates, saved = sort_tensors(stored, file)
     table = _best_table(base, updates, saved)
     before = table.export({OUTPUT: base.tensors[WORDS], **base.tensors})
@@ -72,7 +77,7 @@ def merge_adapter(base: Checkpoint, folder: Source) -> Checkpoint:
             words in saved and head in saved
         )
     base.log.note(
-        f"Merged the LoRA adapter of {folder} into {len(adapted)} tensors. The sums are float32 unless "
+        f"Merged the LoRA adapter of {label} into {len(adapted)} tensors. The sums are float32 unless "
         f"{option('dtype')} names another type." + (f" It replaces {some(saved)} whole." if saved else "")
     )
     return checkpoint.replace(
@@ -80,7 +85,7 @@ def merge_adapter(base: Checkpoint, folder: Source) -> Checkpoint:
         stored={**base.stored, **{f"adapter:{name}": tensor for name, tensor in stored.items()}},
         dropped=(*base.dropped, *dropped),
         documents=documents,
-        adapter=Adapter(folder, base.stored),
+        adapter=Adapter(label, folder, base.stored),
     )
 
 

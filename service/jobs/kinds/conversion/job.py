@@ -47,7 +47,9 @@ def _plan(zoo: Zoo, settings: Settings, caller: Caller, request: ConversionReque
     request, warnings = resolve_defaults(zoo, caller, request, partial(_bytes_suffice, zoo, settings, caller, request))
     source = readable(zoo, caller, request.source)
     request = request.model_copy(update={"source": source.reference, **dict(read_options(request, source))})
-    inputs = [source.reference, *filter(None, [request.tokenizer])]
+    if request.adapter is not None:
+        request = request.model_copy(update={"adapter": readable(zoo, caller, request.adapter).reference})
+    inputs = [source.reference, *filter(None, [request.tokenizer, request.adapter])]
     if request.reference is not None:
         holder, reference = fix_recording(zoo, caller, request.reference, source)
         inputs, request = [*inputs, holder], request.model_copy(update={"reference": reference})
@@ -59,11 +61,12 @@ def _plan(zoo: Zoo, settings: Settings, caller: Caller, request: ConversionReque
         with zoo.data.workspace() as workspace:
             folder = zoo.check_out(source.reference, workspace)
             tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
+            adapter = zoo.check_out(request.adapter, workspace) if request.adapter else None
             # Looking for the device would import torch, so that is left to the job.
             options = request.options.model_copy(update={"device": "cpu"})
             output = IntoStore(workspace, request.destination)
             outside = OutsideCode(check_out_recording(zoo, workspace, request.reference))
-            run_conversion(folder, output, options, tokenizer=tokenizer, outside=outside, dry_run=True)
+            run_conversion(folder, output, options, tokenizer=tokenizer, adapter=adapter, outside=outside, dry_run=True)
     return Submission(
         request,
         inputs=inputs,
@@ -118,8 +121,11 @@ def recipe_of(request: ConversionRequest, settings: Settings, fingerprint: str |
     # Older recipes have no `full_run`, and their outputs must still be recognised.
     options = request.options.model_dump(mode="json", exclude=None if request.full_run else {"full_run"})
     judge = _judge_of(request, settings)
+    merged = [{"adapter": request.adapter}] if request.adapter else []
     checked_by = filter(None, [request.reference, judge and judge.python])
-    return digest([request.source, fingerprint, request.tokenizer, options, blockport.__version__, *checked_by])
+    return digest(
+        [request.source, fingerprint, request.tokenizer, options, blockport.__version__, *merged, *checked_by]
+    )
 
 
 def _find_output(session: Session, caller: Caller, destination: ModelName, recipe: str) -> RevisionRow | None:
@@ -164,9 +170,12 @@ def _run(run: Run, request: ConversionRequest) -> Publish:
         recipe, source = recipe_of(request, run.settings), request.source
         folder = zoo.check_out(source, workspace)
     tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
+    adapter = zoo.check_out(request.adapter, workspace) if request.adapter else None
     outside = OutsideCode(check_out_recording(zoo, workspace, request.reference), _judge_of(request, run.settings))
     finished = finished_shards(run, recipe)
-    work = partial(convert, workspace, folder, request.destination, tokenizer, request.options, outside, finished)
+    work = partial(
+        convert, workspace, folder, request.destination, tokenizer, adapter, request.options, outside, finished
+    )
     output = run.in_child(work, partial(keep_shard, run, recipe), torch=request.options.verify)
 
     warnings = output.report.warnings + run.job.warnings

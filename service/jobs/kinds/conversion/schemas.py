@@ -31,6 +31,9 @@ class ConversionRequest(ConversionFields):
     source: Source
     destination: Destination
     reference: Recording = None
+    adapter: str | None = Field(
+        default=None, description="A model of the zoo, as `owner/name[@revision]`, whose PEFT adapter to merge."
+    )
 
 
 class ConversionResult(RevisionLink, Result):

@@ -61,6 +61,7 @@ def convert(
     source: Source,
     destination: str,
     tokenizer: Source | None,
+    adapter: Source | None,
     options: ConvertOptions,
     outside: OutsideCode,
     finished: Mapping[str, Blob],
@@ -68,6 +69,13 @@ def convert(
 ) -> Output:
     output = IntoStore(workspace, destination, finished, parent.ask)
     report = run_conversion(
-        source, output, options, tokenizer=tokenizer, outside=outside, checksums=True, progress=parent.report
+        source,
+        output,
+        options,
+        tokenizer=tokenizer,
+        adapter=adapter,
+        outside=outside,
+        checksums=True,
+        progress=parent.report,
     )
     return Output(report, output.files, workspace.describe(workspace.assemble(destination, output.files)))

@@ -87,7 +87,7 @@ def _run_import(run: Run, request: ImportRequest) -> Publish:
     fetched = run.in_child(
         partial(fetch, _require_hub(run.settings), request.source, read_options(request), limits, run.workspace)
     )
-    origin = str(HubModel(HubModel.parse(request.source).repo, fetched.commit))
+    origin = str(fetched.model)
     model = ModelName.parse(request.destination)
     made = reported_derivation(run.zoo, run.workspace, model, fetched.files, None)
     draft = Draft(model, fetched.files, fetched.architecture, read_options(request), f"Imported from {origin}", made)
@@ -109,7 +109,10 @@ def _plan_export(zoo: Zoo, settings: Settings, caller: Caller, request: ExportRe
     """An export takes `admin` rights, since it publishes the model elsewhere under the operator's name."""
     owner = parse_reference(request.source)[0].owner
     caller.require("admin", owner)
-    source, destination = readable(zoo, caller, request.source).reference, HubModel.parse(request.destination)
+    source, destination = (
+        readable(zoo, caller, request.source).reference,
+        HubModel.parse_destination(request.destination),
+    )
     _require_hub(settings)
     request = request.model_copy(update={"source": source, "destination": str(destination)})
     key = digest(["export", request.model_dump(mode="json")])

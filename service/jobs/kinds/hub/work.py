@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Inspection
@@ -30,7 +30,8 @@ class Hub:
 
 @dataclass(frozen=True)
 class Fetched:
-    commit: str
+    model: hub.HubModel
+    """Its revision is the commit that was fetched."""
     files: dict[str, StagedBlob]
     architecture: Inspection | str
 
@@ -63,7 +64,7 @@ def fetch(
             parent.report("downloading", len(files), len(names))
     folder = workspace.assemble(source, files)
     limits.check_documents(folder)
-    return Fetched(commit.id, files, workspace.describe(folder, options))
+    return Fetched(replace(commit.model, revision=commit.id), files, workspace.describe(folder, options))
 
 
 def send(
