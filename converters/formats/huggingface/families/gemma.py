@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from blockport.converters.core.draft import UNSUPPORTED, Leaf
+from blockport.converters.core.draft import UNSUPPORTED, Draft, Leaf
 from blockport.converters.formats.huggingface.families.attention import LLAMA_NAMES, attention_needs, heads_divide_width
 from blockport.converters.formats.huggingface.templates import layouts, parts, rotary
 from blockport.converters.formats.huggingface.templates.family import Family, model
@@ -155,6 +155,13 @@ class _Gemma4(Family):
             keys.set(_FULL, {"rope_type": "proportional", "partial_rotary_factor": 0.25})
         for section in (_FULL, _SLIDING):
             keys.require(f"{section}.factor", 1, "scaled rotary embeddings are not supported in this type")
+
+    def read_blocks(self, keys: Keys, native: Draft) -> None:
+        """The blocks are named by the words of `layer_types`, without which Fast-LLM cannot export the model."""
+        super().read_blocks(keys, native)
+        words = {block + end: word for word, block in FULL_OR_SLIDING.items() for end in ("", "_experts")}
+        native.child("blocks").rename(words)
+        native.set("block_pattern", [words[name] for name in native.get("block_pattern")])
 
 
 def _rotating_share(section: str, head_size: Setting) -> Setting:

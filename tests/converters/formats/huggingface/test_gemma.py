@@ -53,6 +53,11 @@ def test_older_and_absent_keys_are_read_as_transformers_reads_them(name, without
     assert_loads_as(folder, logits_of(pretrained(folder)))
 
 
+def test_gemma4_has_the_block_names_that_fast_llms_exporter_needs(saved):
+    config = read_checkpoint(saved("gemma4_text/experts").folder).config
+    assert list(config.layout) == ["sliding_attention", "sliding_attention", "full_attention"]
+
+
 def test_the_number_of_rotating_pairs_is_rounded_down(saved, tmp_path):
     sections = config_of(saved("gemma4_text").folder)["rope_parameters"]
     sections["full_attention"]["partial_rotary_factor"] = 0.23
