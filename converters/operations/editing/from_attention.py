@@ -5,7 +5,7 @@ Fast-LLM's Apriel2 converter. Each query head stays with the key and value head 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockport.converters.core.checkpoint import Weights
@@ -58,65 +58,73 @@ def fits(attention: AttentionConfig, mixer: MixerConfig) -> bool:
     return False
 
 
-def derive(
-    attention: AttentionConfig, old: Mapping[str, LazyTensor], mixer: MixerConfig, seeded: Weights
-) -> dict[str, Made]:
+def derive(attention: AttentionConfig, old: Weights, mixer: MixerConfig, seeded: Weights) -> dict[str, Made]:
     """Return those tensors of a mixer that `fits` which do not start as `seeded`. All names are within the mixers."""
-    names = ["query.weight", "key.weight", "key.weight" if attention.shared_key_value else "value.weight"]
-    (query, key, value), output = (
-        (Made(old[name], (name,)) for name in names),
-        Made(old["dense.weight"], ("dense.weight",)),
-    )
-    heads, size, groups = attention.heads, known(attention.head_size), known(attention.head_groups)
-    repeats = heads // groups
-
-    def of_heads(part: Made, chosen: list[int]) -> Made:
-        return Made(concatenate([part.tensor.rows(head * size, size) for head in chosen]), part.sources)
-
-    def shut(gate: LazyTensor) -> LazyTensor:
-        return gate.affine(_GATE_SCALE).cast(gate.dtype)
-
-    made = {
-        name: Made(_passing(each))
-        for name, each in seeded.items()
-        if name.endswith(("conv.weight", "convolution.weight"))
-    }
-    made |= {
-        name: _filled(each, 0) for name, each in seeded.items() if name.endswith(("conv.bias", "convolution.bias"))
+    layers = "query", "key", "key" if attention.shared_key_value else "value", "dense"
+    projections = [Made(old[f"{layer}.weight"], (f"{layer}.weight",)) for layer in layers]
+    convolutions = {
+        name: Made(_passing(tensor)) if name.endswith(".weight") else _filled(tensor, 0)
+        for name, tensor in seeded.items()
+        if name.partition(".")[0].endswith(("conv", "convolution"))
     }
     if isinstance(mixer, Mamba2Config):
-        # The scan cuts x and B into pieces of state_size, and repeats each piece where attention repeats whole heads.
-        order = [
-            (group * repeats + repeat) * size + piece + row
-            for group in range(groups)
-            for piece in range(0, size, mixer.state_size)
-            for repeat in range(repeats)
-            for row in range(mixer.state_size)
-        ]
-        return made | {
-            "in_proj.c.weight": Made(query.tensor.take(order), query.sources),
-            "in_proj.b.weight": key,
-            "in_proj.x.weight": value,
-            "in_proj.z.weight": Made(shut(seeded["in_proj.z.weight"])),
-            "out_proj.weight": Made(output.tensor.transpose().take(order).transpose(), output.sources),
-        }
+        return convolutions | _for_scan(attention, projections, mixer, seeded)
+    return convolutions | _for_delta_rule(attention, projections, mixer, seeded)
 
-    made |= {"A_log": _filled(seeded["A_log"], math.log(_DECAY_RATE)), "dt_bias": _filled(seeded["dt_bias"], 0)}
-    group_of = [head // repeats for head in range(heads)]
+
+def _for_scan(
+    attention: AttentionConfig, projections: list[Made], mixer: Mamba2Config, seeded: Weights
+) -> dict[str, Made]:
+    """The scan cuts x and B into pieces of state_size, and repeats each piece where attention repeats whole heads."""
+    query, key, value, output = projections
+    size, groups = known(attention.head_size), known(attention.head_groups)
+    repeats = attention.heads // groups
+    order = [
+        (group * repeats + repeat) * size + piece + row
+        for group in range(groups)
+        for piece in range(0, size, mixer.state_size)
+        for repeat in range(repeats)
+        for row in range(mixer.state_size)
+    ]
+    return {
+        "in_proj.c.weight": Made(query.tensor.take(order), query.sources),
+        "in_proj.b.weight": key,
+        "in_proj.x.weight": value,
+        "in_proj.z.weight": _nearly_shut(seeded["in_proj.z.weight"]),
+        "out_proj.weight": Made(output.tensor.transpose().take(order).transpose(), output.sources),
+    }
+
+
+def _for_delta_rule(
+    attention: AttentionConfig, projections: list[Made], mixer: MixerConfig, seeded: Weights
+) -> dict[str, Made]:
+    query, key, value, output = projections
+    heads, size = attention.heads, known(attention.head_size)
+    group_of = [head * known(attention.head_groups) // heads for head in range(heads)]
+
+    def of_heads(part: Made, chosen: Sequence[int]) -> Made:
+        return Made(concatenate([part.tensor.rows(head * size, size) for head in chosen]), part.sources)
+
+    decay = {"A_log": _filled(seeded["A_log"], math.log(_DECAY_RATE)), "dt_bias": _filled(seeded["dt_bias"], 0)}
     if isinstance(mixer, GatedDeltaNetConfig):
         # Several value heads may share a query and a key, which are then those of the first of them.
-        firsts = list(range(0, heads, heads // mixer.key_heads))
-        parts = of_heads(query, firsts), of_heads(key, [group_of[head] for head in firsts]), of_heads(value, group_of)
-        gate = shut(seeded["in_proj_qkvz.weight"].rows(0, mixer.values))
-        joined = concatenate([*(part.tensor for part in parts), gate])
-        return made | {"in_proj_qkvz.weight": Made(joined, tuple(dict.fromkeys(names))), "out_proj.weight": output}
-    return made | {
+        step = heads // mixer.key_heads
+        gate = _nearly_shut(seeded["in_proj_qkvz.weight"].rows(0, mixer.values))
+        parts = of_heads(query, range(0, heads, step)), of_heads(key, group_of[::step]), of_heads(value, group_of), gate
+        sources = tuple(dict.fromkeys(name for part in parts for name in part.sources))
+        joined = Made(concatenate([part.tensor for part in parts]), sources)
+        return decay | {"in_proj_qkvz.weight": joined, "out_proj.weight": output}
+    return decay | {
         "q_proj.weight": query,
         "k_proj.weight": of_heads(key, group_of),
         "v_proj.weight": of_heads(value, group_of),
-        "g_b_proj.weight": Made(shut(seeded["g_b_proj.weight"])),
+        "g_b_proj.weight": _nearly_shut(seeded["g_b_proj.weight"]),
         "o_proj.weight": output,
     }
+
+
+def _nearly_shut(gate: LazyTensor) -> Made:
+    return Made(gate.affine(_GATE_SCALE).cast(gate.dtype))
 
 
 def _filled(like: LazyTensor, value: float) -> Made:
