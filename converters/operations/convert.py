@@ -187,7 +187,7 @@ def write_checkpoint(
     _warn_of_tiny_shards(plan, options.max_shard_size)
     why = "This was a dry run." if dry_run else f"Not asked for; {option('verify')} runs it."
     checks: dict[CheckName, Check] = {
-        "tensors": check_plan(plan),
+        "tensors": check_plan(plan, edited=edit is not None),
         "logits": Check(status="skipped", detail=why),
         "independent": Check(status="skipped", detail=why),
     }

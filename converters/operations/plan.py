@@ -137,7 +137,7 @@ def _cast(tensors: Weights, dtype: DType, output: Output) -> Weights:
     return {name: tensor.cast(types[name]) for name, tensor in tensors.items()}
 
 
-def check_plan(plan: Plan) -> Check:
+def check_plan(plan: Plan, *, edited: bool = False) -> Check:
     """Check that every byte of every source tensor is in the plan, or is dropped by name."""
     checkpoint = plan.output.checkpoint
     planned = [tensor for shard in plan.files.shards.values() for tensor in shard.tensors.values()]
@@ -148,7 +148,7 @@ def check_plan(plan: Plan) -> Check:
             return Check(status="failed", detail=f"Part of {name} is neither in the output nor dropped by name.")
     detail = f"Every byte of the {len(checkpoint.stored)} source tensors is in the output"
     detail += f", apart from the {len(dropped)} tensors dropped by name" if dropped else ""
-    if len(plan.tensors) != len(checkpoint.stored) - len(dropped):
+    if not edited and len(plan.tensors) != len(checkpoint.stored) - len(dropped):
         computed = "Combined with their adapter or scales" if checkpoint.adapter or checkpoint.widened else None
         detail += f". {computed or 'Joined or split as the target stores them'}, they make {len(plan.tensors)} tensors"
     return Check(status="passed", detail=f"{detail}.")
