@@ -61,7 +61,7 @@ class DistributedSave:
     def files(self) -> list[str]:
         return [METADATA_FILE, *sorted({place.file for place in self._ranges.values()})]
 
-    def object(self, name: str) -> Saved:
+    def open_object(self, name: str) -> Saved:
         return Saved(Span(*self._claim(name, None)))
 
     def tensors(self, names: Iterable[str]) -> dict[str, LazyTensor]:

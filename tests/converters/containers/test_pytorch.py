@@ -108,7 +108,7 @@ def test_a_distributed_save_is_read_without_torch(tmp_path):
     state = {name: tensor for name, tensor in views().items() if name not in ("negated", "marked")}
     dcp.save({**state, "progress": {"step": 12}}, checkpoint_id=tmp_path, no_dist=True)
     assert_holds(tmp_path, state)
-    assert DistributedSave(LocalSource(tmp_path)).object("progress.step").value == 12
+    assert DistributedSave(LocalSource(tmp_path)).open_object("progress.step").value == 12
     script = """
 import pathlib, sys
 sys.modules["torch"] = None
