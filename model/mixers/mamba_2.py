@@ -1,5 +1,6 @@
 """Fast-LLM's Mamba 2 is a Mamba 1 scan whose B and C come in groups, straight from the input."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -7,7 +8,7 @@ from blockport.model.config.section import known
 from blockport.model.config.ssm import Mamba2Config
 from blockport.model.context import Context
 from blockport.model.kernels.functions import upcast
-from blockport.model.layers.linear import input_projection
+from blockport.model.layers.linear import Linear, input_projection
 from blockport.model.recording import Probe
 
 
@@ -34,14 +35,23 @@ class Mamba2(nn.Module):
             x = self._repeat(self.convolution(x, context)).flatten(2)
         B, C = self._repeat(B), C.unflatten(2, (-1, self.config.state_size))
 
-        dt = upcast(self.dt_proj(self.dt_in_proj(hidden)))
+        r = self.dt_in_proj(hidden)
+        dt = upcast(self.dt_proj(r))
         if self.dt_proj.bias is not None:
             # Fast-LLM adds the bias in the layer and again in the scan, and its checkpoints were trained that way.
-            dt = dt + self.dt_proj.bias
+            dt = dt + self._dt_bias(r)
         dt = self.step_size(F.softplus(dt))
         y, state = context.kernels.selective_scan(x, dt, -upcast(self.A_log).exp(), B, C, context.recall(self))
         context.remember(self, state)
         return self.out_proj(self.scan(y.addcmul(x, self.D)) * F.silu(upcast(z)))
+
+    def _dt_bias(self, r: Tensor) -> Tensor:
+        layer: nn.Module = self.dt_proj
+        if isinstance(layer, Linear):
+            return layer.bias
+        # An adapter around the layer may add to its bias, which must count twice before it is merged too.
+        at_zero: Tensor = layer(torch.zeros_like(r[:, :1]))
+        return at_zero / self.config.dt_layer.output_multiplier
 
     def _repeat(self, x: Tensor) -> Tensor:
         """Repeat the groups of x, from [batch, time, d_xb] to [batch, time, d_inner / state_size, state_size]."""

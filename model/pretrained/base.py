@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -25,8 +27,11 @@ from blockport.model.pretrained.cache import BlockportCache
 from blockport.model.pretrained.config import BlockportConfig
 
 WORDS, OUTPUT = "embed_tokens.weight", "lm_head.weight"
-STORED_NAMES = {WORDS: "embeddings.word_embeddings_weight", OUTPUT: "head.output_weights"}
-"""transformers and PEFT need these two matrices in modules of their own, so they have other names in a checkpoint."""
+_ALWAYS_RENAMED = {
+    WORDS: "embeddings.word_embeddings_weight",
+    "final_norm.weight": "head.final_norm.weight",
+    "final_norm.bias": "head.final_norm.bias",
+}
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -47,8 +52,8 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
     supports_gradient_checkpointing = True
     _is_stateful = True
     _no_split_modules: ClassVar[list[str]] = ["Block"]  # type: ignore[misc]
-    _renamed: ClassVar[tuple[str, ...]] = (WORDS,)
-    """These are the keys of `STORED_NAMES` that the class has."""
+    _output_name: ClassVar[str] = "output_weights"
+    """This names the parameter that holds the output matrix."""
     _gradient_checkpointing_func: Callable[..., Tensor]
 
     def __init__(self, config: BlockportConfig) -> None:
@@ -72,9 +77,10 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
         for part in ("decoder", "prediction_blocks"):
             blocks = {index: model.get_submodule(f"{part}.{index}") for name, index in owners if name == part}
             self.add_module(part, nn.ModuleDict(blocks))
-        self.head = model.head
+        self.final_norm, self.output_weights = model.head.final_norm, model.head.output_weights
         for name, child in model.named_children():
-            self._modules.setdefault(name, child)
+            if name != "head":  # `device_map` would mistake that name for the tied `lm_head`.
+                self._modules.setdefault(name, child)
         self._keep_in_fp32_modules_strict = float32_tensors(dict(self.named_parameters()), config.carried)
         self.register_load_state_dict_pre_hook(_accept_stored_names)  # type: ignore[no-untyped-call]
 
@@ -85,28 +91,33 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
         self._untie_if_different(self.state_dict())
         model.config = self.config.resolved
         model.embeddings = _with_parameters(self.embeddings, word_embeddings_weight=self.embed_tokens.weight)
-        if OUTPUT in self._renamed:
-            matrix = None if self.config.tie_word_embeddings else self.get_submodule("lm_head").weight
-            model.head = _with_parameters(self.head, output_weights=matrix)
+        model.head.final_norm = self.final_norm
+        model.head.output_weights = None if self.config.tie_word_embeddings else attrgetter(self._output_name)(self)
         model.attachments = dataclasses.replace(model.attachments, carried=self.config._all_carried())
         return model
+
+    @classmethod
+    def _stored_names(cls) -> dict[str, str]:
+        """transformers needs the two matrices in modules of their own, so a few parameters have other stored names."""
+        return {**_ALWAYS_RENAMED, cls._output_name: "head.output_weights"}
 
     @classmethod
     def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
         """Unlike other models, this one refuses a checkpoint that lacks a tensor, apart from a classifier's own."""
         wanted = options.pop("output_loading_info", False)
         options.setdefault("use_kernels", False)  # The model has its own back ends.
-        renames = {f"^{re.escape(STORED_NAMES[name])}$": name for name in cls._renamed}
+        stored = cls._stored_names()
+        renames = {f"^{re.escape(stored[name])}$": name for name in stored}
         options["key_mapping"] = {**(options.get("key_mapping") or {}), **renames}
         loaded: Any = super().from_pretrained(*arguments, output_loading_info=True, **options)
         model, loading = loaded
         if missing := sorted(set(loading["missing_keys"]) - {document.CLASSIFIER_WEIGHT}):
             raise CheckpointError(
-                f"{model.name_or_path}: expected {STORED_NAMES.get(missing[0], missing[0])}, but found no such tensor. "
+                f"{model.name_or_path}: expected {stored.get(missing[0], missing[0])}, but found no such tensor. "
                 "Copy or download the checkpoint again."
             )
-        if model.head.output_weights is not None:
-            model.head.output_weights.requires_grad_(False)
+        if model.output_weights is not None:
+            model.output_weights.requires_grad_(False)
         return loaded if wanted else model
 
     def save_pretrained(
@@ -120,10 +131,14 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
         """Write a native checkpoint. A model that runs standalone code saves that code with it."""
         if not self._hf_peft_config_loaded:
             state_dict = dict(self.state_dict() if state_dict is None else state_dict)
+            if any(tensor.is_meta for tensor in state_dict.values()):
+                # transformers would look for offloaded tensors under their stored names.
+                state_dict = import_module("accelerate.utils.modeling").get_state_dict_offloaded_model(self)
             self._untie_if_different(state_dict)
             if self.config.tie_word_embeddings:
                 state_dict.pop(OUTPUT, None)
-            state_dict = {STORED_NAMES.get(name, name): tensor for name, tensor in state_dict.items()}
+            state_dict = {self._stored_names().get(name, name): tensor for name, tensor in state_dict.items()}
+            options["save_original_format"] = False
             code = getattr(__spec__.loader, "standalone_file", document.SHIM)
             Path(save_directory).mkdir(parents=True, exist_ok=True)
             (Path(save_directory) / document.SHIM_FILE).write_bytes(code)
@@ -143,7 +158,7 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
 
     def set_input_embeddings(self, value: nn.Embedding) -> None:  # type: ignore[override]
         self.embed_tokens, self.config.vocab_size = value, len(value.weight)
-        if (idle := self.head.output_weights) is not None and len(idle) != len(value.weight):
+        if (idle := self.output_weights) is not None and len(idle) != len(value.weight):
             # A model without a language head still saves that matrix, so it must keep the size of the vocabulary.
             added = idle.mean(0).expand(max(len(value.weight) - len(idle), 0), -1)
             idle.data = torch.cat([idle[: len(value.weight)], added]).detach()
@@ -195,7 +210,7 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
         *earlier, last = deque(run_decoder(blocks, context, cache), maxlen=None if every else 1)
         if cache is not None:
             cache.seen += ids.size(1)
-        hidden = self.head.final_norm(last)
+        hidden = self.final_norm(last)
         return Decoded(hidden, (*earlier, hidden) if every else None, cache, context)
 
     def _run_checkpointed(self, block: Callable[[Tensor, Context], Tensor], hidden: Tensor, context: Context) -> Tensor:
@@ -217,10 +232,10 @@ def _with_parameters(module: M, **parameters: Any) -> M:
 
 def _accept_stored_names(model: BlockportPreTrainedModel, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """`Trainer` resumes by passing a checkpoint's tensors to `load_state_dict`."""
-    for name in model._renamed:
-        if prefix + STORED_NAMES[name] in state:
-            state[prefix + name] = state.pop(prefix + STORED_NAMES[name])
-    if OUTPUT in model._renamed and model.config.tie_word_embeddings and prefix + WORDS in state:
+    for name, stored in model._stored_names().items():
+        if prefix + stored in state:
+            state[prefix + name] = state.pop(prefix + stored)
+    if model._output_name == OUTPUT and model.config.tie_word_embeddings and prefix + WORDS in state:
         state.setdefault(prefix + OUTPUT, state[prefix + WORDS])
 
 

@@ -45,14 +45,14 @@ class BlockportModel(BlockportPreTrainedModel):
 
 
 class BlockportForCausalLM(BlockportPreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
-    _renamed = (WORDS, OUTPUT)
+    _output_name = OUTPUT
     _tied_weights_keys: ClassVar[dict[str, str]] = {OUTPUT: WORDS}  # type: ignore[misc]
 
     def __init__(self, config: BlockportConfig) -> None:
         super().__init__(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, device="meta")
-        self.lm_head.weight = self.embed_tokens.weight if self.head.output_weights is None else self.head.output_weights
-        self.head.output_weights = None
+        self.lm_head.weight = self.embed_tokens.weight if self.output_weights is None else self.output_weights
+        self.output_weights = None
         self.post_init()  # type: ignore[no-untyped-call]
 
     @classmethod
@@ -99,7 +99,7 @@ class BlockportForCausalLM(BlockportPreTrainedModel, GenerationMixin):  # type: 
             input_ids, inputs_embeds, attention_mask, position_ids, use_cache, output_hidden_states, others
         )
         hidden = decoded.hidden[:, -logits_to_keep:] if labels is None else decoded.hidden
-        logits = self.head.finish(self.lm_head(cast(hidden, self.lm_head.weight.dtype)))
+        logits = self._model[0].head.finish(self.lm_head(cast(hidden, self.lm_head.weight.dtype)))
         if labels is not None and (packing := decoded.context.packing):
             labels = labels.masked_fill(packing.starts.to(labels.device), IGNORED_LABEL)
         loss = None if labels is None else _next_token_loss(logits, labels, others.get("num_items_in_batch"))

@@ -40,20 +40,27 @@ def test_the_hybrid_has_every_mixer():
 
 
 @pytest.mark.parametrize(
-    ("targets", "adapted"),
+    ("targets", "tuned_tensors"),
     [
         ({"target_modules": "all-linear"}, None),
-        ({"target_modules": ["router", "layer_2", "in_proj.x", "lm_head", "embed_tokens"]}, 17),
-        ({"target_parameters": ["decoder.1.mlp.layer_1.weight", "routed.layer_2.weight"]}, 2),
+        pytest.param(
+            {"target_modules": ["router", "layer_2", "in_proj.x", "lm_head", "embed_tokens"]},
+            34,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"target_modules": ["dt_proj"], "lora_bias": True}, 6, marks=pytest.mark.slow),
+        pytest.param(
+            {"target_parameters": ["decoder.1.mlp.layer_1.weight", "routed.layer_2.weight"]}, 4, marks=pytest.mark.slow
+        ),
     ],
-    ids=["all-linear", "named", "each-expert"],
+    ids=["all-linear", "named", "with-biases", "each-expert"],
 )
-def test_every_adapter_takes_part_and_merges_into_a_native_checkpoint(hybrid, tmp_path, targets, adapted):
+def test_every_adapter_takes_part_and_merges_into_a_native_checkpoint(hybrid, tmp_path, targets, tuned_tensors):
     torch.manual_seed(0)
     model = get_peft_model(load(hybrid), LoraConfig(r=2, lora_alpha=1, task_type="CAUSAL_LM", **targets))
     before, found = model(IDS).logits, gradients(model, input_ids=IDS, labels=IDS)
     matrices = [name for name in blockport.load(hybrid).state_dict() if name.endswith(".weight")]
-    assert len(found) == 2 * (adapted or sum("norm" not in name and "conv" not in name for name in matrices))
+    assert len(found) == (tuned_tensors or 2 * sum("norm" not in name and "conv" not in name for name in matrices))
     with torch.no_grad():
         for name in found:
             model.get_parameter(name).normal_(std=0.3)

@@ -46,6 +46,17 @@ def test_a_resized_vocabulary_is_saved(small, tmp_path, auto, size):
     assert_close(model.language_model(IDS), resized(IDS))
 
 
+def test_a_model_is_placed_on_devices_and_saved_from_the_disk(small, tmp_path):
+    expected = blockport.load(small)(IDS)
+    assert torch.equal(load(small, device_map="auto")(IDS).logits, expected)
+    places = {name: "cpu" if name == "decoder" else "disk" for name, _ in load(small).named_children()}
+    model = load(small, device_map=places, offload_folder=tmp_path / "offloaded")
+    assert model.embed_tokens.weight.is_meta
+    assert torch.equal(model(IDS).logits, expected)
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(blockport.load(tmp_path / "saved")(IDS), expected)
+
+
 def test_the_classifier_scores_the_last_token_on_either_side_of_padding(small):
     model = AutoModelForSequenceClassification.from_pretrained(small, num_labels=3, pad_token_id=0)
     padded = torch.tensor([[5, 9, 3, 0, 0], [0, 0, 5, 9, 3]])
