@@ -20,6 +20,7 @@ def convert(server, owner, **body):
 
 
 def witnesses(job):
+    assert job["status"] == "succeeded", job["error"]
     found = job["result"]["report"]["checks"]["independent"]["witnesses"]
     return [(each["kind"], each["side"], each["status"]) for each in found]
 
