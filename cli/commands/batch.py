@@ -54,6 +54,7 @@ def batch(
     dtype: options.DType = None,
     max_shard_size: options.MaxShardSize = None,
     keep_optimizer: options.KeepOptimizer = False,
+    standalone: options.Standalone = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace outputs that no batch wrote.")] = False,
     code_date: Annotated[
         Patterns,
@@ -87,6 +88,7 @@ def batch(
         dtype=dtype,
         max_shard_size=max_shard_size,
         keep_optimizer=keep_optimizer,
+        standalone=standalone,
     )
     selection = Selection.of(include or (), exclude or (), latest, dates, include_unfinished)
     with progress_bars() as progress, ExitStack() as stack:

@@ -31,6 +31,7 @@ def render_conversion(report: "ConversionReport") -> str:
     if report.dry_run or not (report.failed or report.unfinished):
         title = "--overwrite would remove" if report.dry_run else "Removed by --overwrite"
         lines += section(title, [(name,) for name in report.replaced])
+    lines += section("Runs in", [(report.runs_in,)] if report.runs_in else [])
     lines += [*check_sections(report), *remarks(report.notes, report.warnings), ""]
 
     lines += [] if report.dry_run else [evidence_line(report)]

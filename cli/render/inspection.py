@@ -51,9 +51,8 @@ def _runs(layout: Sequence[str]) -> str:
 
 
 def _fit(fit: "TargetFit") -> str:
-    if fit.model_type == "blockport":
-        return "as blockport, since no stock type fits: its users will need blockport installed to load it"
     if fit.fits:
-        return f"as {fit.model_type}" if fit.model_type else ""
+        chosen = "blockport, since no stock type fits" if fit.model_type == "blockport" else fit.model_type
+        return "; ".join(filter(None, (chosen and f"as {chosen}", fit.runs_in and f"runs in {fit.runs_in}")))
     first, *others = fit.obstacles
     return f"{first}; and {len(others)} more, which --json lists" if others else first

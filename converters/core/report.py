@@ -29,6 +29,7 @@ Measure = Annotated[
 """A measure is null where the value was NaN or infinite, which JSON cannot hold."""
 
 CheckName = Literal["tensors", "logits", "independent", "kernels", "optimizer", "edit"]
+_RUNS_IN = "Where the output runs, and what its users must install."
 
 
 class Record(BaseModel):
@@ -252,6 +253,7 @@ class ParityReport(CheckedReport):
 class ConversionReport(CheckedReport):
     destination: PathText
     target: str
+    runs_in: str | None = Field(default=None, description=_RUNS_IN)
     dry_run: bool
     options: dict[str, JsonValue] | None = Field(default=None, description="As a request to a server names them.")
     config_changes: list[ConfigChange]
@@ -377,6 +379,7 @@ class TargetFit(Record):
     fits: bool
     obstacles: list[str]
     model_type: str | None = Field(default=None, description="For `hf`, the type that it would write.")
+    runs_in: str | None = Field(default=None, description=_RUNS_IN)
 
 
 class Inspection(Origin):

@@ -69,7 +69,7 @@ class NativeFormat(Format):
     targets: Mapping[str, Target] = {
         MODEL_TYPE: Target(
             "The native format, which holds any model.",
-            runs_in="transformers 4.57 or 5 on a CPU or a GPU; its users will need blockport unless it is standalone",
+            runs_in="transformers 4.57 or 5; its users will need blockport installed, unless it is standalone",
             standalone=True,
         )
     }

@@ -16,7 +16,7 @@ from blockport.errors import UnsupportedTargetError, UsageError
 from blockport.model.config.base import Config
 from blockport.model.document import SHIM_FILE
 
-RUNS_IN = "transformers 4.57 or 5 with trust_remote_code=True, on a CPU or a GPU, with nothing else to install"
+STANDALONE_RUNS_IN = "transformers 4.57 or 5 with trust_remote_code=True, with nothing else to install"
 
 _IMPORTER = "model/standalone/importer.py"
 _OWN_NAME = re.compile(r'(?:(?<=from )|(?<=import )|(?<="))blockport(?=\.)')

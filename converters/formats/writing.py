@@ -48,10 +48,19 @@ def fit_targets(checkpoint: Checkpoint, *, keep_optimizer: bool = False) -> dict
             checks[chosen, whole] = chosen.fit_check(source)
         try:
             _check_optimizer(source, target)
-            fits[name] = TargetFit(fits=True, obstacles=[], model_type=checks[chosen, whole](name))
+            model_type = checks[chosen, whole](name)
+            fits[name] = TargetFit(fits=True, obstacles=[], model_type=model_type, runs_in=runs_in(name, model_type))
         except UnfitError as error:
             fits[name] = TargetFit(fits=False, obstacles=error.obstacles)
     return fits
+
+
+def runs_in(target: str, model_type: str | None) -> str | None:
+    """Say where an output runs. A target that chooses among types, as `hf` does, runs where its choice does."""
+    if model_type == native.MODEL_TYPE:
+        target = model_type
+    targets = registry.format_of(target).targets
+    return targets.get(f"{target}:{model_type}", targets[target]).runs_in
 
 
 def why_no_moments(checkpoint: Checkpoint) -> str | None:
@@ -78,7 +87,7 @@ def _alternatives(checkpoint: Checkpoint) -> str:
             f"No format fits with the optimizer state. Convert the weights alone, without {option('keep_optimizer')}."
         )
     caveats = "".join(
-        f" Users of the {name} output will need blockport installed."
+        f" Users of the {name} output will need blockport installed, unless it is standalone."
         for name, fit in fitting.items()
         if fit.model_type == native.MODEL_TYPE
     )

@@ -305,6 +305,7 @@ def _report(
         adapter=checkpoint.adapter.name if checkpoint.adapter else None,
         destination=destination,
         target=options.to,
+        runs_in=plan.runs_in,
         dry_run=dry_run,
         options=options.model_dump(mode="json"),
         config_changes=plan.output.settings.changes(),

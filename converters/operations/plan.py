@@ -9,9 +9,9 @@ from blockport.converters.core.display import some
 from blockport.converters.core.option_names import option
 from blockport.converters.core.output import Files, Output
 from blockport.converters.core.report import Check, TensorMove
-from blockport.converters.formats import registry
-from blockport.converters.formats.standalone import check_standalone_target, with_standalone_code
-from blockport.converters.formats.writing import make_output, reserved_names, why_no_moments
+from blockport.converters.formats import native, registry
+from blockport.converters.formats.standalone import STANDALONE_RUNS_IN, check_standalone_target, with_standalone_code
+from blockport.converters.formats.writing import make_output, reserved_names, runs_in, why_no_moments
 from blockport.converters.io.files import Extent, SourceFile
 from blockport.converters.io.source import Source
 from blockport.converters.operations.options import ConvertOptions
@@ -31,6 +31,7 @@ class Plan:
     files: Files
     side_files: dict[str, SourceFile]
     contents: dict[str, Content]
+    runs_in: str | None
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -79,7 +80,13 @@ def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
             output.checkpoint.log.note(f"The source's {name} is stored as {free}, since the target has its own.")
         file = side_files[free] = source.file()
         contents[free] = [LazyTensor.stored((file.size,), BY_CODE["U8"], Extent(file, 0, file.size, name)).node]
-    return Plan(output, tensors, files, side_files, contents)
+    return Plan(output, tensors, files, side_files, contents, _runs_in(output, files, options))
+
+
+def _runs_in(output: Output, files: Files, options: ConvertOptions) -> str | None:
+    if native.SHIM_FILE not in files.documents:
+        return runs_in(options.to, output.settings.get("model_type", None))
+    return STANDALONE_RUNS_IN if options.standalone else runs_in(options.to, native.MODEL_TYPE)
 
 
 def _free_name(name: str, taken: set[str]) -> str:

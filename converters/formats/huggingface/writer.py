@@ -91,9 +91,8 @@ class Writer:
 def _fall_back(checkpoint: Checkpoint, refusals: dict[str, UnfitError]) -> Output:
     nearest = sorted(refusals, key=lambda name: _distance(refusals[name]))[:3]
     checkpoint.log.warn(
-        "No stock type is exact, so this is the native format. transformers loads it after `import "
-        "blockport.transformers`, or with trust_remote_code=True where blockport is installed. What blocks the "
-        f"nearest types: {'; '.join(f'{name}: {refusals[name].obstacles[0]}' for name in nearest)}."
+        "No stock type is exact, so this is the native format, which transformers loads with trust_remote_code=True. "
+        f"What blocks the nearest types: {'; '.join(f'{name}: {refusals[name].obstacles[0]}' for name in nearest)}."
     )
     _warn_of_gaps(checkpoint)
     return native.write(checkpoint)

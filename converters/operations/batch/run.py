@@ -50,6 +50,7 @@ def batch(
     dtype: object = None,
     max_shard_size: int | str | None = None,
     keep_optimizer: bool = False,
+    standalone: bool = False,
     overwrite: bool = False,
     code_date: CodeDates = None,
     progress: Progress | None = None,
@@ -72,6 +73,7 @@ def batch(
         dtype=dtype,
         max_shard_size=max_shard_size,
         keep_optimizer=keep_optimizer,
+        standalone=standalone,
     )
     if (full_run or reference or judge) and not dry_run:
         require_torch("Verifying")

@@ -86,6 +86,8 @@ def survey(folder: Path, options: ConvertOptions) -> tuple[int, str]:
             status = path.stat()
             files.append((str(path.relative_to(folder)), status.st_size, status.st_mtime_ns))
     settings = options.model_dump(mode="json", exclude={"verify", "full_run", "device"})
+    if not options.standalone:
+        del settings["standalone"]  # Outputs from before this option keep their fingerprints.
     digest = hashlib.sha256(json.dumps([blockport.__version__, settings, sorted(files)]).encode())
     return sum(size for _, size, _ in files), digest.hexdigest() + _FULL_RUN * options.full_run
 

@@ -24,6 +24,7 @@ _OPTIONAL = (
     "adapter",
     "context_length",
     "keep_optimizer",
+    "standalone",
     *ReadOptions.model_fields,
 )
 

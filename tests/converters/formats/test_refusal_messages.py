@@ -95,7 +95,9 @@ def test_an_adapter_is_called_one(with_config, tmp_path):
 def test_mamba_1_is_called_so_and_the_way_out_names_its_price(tmp_path):
     message = refusal(copy(fixture("legacy/hybrid_m").checkpoint, tmp_path / "source"), to="fast-llm")
     assert "its mixer is a Mamba 1 " in message
-    assert message.endswith("Users of the hf output will need blockport installed. Choose one of these formats.")
+    assert message.endswith(
+        "Users of the hf output will need blockport installed, unless it is standalone. Choose one of these formats."
+    )
 
 
 def test_fewer_tensors_in_the_output_do_not_read_as_a_loss(tmp_path):

@@ -52,7 +52,7 @@ def test_upload_convert_poll_download(server, owner, tmp_path):
 def test_options_give_the_same_files_as_a_local_conversion(server, owner, tmp_path):
     shutil.copytree(EXAMPLE, tmp_path / "old")
     (tmp_path / "old" / "tokenizer.json").write_text("{}")
-    options = {"to": "blockport", "dtype": "bf16", "max_shard_size": "30KB"}
+    options = {"to": "blockport", "dtype": "bf16", "max_shard_size": "30KB", "standalone": True}
     convert(tmp_path / "old", tmp_path / "new", **options)
     expected = {path.name: path.read_bytes() for path in (tmp_path / "new").iterdir() if path.name != REPORT_FILE}
     server.upload_folder(f"{owner}/old", tmp_path / "old")
@@ -64,6 +64,7 @@ def test_options_give_the_same_files_as_a_local_conversion(server, owner, tmp_pa
     paths = [file["path"] for file in revision["files"]]
     assert {path: server.http.get(f"{url}/files/{path}").content for path in paths} == expected
     assert "tokenizer.json" in paths
+    assert b"class LanguageModel" in expected["modeling_blockport.py"]
     assert not revision["verified"]
 
 
