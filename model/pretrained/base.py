@@ -116,6 +116,13 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
                 f"{model.name_or_path}: expected {stored.get(missing[0], missing[0])}, but found no such tensor. "
                 "Copy or download the checkpoint again."
             )
+        # transformers 5 lists each mismatched name with its shapes.
+        resized = {each if isinstance(each, str) else each[0] for each in loading["mismatched_keys"]}
+        if resized := resized - {document.CLASSIFIER_WEIGHT}:
+            raise CheckpointError(
+                f"{model.name_or_path}: {min(resized)} does not have the shape that the config asks for. "
+                "Load the model as it is, and change its vocabulary with resize_token_embeddings."
+            )
         if model.output_weights is not None:
             model.output_weights.requires_grad_(False)
         return loaded if wanted else model

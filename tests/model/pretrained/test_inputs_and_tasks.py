@@ -46,6 +46,11 @@ def test_a_resized_vocabulary_is_saved(small, tmp_path, auto, size):
     assert_close(model.language_model(IDS), resized(IDS))
 
 
+def test_a_matrix_of_another_size_is_never_left_without_values(small):
+    with pytest.raises(blockport.CheckpointError, match="resize_token_embeddings"):
+        load(small, vocab_size=40, ignore_mismatched_sizes=True)
+
+
 def test_a_model_is_placed_on_devices_and_saved_from_the_disk(small, tmp_path):
     expected = blockport.load(small)(IDS)
     assert torch.equal(load(small, device_map="auto")(IDS).logits, expected)

@@ -2,7 +2,9 @@
 
 import ast
 import json
+import os
 import random
+import re
 import runpy
 import subprocess
 import sys
@@ -11,11 +13,13 @@ from typing import Literal
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 import blockport
 from blockport.model.config import GatedConvolutionConfig, MixerConfig, ModelConfig
+from support.checkpoints import ROOT, TOLERANCE, fixtures
 from support.hybrids import write_hybrid
 from support.random_configs import random_config
 
@@ -38,6 +42,26 @@ def test_its_own_code_gives_our_logits(standalone, code):
     model, ids = code["BlockportForCausalLM"].from_pretrained(standalone), torch.tensor([[5, 9, 3, 2]])
     assert [each for each in model.modules() if type(each).__module__.startswith("blockport.")] == []
     assert torch.equal(model(ids).logits, blockport.load(standalone)(ids))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fixture", fixtures("fast_llm"), ids=str)
+def test_its_own_code_gives_the_logits_that_fast_llm_recorded(fixture, code, tmp_path):
+    blockport.convert(fixture.checkpoint, tmp_path / "model", to="blockport", standalone=True)
+    model = code["BlockportForCausalLM"].from_pretrained(tmp_path / "model", dtype=torch.float32)
+    recorded = load_file(fixture.expected)
+    assert_close(model(recorded["input_ids"]).logits, recorded["logits"], atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_manuals_example_runs(tmp_path):
+    page = (ROOT / "docs" / "fine-tuning.md").read_text()
+    command, script = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("sh", "python"))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for arguments in (["-m", *command.split()], ["-c", script]):
+        environment = os.environ | {"HF_HOME": str(tmp_path / "home")}
+        subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=environment, check=True)
+    assert "only with --standalone" in blockport.inspect(tmp_path / "out" / "tuned").notes[0]
 
 
 @pytest.mark.slow
