@@ -46,9 +46,9 @@ def load_tokenizer(folder: Source) -> Any:
                 return PreTrainedTokenizerFast.from_pretrained(copy.path, local_files_only=True)
             # transformers may not know the model's type, so it gets a config that says only what picks the class.
             stated = read_optional(folder / "config.json")
-            config: Any = PretrainedConfig(tokenizer_class=stated.get("tokenizer_class"))
-            if not _names_tokenizer_class(folder) and stated.get("model_type") in CONFIG_MAPPING:
-                config = CONFIG_MAPPING[stated["model_type"]](tokenizer_class=stated.get("tokenizer_class"))
+            by_type = not _names_tokenizer_class(folder) and stated.get("model_type") in CONFIG_MAPPING
+            config: Any = CONFIG_MAPPING[stated["model_type"]]() if by_type else PretrainedConfig()
+            config.tokenizer_class = stated.get("tokenizer_class")
             return AutoTokenizer.from_pretrained(
                 copy.path, config=config, local_files_only=True, trust_remote_code=False
             )

@@ -214,6 +214,23 @@ def test_what_is_not_merged_is_refused_by_name(changes, message, tuned, saved, t
     assert not (tmp_path / "out").exists()
 
 
+def test_a_pattern_that_would_never_finish_is_refused(tuned, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr("blockport.converters.formats.huggingface.lora.config._PATTERN_SECONDS", 0.05)
+    adapter = altered(tuned[0], tmp_path / "adapter", rank_pattern={r"(.|.|\w)*\d\d": 2})
+    with pytest.raises(blockport.ConfigError, match="cannot be matched"):
+        blockport.load(saved("llama").folder, adapter=adapter)
+
+
+@pytest.mark.slow
+def test_a_batch_merges_an_adapter_beside_a_model_and_explains_one_alone(tuned, saved, tmp_path):
+    shutil.copytree(tuned[0], tmp_path / "root/alone")
+    shutil.copytree(tuned[0], shutil.copytree(saved("llama").folder, tmp_path / "root/both"), dirs_exist_ok=True)
+    rows = blockport.batch(tmp_path / "root", tmp_path / "out", to="hf", verify=False).items
+    assert [row.status for row in rows] == ["unreadable", "converted"]
+    assert "--adapter" in rows[0].error
+    assert_loads_as(tmp_path / "out/both", tuned[1])
+
+
 def test_half_of_an_adapter(tuned, saved, tmp_path):
     source = shutil.copytree(saved("llama").folder, tmp_path / "model")
     shutil.copy(tuned[0] / "adapter_config.json", source)
