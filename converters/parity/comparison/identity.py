@@ -174,11 +174,13 @@ class Identity:
         self.record_all(findings)
         if findings.failed:
             return findings.conclude("")
+        inputs = "nothing, since the stored values settle every input"
         if any(each.rescaled for each in self.pairings):
             return findings.conclude(
                 f"The embeddings, all {blocks} blocks and the output matrix are identical, and the final norm has "
                 "absorbed the logit scale, exactly as float32 rounds it. So nothing had to be run. "
-                "No value is NaN or infinite."
+                "No value is NaN or infinite.",
+                inputs=inputs,
             )
         widened = any(a.dtype != b.dtype for each in self.pairings for a, b in each.tensors.values())
         values = "the same values, some in a wider type" if widened else "the same tensors, bit for bit"
@@ -186,7 +188,9 @@ class Identity:
             f"The two are identical: the embeddings, all {blocks} blocks and the head have the same settings and "
             f"{values}. They compute the same logits for every input, so nothing was run. No value is NaN or infinite."
         )
-        return findings.conclude(detail, identical=True, max_error=0, tolerance=0, kl_divergence=0, top1_agreement=1)
+        return findings.conclude(
+            detail, identical=True, inputs=inputs, max_error=0, tolerance=0, kl_divergence=0, top1_agreement=1
+        )
 
     def _damaged(self, pairing: Pairing) -> list[str]:
         """Name the tensors in which exactly one value has changed. Its effect may well be below the rounding noise."""

@@ -280,8 +280,8 @@ def touch(folder, *names):
         (["adapter_config.json", "adapter_model.safetensors"], "PEFT adapter"),
         (["mp_rank_00_model_states.pt"], "DeepSpeed"),
         (["model.gguf"], "exported for inference"),
-        (["last.ckpt"], "last.ckpt, but no config.json"),
-        (["best.pth.tar"], "best.pth.tar, but no config.json"),
+        (["last.ckpt"], "last.ckpt, but no config that"),
+        (["best.pth.tar"], "best.pth.tar, but no config that"),
         (["run.tar.gz"], "Unpack"),
     ],
 )

@@ -133,12 +133,12 @@ def test_an_error_of_the_caller_is_not_blamed_on_the_checkpoint(written_by_trans
 
 def test_real_text_is_used_when_there_is_a_tokenizer(factory):
     source = factory.make({"a": {"mixer": ATTENTION}})
-    assert "text" not in blockport.verify(source, source).checks["logits"].inputs
+    assert "text" not in blockport.verify(source, source, full_run=True).checks["logits"].inputs
     tokenizer = Tokenizer(models.WordLevel({"?": 0, "the": 1, "harbour": 2, "and": 5000}, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(source)
-    assert "64 tokens of text" in blockport.verify(source, source).checks["logits"].inputs
+    assert "64 tokens of text" in blockport.verify(source, source, full_run=True).checks["logits"].inputs
     (source / "tokenizer.json").write_text(json.dumps({"damaged": True}))
-    check = blockport.verify(source, source).checks["logits"]
+    check = blockport.verify(source, source, full_run=True).checks["logits"]
     assert check.status == "passed"
     assert "Real text" in check.not_exercised[0]

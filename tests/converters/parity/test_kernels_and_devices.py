@@ -85,7 +85,7 @@ def test_tf32_is_off_during_a_check_and_restored(monkeypatch):
     monkeypatch.setattr(forward, "assign", lambda *arguments: (seen.add(switches()), assign(*arguments)))
     torch.backends.cuda.matmul.allow_tf32 = True
     try:
-        blockport.verify(EXAMPLE, EXAMPLE)
+        blockport.verify(EXAMPLE, EXAMPLE, full_run=True)
         assert (seen, switches()) == ({(False, False)}, (True, True))
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
