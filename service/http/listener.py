@@ -11,10 +11,13 @@ import uvicorn
 from fastapi import FastAPI
 
 from blockport.errors import UsageError
+from blockport.service.http.heartbeat import Heartbeat
 from blockport.service.http.traffic import Traffic
 
 _GRACE_SECONDS = 2
 _LAST_SECONDS = 10
+# A load balancer reuses an idle connection for up to ten minutes, and answers 502 if the server has just closed it.
+_KEEP_ALIVE_SECONDS = 620
 
 
 def listen(host: str, port: int, setting: str) -> socket.socket:
@@ -43,7 +46,13 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         super().__init__(
             uvicorn.Config(
-                Traffic(app), log_config=None, access_log=False, lifespan="off", ws="none", proxy_headers=False
+                Heartbeat(Traffic(app)),
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                proxy_headers=False,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             )
         )
         self._stop = stop

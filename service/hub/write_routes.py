@@ -133,7 +133,8 @@ def begin_lfs(zoo: TheZoo, gate: TheGate, caller: TheCaller, endpoint: Endpoint,
 
 def _multipart(endpoint: str, file: MissingFile) -> Json:
     urls = {str(number): endpoint + part.url for number, part in enumerate(file.parts, 1)}
-    return {"href": endpoint + file.complete_url, "header": {"chunk_size": str(file.parts[0].size), **urls}}
+    href = f"{endpoint}{file.complete_url}&heartbeat=true"
+    return {"href": href, "header": {"chunk_size": str(file.parts[0].size), **urls}}
 
 
 @router.post(REPO + "/commit/{revision:path}", dependencies=_ON_MAIN)

@@ -141,7 +141,8 @@ class Database:
 
     def __str__(self) -> str:
         url = self.engine.url
-        return str(url.database) if self._is_sqlite else f"`{url.database}` on {url.host or 'this machine'}"
+        host = url.host or url.query.get("host", "this machine")
+        return str(url.database) if self._is_sqlite else f"`{url.database}` on {host}"
 
     @property
     def _is_sqlite(self) -> bool:

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import unquote, urlsplit
 
 from pydantic import (
     Field,
@@ -30,9 +31,24 @@ from blockport.service.infra.presence import DEFAULT_TIMEOUT_SECONDS
 _PREFIX = "BLOCKPORT_"
 _CLIENT_VARIABLES = ("BLOCKPORT_TOKEN", "BLOCKPORT_SERVER")
 _BUCKET = re.compile(r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/(?!\.\.?(/|$))[\w.-]+)*", re.ASCII)
+_SEVERAL_HOSTS = re.compile(r"(?P<start>[\w+]+://([^@]*@)?+)(?P<hosts>[^/?@]*,[^/?@]*)(?P<rest>/.*)")
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 _DAY = 24 * 3600
+
+
+def _parse_url(text: str) -> URL:
+    """libpq lists several hosts before the path, whereas SQLAlchemy takes them only in the query."""
+    if not (match := _SEVERAL_HOSTS.fullmatch(text)):
+        return make_url(text)
+    url = make_url(match["start"] + match["rest"])
+    places = [urlsplit(f"//{place}") for place in match["hosts"].split(",")]
+    query = {
+        "host": ",".join(unquote(place.hostname or "") for place in places),
+        "port": ",".join(str(place.port or "") for place in places),
+        "target_session_attrs": "read-write",  # Otherwise the first host that answers is taken, even a standby.
+    }
+    return url.set(query={**query, **url.query})
 
 
 class Settings(BaseSettings, Limits):
@@ -74,7 +90,7 @@ class Settings(BaseSettings, Limits):
     @property
     def postgres_url(self) -> URL:
         try:
-            url = make_url(known(self.database_url).get_secret_value().strip())
+            url = _parse_url(known(self.database_url).get_secret_value().strip())
         except (ArgumentError, ValueError):
             url = None
         if url is None or url.drivername not in ("postgres", "postgresql", "postgresql+psycopg") or not url.database:

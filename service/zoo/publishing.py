@@ -1,5 +1,6 @@
 """These functions add a revision to a model, within a transaction that the calling code has begun."""
 
+import logging
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from blockport.service.zoo.evidence import standing, verdict
 from blockport.service.zoo.inspections import is_current, record_architecture
 from blockport.service.zoo.maintenance import retention
 from blockport.service.zoo.names import CARD, MAIN, ModelName
-from blockport.service.zoo.schemas import Revision, StoredReport
+from blockport.service.zoo.schemas import Revision, StoredReport, size_warnings
 from blockport.service.zoo.tables import FileRow, ModelRow, ReportRow, RevisionRow, TagRow
 
 
@@ -166,4 +167,6 @@ def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
     session.flush()
     session.merge(TagRow(model_serial=model.serial, name=MAIN, revision_serial=row.serial))
     retention.release(session, draft.model, (blob.sha256 for blob in draft.files.values()))
+    for warning in size_warnings({path: blob.size for path, blob in draft.files.items()}):
+        logging.getLogger(__name__).warning("%s: %s", row.reference, warning)
     return row

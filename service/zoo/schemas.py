@@ -1,10 +1,12 @@
 """These schemas describe models, revisions and uploads in the REST API."""
 
 import datetime
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from blockport.converters.core import display
 from blockport.converters.core.evidence import DETAIL_DESCRIPTION, EVIDENCE_DESCRIPTION, Evidence
 from blockport.converters.core.options import Size
 from blockport.converters.core.report import ConversionReport, Inspection, ParityReport
@@ -14,6 +16,7 @@ MAX_MESSAGE = 1000
 PARENT_DESCRIPTION = (
     "The id of the revision whose card you started from. If someone has changed the card since, theirs is not replaced."
 )
+_LARGEST_HUB_DOWNLOAD = 50 * 10**9
 _MAX_AMOUNT = 2**62
 _NO_NUL = r"^[^\x00]*$"
 
@@ -23,6 +26,16 @@ RevisionId = Annotated[str, Field(pattern="^[0-9a-f]{40}$")]
 Amount = Annotated[int, Field(ge=0, le=_MAX_AMOUNT)]
 SizeBound = Annotated[Size, Field(le=_MAX_AMOUNT)]
 Term = Annotated[str, Field(max_length=200, pattern=_NO_NUL)]
+
+
+def size_warnings(sizes: Mapping[str, int]) -> list[str]:
+    """Warn of the files, given by their paths, that Hugging Face clients refuse to download over plain HTTP."""
+    if not (large := [path for path, size in sizes.items() if size > _LARGEST_HUB_DOWNLOAD]):
+        return []
+    return [
+        f"Hugging Face clients cannot download a file of over 50 GB from this server: {display.some(large)}. "
+        "Fetch the model with `blockport pull`, or convert it with a smaller `max_shard_size`."
+    ]
 
 
 class Content(BaseModel):
@@ -106,6 +119,11 @@ class Revision(RevisionSummary):
     architecture_error: str | None = Field(description="Why `architecture` is null.")
     lineage: Lineage | None = Field(description="Null for an upload, unless its own report lists its hashes.")
     reports: list[StoredReport]
+
+    @computed_field(description="What may keep a client from using its files.")  # type: ignore[prop-decorator]
+    @property
+    def warnings(self) -> list[str]:
+        return size_warnings({file.path: file.size for file in self.files})
 
 
 class Model(BaseModel):

@@ -3,6 +3,8 @@
 import re
 
 import pytest
+from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy import create_engine
 
 from blockport.errors import UsageError
 from blockport.service.infra.settings import Settings
@@ -30,6 +32,7 @@ def test_the_manual_lists_exactly_the_settings():
         ({"DATABASE_URL": FLEET["DATABASE_URL"]}, "BLOCKPORT_BUCKET must be too"),
         (FLEET | {"DATABASE_URL": "mysql://me:secret@127.0.0.1/zoo"}, "must look like postgresql://"),
         (FLEET | {"DATABASE_URL": "secret"}, "must look like postgresql://"),
+        (FLEET | {"DATABASE_URL": "postgresql://me:secret@a:1,b:port/zoo"}, "must look like postgresql://"),
         (FLEET | {"BUCKET": "gs://zoo"}, "BLOCKPORT_BUCKET cannot be 'gs://zoo'"),
         (FLEET | {"BUCKET": "s3://zoo/../other"}, "s3://BUCKET/FOLDER"),
         (FLEET | {"S3_SECRET_ACCESS_KEY": "secret"}, "BLOCKPORT_S3_ACCESS_KEY_ID must be too"),
@@ -44,6 +47,22 @@ def test_a_bad_setting_is_named_and_no_secret_is_shown(monkeypatch, variables, c
     with pytest.raises(UsageError, match=re.escape(cause)) as caught:
         Settings.load()
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:p%40ss,word@a.example:5432,b.example:5433/zoo?sslmode=require",
+        "postgres://a.example,[::1]:5433,10.0.0.3/zoo?target_session_attrs=primary",
+        "postgresql://me@%2Frun%2FPostgres,b.example/zoo",
+    ],
+)
+def test_several_hosts_mean_what_they_do_to_libpq(url):
+    parsed = Settings(database_url=url, bucket="s3://zoo").postgres_url
+    engine = create_engine(parsed.render_as_string(hide_password=False))  # The queue gets the URL as text.
+    _, given = engine.dialect.create_connect_args(engine.url)
+    del given["context"]
+    assert given == {"target_session_attrs": "read-write"} | conninfo_to_dict(url)
 
 
 def test_a_misspelt_setting_is_pointed_out(monkeypatch):
