@@ -20,7 +20,7 @@ from blockport.service.infra import logs
 from blockport.service.infra.periodic import repeating
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.engine import Engine, start_engine
-from blockport.service.jobs.engine.executor import BackOff, JobExecutor
+from blockport.service.jobs.engine.executor import JobExecutor
 from blockport.service.jobs.engine.run import WorkerContext
 from blockport.service.jobs.engine.schemas import Queue
 from blockport.service.jobs.engine.store import JobStore
@@ -110,7 +110,7 @@ def _running(
         memory = settings.max_job_memory or int(_MEMORY_SHARE * total_memory())
         store = JobStore(data.database, KINDS, settings)
         context = WorkerContext(zoo, settings, store, fork_server, torch_fork_server, memory)
-        executor = JobExecutor(context, BackOff(settings.job_retries, settings.retry_seconds))
+        executor = JobExecutor(context)
         with (
             data.presence.announced([*slots, *["api"] * api]),
             start_engine(executor, slots, settings.drain_seconds, signals.hurry) as engine,

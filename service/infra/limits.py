@@ -31,7 +31,7 @@ _UNITS_AND_ADVICE: dict[Limit, tuple[str, str]] = {
     "max_config_size": ("bytes in a config", "Shorten the config"),
     "max_nesting": ("levels of nesting", "Use fewer levels"),
     "max_request_size": ("bytes in a request that carries no files", "Send a shorter request"),
-    "max_queued_jobs": ("queued jobs", "Wait for some to end"),
+    "max_queued_jobs": ("queued jobs of one owner", "Wait for some to end"),
 }
 _CEILINGS = {"max_header_size": MAX_HEADER_BYTES, "max_config_size": MAX_DOCUMENT_BYTES, "max_nesting": MAX_DEPTH}
 

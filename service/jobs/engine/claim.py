@@ -1,5 +1,6 @@
 """A running job writes to its own row only through its claim."""
 
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,13 +13,13 @@ from blockport.service.http.problems import Problem
 from blockport.service.infra.database import Database
 from blockport.service.infra.errors import LostBlobError, WorkerLostError
 from blockport.service.jobs.engine import rows
-from blockport.service.jobs.engine.rows import Ticket
 from blockport.service.jobs.engine.schemas import JobState, Progress, Result
 from blockport.service.jobs.engine.tables import JobRow
 from blockport.service.jobs.engine.tallies import tally, tally_checks
 from blockport.service.zoo.tables import ShardRow
 
 MAX_CRASHES = 3
+_LONGEST_DELAY = 300
 
 
 class ClaimLostError(Exception):
@@ -66,28 +67,31 @@ class Claim:
         with self.edit() as (session, row):
             _record_failure(session, row, error)
 
-    def release(self) -> Ticket:
+    def release(self) -> None:
         """Put the job back in the queue as if it had not started."""
-        with self.edit() as (_, row):
-            return rows.requeue(row)
-
-    def crash(self, reason: str) -> Ticket | None:
         with self.edit() as (session, row):
-            return record_crash(session, row, reason)
+            rows.requeue(session, row)
 
-    def postpone(self, error: BlockportError, retries: int) -> tuple[Ticket | None, int]:
-        """Queue the job again after a transient fault, or fail it. Return its ticket and its earlier fault count."""
+    def crash(self, reason: str) -> None:
+        with self.edit() as (session, row):
+            record_crash(session, row, reason)
+
+    def postpone(self, error: BlockportError, retries: int, first_delay: float) -> float:
+        """Queue the job again after a transient fault, or fail it. Return the delay in seconds, or 0 if it failed."""
         with self.edit() as (session, row):
             tally(session, "job_setbacks", "fault")
             if row.faults >= retries:
                 _record_failure(session, row, error)
-                return None, row.faults
+                return 0
             # The lost blob may be one of the job's own shards, as after a restore from a backup. The shards are kept
             # for the first half of the retries, in case the store is only starting up.
             if isinstance(error, LostBlobError) and row.faults >= retries // 2:
                 session.execute(delete(ShardRow).filter_by(job_id=row.id))
+            # The jitter keeps the jobs of one outage from all returning at once.
+            delay = min(first_delay * 2.0 ** min(row.faults, 32), _LONGEST_DELAY) * random.uniform(0.75, 1.25)
             row.faults += 1
-            return rows.requeue(row, str(error)), row.faults - 1
+            rows.requeue(session, row, str(error), delay)
+            return delay
 
     @contextmanager
     def edit(self) -> Iterator[tuple[Session, JobRow]]:
@@ -98,16 +102,16 @@ class Claim:
             yield session, row
 
 
-def record_crash(session: Session, row: JobRow, reason: str) -> Ticket | None:
+def record_crash(session: Session, row: JobRow, reason: str) -> None:
     """Queue the job again after its process died, or fail it if that keeps happening."""
     tally(session, "job_setbacks", "crash")
     # A parent that only waits for its children cannot have been the cause.
     row.crashes += row.entries is None
     if row.crashes < MAX_CRASHES:
-        return rows.requeue(row, reason)
+        rows.requeue(session, row, reason)
+        return
     detail = f"A process died {row.crashes} times while it ran this job, so the job was not started again. {reason}"
     _record_failure(session, row, WorkerLostError(detail))
-    return None
 
 
 def _record_failure(session: Session, row: JobRow, error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""The engine starts and stops jobs, and sees to it that none is lost between the table, the queue and the workers."""
+"""The engine starts and stops jobs, and takes back those of workers that have died."""
 
 import logging
 import threading
@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from blockport.service.access.caller import Caller
 from blockport.service.infra.logs import labelled
 from blockport.service.infra.periodic import repeating
+from blockport.service.jobs.engine import queue
 from blockport.service.jobs.engine.executor import JobExecutor
 from blockport.service.jobs.engine.kind import JobKind, R
-from blockport.service.jobs.engine.queue import JobQueue, open_queue
 from blockport.service.jobs.engine.schemas import JobState, Queue
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.storage.base import Storage
@@ -18,14 +18,11 @@ from blockport.service.zoo.maintenance.retention import free_unused
 
 _logger = logging.getLogger(__name__)
 _CLEANUP_SECONDS = 10
-_CHECKED_AT_ONCE = 500
-"""Only this many jobs at the front of the queue are checked for lost tickets. The others are as they move up."""
 
 
 class Engine:
-    def __init__(self, executor: JobExecutor, queue: JobQueue, drain_seconds: float, hurry: threading.Event) -> None:
+    def __init__(self, executor: JobExecutor, drain_seconds: float, hurry: threading.Event) -> None:
         self._executor = executor
-        self._queue = queue
         self._drainer = threading.Thread(target=self._drain, args=(drain_seconds, hurry), name="drain")
 
     @property
@@ -39,63 +36,46 @@ class Engine:
     def submit(self, caller: Caller, kind: JobKind[R], request: R) -> JobState:
         context = self._executor.context
         submission = kind.plan(context.zoo, context.settings, caller, request)
-        return self._enqueue(self.store.create(caller, kind, submission))
+        return self._announce(self.store.create(caller, kind, submission))
 
     def retry(self, caller: Caller, job_id: str) -> JobState:
-        return self._enqueue(self.store.retry(caller, job_id))
+        return self._announce(self.store.retry(caller, job_id))
 
     def cancel(self, caller: Caller, job_id: str) -> JobState:
         """Cancel a job. Its process and files are gone on return if it ran here, and within a second otherwise."""
-        # The queue need not be told: a run watches the job's row, and one that has yet to start finds nothing to do.
-        before = self.store.running()
+        queued, running = self.store.tickets("queued", job_id), self.store.tickets("running", job_id)
         job = self.store.cancel(caller, job_id)
-        ended = {each[0] for each in before} - {each[0] for each in self.store.running()}
-        self._executor.wait_until(ended.isdisjoint, _CLEANUP_SECONDS)
+        queue.withdraw(queued.values())
+        # DBOS cannot interrupt a run, so each run watches its job's row.
+        self._executor.wait_until(lambda active: active.isdisjoint([*queued, *running]), _CLEANUP_SECONDS)
         free_unused(self._data)
         return job
 
-    def _enqueue(self, job: JobState) -> JobState:
+    def _announce(self, job: JobState) -> JobState:
         with labelled(job_id=job.id):
             _logger.info("The %s is %s", job.kind, job.status)
-            try:
-                for ticket in self.store.queued(job_id=job.id):
-                    self._queue.put(ticket)
-            except Exception as error:  # The job has been recorded, so `recover_lost_jobs` will queue it.
-                _logger.warning("The job could not be queued yet: %s", error)
+        queue.wake(job.queue)
         return job
 
-    def recover_lost_jobs(self) -> None:
-        """Queue again the jobs that nobody is going to finish. Several processes may do this at once."""
-        if self._executor.context.draining.is_set():
-            return
-        presence, running = self._data.presence, self.store.running()
-        # This set is read after the rows, so it has each of those jobs that this process has claimed.
-        active = self._executor.active
-        for job_id, run, worker in running:
-            if worker == presence.id and job_id not in active:  # The database was down when the run ended.
-                self._take_back(job_id, run, None)
-        if not presence.takes_a_turn():
-            return
-        holders = self._queue.holders()
-        with self._data.database.read() as session:
-            dead = presence.dead_among(session, holders | {worker for _, _, worker in running})
-        for job_id, run, worker in running:
-            if worker in dead:
-                self._take_back(
-                    job_id,
-                    run,
-                    f"Its worker, {worker or 'the server'}, died or stopped answering. Look in its log for the cause.",
-                )
-        self._queue.take_back_from([holder for holder in holders if holder in dead])
-        for ticket, used in self._queue.undelivered(self.store.queued(limit=_CHECKED_AT_ONCE)):
-            if fresh := self.store.renew(ticket) if used else ticket:
-                self._queue.put(fresh)
+    def adopt_queued_jobs(self) -> None:
+        """Give a ticket to each queued job that came without one, from an older release or from `storage move`."""
+        if missing := set(self.store.tickets("queued").values()) - queue.live_tickets():
+            self.store.replace_tickets(missing)
 
-    def _take_back(self, job_id: str, run: str | None, crash: str | None) -> None:
-        if ticket := self.store.take_back(job_id, run, crash):
-            with labelled(job_id=job_id):
-                _logger.warning("The job goes back in the queue. %s", crash or "Its end could not be recorded.")
-            self._queue.put(ticket)
+    def recover_from_dead_workers(self) -> None:
+        """Take back the jobs and tickets of processes whose heartbeats have stopped. Many may do this at once."""
+        presence = self._data.presence
+        if self._executor.context.draining.is_set() or not presence.takes_a_turn():
+            return
+        running, holders = self.store.running(), queue.holders()
+        with self._data.database.read() as session:
+            dead = presence.dead_among(session, holders | {worker for _, worker in running})
+        for job_id, worker in running:
+            reason = f"Its worker, {worker or 'the server'}, died or stopped answering. Look in its log for the cause."
+            if worker in dead and self.store.take_back(job_id, worker, reason):
+                with labelled(job_id=job_id):
+                    _logger.warning("The job was interrupted. %s", reason)
+        queue.take_back_from([holder for holder in holders if holder in dead])
 
     def begin_draining(self) -> None:
         """Start no more jobs. Those that have not ended in time, or by `hurry`, go back in the queue."""
@@ -118,7 +98,7 @@ class Engine:
         context.draining.set()
         threading.Thread(target=stop_in_time, daemon=True).start()
         try:
-            self._queue.close(seconds + _CLEANUP_SECONDS if busy else 0)
+            queue.close(seconds + _CLEANUP_SECONDS if busy else 0)
         finally:
             context.stopping.set()
             self._executor.wait_until(lambda active: not active, _CLEANUP_SECONDS)
@@ -129,11 +109,12 @@ def start_engine(
     executor: JobExecutor, slots: Mapping[Queue, int], drain_seconds: float, hurry: threading.Event
 ) -> Iterator[Engine]:
     data = executor.context.zoo.data
-    with open_queue(data.database, data.presence, slots, executor.run) as queue:
-        engine = Engine(executor, queue, drain_seconds, hurry)
+    with queue.open_queue(data.database, data.presence, slots, executor.run):
+        engine = Engine(executor, drain_seconds, hurry)
         try:
-            engine.recover_lost_jobs()
-            with repeating(engine.recover_lost_jobs, data.presence.beat_seconds, "look for lost jobs"):
+            engine.recover_from_dead_workers()
+            engine.adopt_queued_jobs()
+            with repeating(engine.recover_from_dead_workers, data.presence.beat_seconds, "look for lost jobs"):
                 yield engine
         finally:
             engine.finish_draining()

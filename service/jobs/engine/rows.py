@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import Select, delete, select
+from sqlalchemy import Select, delete, func, select
 from sqlalchemy.orm import Session
 
+from blockport.service.access.caller import RIGHTS
 from blockport.service.infra.database import now
+from blockport.service.infra.limits import Limits
 from blockport.service.infra.logs import current
 from blockport.service.infra.presence import is_served
 from blockport.service.jobs.engine.kind import JobKind
+from blockport.service.jobs.engine.queue import put
 from blockport.service.jobs.engine.schemas import PARENT_QUEUE, UNFINISHED, JobState, Status
 from blockport.service.jobs.engine.tables import JobOwnerRow, JobRow
 from blockport.service.jobs.engine.tallies import tally_ending
@@ -45,21 +48,6 @@ class Submission:
     """The job takes `admin` rights to these owners."""
 
 
-@dataclass(frozen=True)
-class Ticket:
-    """A ticket is a job's entry in the queue. It is void once the job has begun another turn or attempt."""
-
-    job_id: str
-    attempt: int
-    turn: int
-    queue: str
-    in_batch: bool
-
-    @classmethod
-    def of(cls, row: JobRow) -> "Ticket":
-        return cls(row.id, row.attempt, row.turn, row.queue, row.parent_serial is not None)
-
-
 def new_row(kind: JobKind[Any], submission: Submission) -> JobRow:
     rights = {parse_reference(each)[0].owner.lower(): "read" for each in submission.inputs}
     rights |= {owner.lower(): "write" for owner in submission.writes}
@@ -68,6 +56,7 @@ def new_row(kind: JobKind[Any], submission: Submission) -> JobRow:
     return JobRow(
         id=secrets.token_hex(16),
         kind=kind.name,
+        attempt=1,
         queue="gpu" if kind.queue == "cpu" and _needs_gpu(request) else kind.queue,
         key=submission.key,
         inputs=list(submission.inputs),
@@ -104,24 +93,44 @@ def describe(session: Session, row: JobRow) -> JobState:
     return job
 
 
-def queue(session: Session, row: JobRow) -> None:
+def queue(session: Session, row: JobRow, limits: Limits) -> None:
     """Queue the job for a new attempt."""
+    _take_place(session, row)
+    if row.parent_serial is None:  # A batch was admitted as one job, so its children cannot be refused.
+        waiting = select(func.count()).select_from(JobRow).filter_by(status="queued", queue=row.queue, lane=row.lane)
+        limits.check("max_queued_jobs", session.scalars(waiting).one() + 1)
     pin(session, row.id, row.inputs)
     row.live_key, row.entries = row.key, None
     row.turn = row.crashes = row.faults = 0
-    _reset(row, None)
+    requeue(session, row)
 
 
-def requeue(row: JobRow, setback: str | None = None) -> Ticket:
-    """Queue the job again without counting a new attempt."""
+def _take_place(session: Session, row: JobRow) -> None:
+    """Put the job in the next round of its queue, or two rounds after the last waiting job of its lane.
+
+    An owner has one lane for single jobs, and one for the children of batches. Lanes with a backlog thus take turns,
+    and the round that each leaves out lets the only job of another lane go first.
+    """
+    named = [each for each in row.owners if each.owner_key != EVERY_OWNER]
+    owner = max(named, key=lambda each: RIGHTS.index(each.rights)).owner_key if named else EVERY_OWNER
+    lane = owner if row.parent_serial is None else f"{owner}/batches"
+    if session.get_bind().dialect.name == "postgresql":  # Or else a lane's simultaneous requests would share a round.
+        session.execute(select(func.pg_advisory_xact_lock(func.hashtext(lane))))
+    last = select(JobRow.round).filter_by(queue=row.queue).order_by(JobRow.round.desc()).limit(1)
+    queries = [last.filter_by(status=status) for status in ("running", "succeeded", "failed")]
+    queries.append(last.filter_by(status="queued", lane=lane))
+    *begun, waiting = session.execute(select(*(func.coalesce(each.scalar_subquery(), 0) for each in queries))).one()
+    row.lane, row.round = lane, max(max(begun) + 1, waiting and waiting + 2)
+
+
+def requeue(session: Session, row: JobRow, setback: str | None = None, delay: float = 0) -> None:
+    """Give the job a new ticket within the same attempt. It keeps its round, so it loses no place in the queue."""
+    if not row.round:  # An older release queued it.
+        _take_place(session, row)
     row.turn += 1
-    _reset(row, setback)
-    return Ticket.of(row)
-
-
-def _reset(row: JobRow, setback: str | None) -> None:
     row.status, row.setback = "queued", setback
     row.run = row.worker = row.started_at = row.finished_at = row.progress = row.result = row.error = None
+    put(session, row, delay)
 
 
 def finish(session: Session, row: JobRow, status: Status) -> None:

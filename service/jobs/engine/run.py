@@ -16,7 +16,6 @@ from blockport.errors import UnavailableError
 from blockport.service.infra.errors import LimitError
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.claim import Claim
-from blockport.service.jobs.engine.rows import Ticket
 from blockport.service.jobs.engine.schemas import PARENT_QUEUE, JobState, Progress, Result
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.process.calls import call_in_child, memory_of
@@ -65,7 +64,6 @@ class Run:
     claim: Claim
     workspace: Workspace
     context: WorkerContext
-    _enqueue: Callable[[Ticket], None]
     _started: float = field(default_factory=time.monotonic)
 
     @property
@@ -88,11 +86,6 @@ class Run:
         fork_server = self.context.torch_fork_server if torch and self.job.queue == "cpu" else self.context.fork_server
         supervisor = Supervisor(self._check_child, self.report, answer)
         return call_in_child(fork_server, partial(self.workspace.visit, function), supervisor)
-
-    def enqueue_children(self) -> None:
-        for ticket in self.context.store.queued(parent=self.job.id):
-            self.check()
-            self._enqueue(ticket)
 
     def report(self, stage: str, done: int, total: int) -> None:
         with suppress(UnavailableError):

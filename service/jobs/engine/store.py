@@ -1,13 +1,13 @@
 """The store creates, finds, cancels and claims jobs, each in one transaction."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Select, func, select
+from sqlalchemy import Select, or_, select
 from sqlalchemy.exc import IntegrityError
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, load_only
 
 from blockport.service.access.caller import Caller
 from blockport.service.http.paging import Page, PageRequest
@@ -17,7 +17,7 @@ from blockport.service.infra.limits import Limits
 from blockport.service.jobs.engine import rows
 from blockport.service.jobs.engine.claim import Claim, record_crash
 from blockport.service.jobs.engine.kind import JobKind
-from blockport.service.jobs.engine.rows import Submission, Ticket, describe
+from blockport.service.jobs.engine.rows import Submission, describe
 from blockport.service.jobs.engine.schemas import UNFINISHED, JobState, Status
 from blockport.service.jobs.engine.tables import JobOwnerRow, JobRow
 
@@ -42,16 +42,10 @@ class JobStore:
             if live := _find_live(session, row.key):
                 return describe(session, live)
             if not rows.take_shortcut(session, row, submission):
-                self._queue(session, row)
+                rows.queue(session, row, self.limits)
             session.add(row)
             session.flush()
             return describe(session, row)
-
-    def _queue(self, session: Session, row: JobRow) -> None:
-        # A batch was admitted as one job, so its children neither count nor can be refused.
-        waiting = select(func.count()).where(JobRow.status == "queued", JobRow.parent_serial.is_(None))
-        self.limits.check("max_queued_jobs", session.scalars(waiting).one() + 1)
-        rows.queue(session, row)
 
     def get(self, caller: Caller, job_id: str) -> JobState:
         with self.database.read() as session:
@@ -67,16 +61,14 @@ class JobStore:
             found, cursor = page.newest_first(session, query, JobRow.serial)
             return Page(items=[describe(session, row) for row in found], next_cursor=cursor)
 
-    def queued(self, *, job_id: str | None = None, parent: str | None = None, limit: int | None = None) -> list[Ticket]:
-        """Return the tickets of queued jobs, in the order in which the jobs are to run."""
-        columns = (JobRow.id, JobRow.attempt, JobRow.turn, JobRow.queue, JobRow.parent_serial.is_not(None))
-        query = select(*columns).filter_by(status="queued").order_by(columns[-1], JobRow.serial).limit(limit)
+    def tickets(self, status: Status, within: str | None = None) -> dict[str, str]:
+        """Return the ticket of each job with this status, by the job's id. `within` names a job and its children."""
+        query = select(JobRow).filter_by(status=status).options(load_only(JobRow.id, JobRow.attempt, JobRow.turn))
         with self.database.read() as session:
-            if job_id is not None:
-                query = query.filter_by(id=job_id)
-            if parent is not None:
-                query = query.filter_by(parent_serial=_find(session, parent).serial)
-            return [Ticket(*fields) for fields in session.execute(query)]
+            if within is not None:
+                serial = _find(session, within).serial
+                query = query.where(or_(JobRow.serial == serial, JobRow.parent_serial == serial))
+            return {row.id: row.ticket for row in session.scalars(query)}
 
     def cancel(self, caller: Caller, job_id: str) -> JobState:
         with self.database.write() as session:
@@ -101,42 +93,43 @@ class JobStore:
                 )
             if live := _find_live(session, row.key):
                 raise ConflictError(f"Job {live.id} is already doing the same. Follow that one.")
-            self._queue(session, row)
             row.attempt += 1
             try:
+                rows.queue(session, row, self.limits)
                 session.flush()
             except IntegrityError:
                 raise ConflictError("Another job has just begun to do the same. Find it in the list of jobs.") from None
             return describe(session, row)
 
-    def claim(self, job_id: str, attempt: int, turn: int, worker: str) -> Claim | None:
-        """Begin a run, unless the job is no longer queued for this attempt and turn."""
+    def claim(self, job_id: str, ticket: str, worker: str) -> Claim | None:
+        """Begin a run, unless the ticket is void. A worker that could not record a run's end may begin again."""
         with self.database.write() as session:
             row = _find(session, job_id, lock=True)
-            if (row.status, row.attempt, row.turn) != ("queued", attempt, turn):
+            if row.ticket != ticket or (row.status, row.worker) not in (("queued", None), ("running", worker)):
                 return None
             row.status, row.run, row.worker, row.started_at = "running", secrets.token_hex(16), worker, now()
             return Claim(self.database, JobState.model_validate(row), row.run, row.request_id)
 
-    def renew(self, ticket: Ticket) -> Ticket | None:
-        """Issue a new ticket for a job that is still queued although its ticket has been used."""
+    def replace_tickets(self, tickets: Collection[str]) -> None:
+        """Issue a new ticket for each queued job that has one of these."""
         with self.database.write() as session:
-            row = _find(session, ticket.job_id, lock=True)
-            return rows.requeue(row, row.setback) if row.status == "queued" and Ticket.of(row) == ticket else None
+            queued = select(JobRow).filter_by(status="queued").order_by(JobRow.serial).with_for_update(key_share=True)
+            for row in session.scalars(queued).all():
+                if row.ticket in tickets:
+                    rows.requeue(session, row, row.setback)
 
-    def running(self) -> list[tuple[str, str | None, str | None]]:
-        """Return the id, the run and the worker of each running job."""
+    def running(self) -> list[tuple[str, str | None]]:
+        """Return the id and the worker of each running job."""
         with self.database.read() as session:
-            query = select(JobRow.id, JobRow.run, JobRow.worker).filter_by(status="running")
-            return [(job_id, run, worker) for job_id, run, worker in session.execute(query)]
+            return list(session.execute(select(JobRow.id, JobRow.worker).filter_by(status="running")).tuples())
 
-    def take_back(self, job_id: str, run: str | None, crash: str | None) -> Ticket | None:
-        """End a run that nobody is working on. `crash` is the reason, if its process died."""
+    def take_back(self, job_id: str, worker: str | None, reason: str) -> bool:
+        """Record the death of the job's worker, and return whether the job was still with that worker."""
         with self.database.write() as session:
             row = _find(session, job_id, lock=True)
-            if (row.status, row.run) != ("running", run):
-                return None
-            return record_crash(session, row, crash) if crash else rows.requeue(row)
+            if held := (row.status, row.worker) == ("running", worker):
+                record_crash(session, row, reason)
+            return held
 
     def _visible(self, caller: Caller) -> Select[Any]:
         """Select the jobs all of whose owners the caller may read. To that caller, no other job exists."""

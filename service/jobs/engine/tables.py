@@ -2,7 +2,7 @@
 
 import datetime
 
-from sqlalchemy import JSON, ForeignKey, String
+from sqlalchemy import JSON, ForeignKey, Index, String
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from blockport.service.access.caller import Right
@@ -11,12 +11,16 @@ from blockport.service.infra.database import Document, Table, now
 
 class JobRow(Table):
     __tablename__ = "jobs"
+    __table_args__ = (Index("ix_jobs_rounds", "status", "queue", "round", "lane"),)
 
     serial: Mapped[int] = mapped_column(primary_key=True)
     id: Mapped[str] = mapped_column(String(32), unique=True)
     kind: Mapped[str]
     status: Mapped[str] = mapped_column(index=True)
     queue: Mapped[str]
+    # A queue starts its jobs round by round, and a lane has at most one job in a round. `rows.queue` sets both.
+    lane: Mapped[str] = mapped_column(default="", server_default="")
+    round: Mapped[int] = mapped_column(default=0, server_default="0")
 
     parent_serial: Mapped[int | None] = mapped_column(ForeignKey("jobs.serial"), index=True)
     parent_row: Mapped["JobRow | None"] = relationship(remote_side=serial)
@@ -50,6 +54,11 @@ class JobRow(Table):
     progress: Mapped[Document | None]
     result: Mapped[Document | None]
     error: Mapped[Document | None]
+
+    @property
+    def ticket(self) -> str:
+        """Return the id of the job's entry in the queue. Those of earlier attempts and turns are void."""
+        return f"{self.id}.{self.attempt}.{self.turn}"
 
     @property
     def parent(self) -> str | None:

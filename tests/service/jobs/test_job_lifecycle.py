@@ -181,7 +181,7 @@ def test_a_job_past_a_limit_is_stopped_for_good(start_server, limit, value):
 
 def waiting(server):
     with server.database() as database:
-        return [ticket.job_id for ticket in JobStore(database, KINDS).queued()]
+        return list(JobStore(database, KINDS).tickets("queued"))
 
 
 def test_sigterm_lets_running_jobs_finish_and_starts_no_more(start_server):

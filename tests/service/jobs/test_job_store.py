@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from dbos import DBOS
 
 from blockport.service.access.caller import LOCAL_USER
 from blockport.service.jobs.engine.claim import MAX_CRASHES, ClaimLostError
@@ -18,12 +19,13 @@ REQUEST = ConversionRequest(source="team/old", destination="team/new", to="fast-
 @pytest.fixture
 def store(new_server):
     with new_server().database() as database:
+        DBOS.migrate(database.engine.url.render_as_string(hide_password=False))
         yield JobStore(database, KINDS)
 
 
-def claim(store):
-    (ticket,) = store.queued()
-    return store.claim(ticket.job_id, ticket.attempt, ticket.turn, "worker")
+def claim(store, worker="worker"):
+    ((job_id, ticket),) = store.tickets("queued").items()
+    return store.claim(job_id, ticket, worker)
 
 
 @pytest.fixture
@@ -37,28 +39,30 @@ def must_not_publish(session):
 
 def test_a_replaced_run_cannot_publish(store, job):
     stale = claim(store)
-    store.take_back(job.id, stale.run, "It died.")
-    fresh = claim(store)
+    store.take_back(job.id, "worker", "It died.")
+    fresh = claim(store, "successor")
 
     with pytest.raises(ClaimLostError):
         stale.succeed(must_not_publish)
-    assert store.take_back(job.id, stale.run, "Another process noticed too.") is None
+    assert not store.take_back(job.id, "worker", "Another process noticed too.")
     fresh.check()
 
 
 def test_of_workers_that_get_the_same_ticket_one_runs_the_job(store, job):
+    ticket = store.tickets("queued")[job.id]
     with ThreadPoolExecutor(8) as pool:
-        claims = list(pool.map(lambda number: store.claim(job.id, 1, 0, str(number)), range(8)))
+        claims = list(pool.map(lambda number: store.claim(job.id, ticket, str(number)), range(8)))
 
     assert len(list(filter(None, claims))) == 1
 
 
 def test_a_cancelled_attempt_stays_over_after_a_retry(store, job):
+    ticket = store.tickets("queued")[job.id]
     stale = claim(store)
     store.cancel(LOCAL_USER, job.id)
     store.retry(LOCAL_USER, job.id)
 
-    assert store.claim(job.id, 1, 0, "worker") is None
+    assert store.claim(job.id, ticket, "worker") is None
     with pytest.raises(ClaimLostError):
         stale.succeed(must_not_publish)
     assert store.get(LOCAL_USER, job.id).status == "queued"
@@ -78,24 +82,18 @@ def test_a_publication_that_fails_halfway_leaves_no_rows(store, job):
     assert store.get(LOCAL_USER, job.id).status == "running"
 
 
+def crash(store):
+    job_id = claim(store).job.id
+    store.take_back(job_id, "worker", "Its worker died.")
+    return store.get(LOCAL_USER, job_id).status
+
+
 def test_crashes_park_a_job_and_orderly_stops_do_not(store, job):
     for _ in range(2 * MAX_CRASHES):
         claim(store).release()
-    tickets = [store.take_back(job.id, claim(store).run, "Its worker died.") for _ in range(MAX_CRASHES)]
 
-    assert [bool(ticket) for ticket in tickets] == [True, True, False]
+    assert [crash(store) for _ in range(MAX_CRASHES)] == ["queued", "queued", "failed"]
     error = store.get(LOCAL_USER, job.id).error
     assert (error.type, error.detail.endswith("Its worker died.")) == ("urn:blockport:worker-lost", True)
     store.retry(LOCAL_USER, job.id)
-    assert store.take_back(job.id, claim(store).run, "Its worker died.")
-
-
-def test_a_job_that_was_recorded_but_never_queued_is_found(start_server):
-    server = start_server()
-    server.upload_folder("team/old")
-    server.kill()
-    with server.database() as database:
-        submission = Submission(REQUEST.model_copy(update={"verify": False}), ["team/old"], ["team"])
-        job = JobStore(database, KINDS).create(LOCAL_USER, KINDS["conversion"], submission)
-
-    assert server.start().finished(job.id)["status"] == "succeeded"
+    assert crash(store) == "queued"

@@ -30,7 +30,6 @@ def _run(run: Run, request: BatchRequest) -> Publish:
         stored = row.entries
     entries = _create_children(run, _plan(run, request)) if stored is None else [BatchEntry(**each) for each in stored]
     run.report("checkpoints", done := len(entries) - _count_unfinished(run), len(entries))
-    run.enqueue_children()
     while done < len(entries):
         run.check(after=_POLL_SECONDS)
         previous = done
@@ -61,13 +60,14 @@ def _plan(run: Run, request: BatchRequest) -> list[Planned]:
 
 
 def _create_children(run: Run, planned: list[Planned]) -> list[BatchEntry]:
-    """Create the child jobs in one transaction, so that a crash leaves all of them or none."""
+    """Create and queue the child jobs in one transaction, so that a crash leaves all of them or none."""
     entries = []
     with run.claim.edit() as (session, parent):
         for entry, submission in planned:
             update = {}
             if submission is not None:
                 row = rows.new_row(CONVERSION, submission)
+                row.parent_serial, update["job"] = parent.serial, row.id
                 output = ModelName.parse(submission.request.model_dump()["destination"])
                 before = find_newest(session, output)
                 if rows.take_shortcut(session, row, submission):
@@ -75,8 +75,7 @@ def _create_children(run: Run, planned: list[Planned]) -> list[BatchEntry]:
                     if before and before is not find_newest(session, output):  # It was copied from another model.
                         update["replaced"] = before.reference
                 else:
-                    rows.queue(session, row)
-                row.parent_serial, update["job"] = parent.serial, row.id
+                    rows.queue(session, row, run.settings)
                 session.add(row)
             entries.append(entry.model_copy(update=update))
         parent.entries = [entry.model_dump(mode="json") for entry in entries]
