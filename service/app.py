@@ -5,7 +5,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 import blockport
 from blockport.converters.core.option_names import options_as_fields
-from blockport.service import configs, health, metrics
+from blockport.service import configs, health, metrics, team
 from blockport.service.access.gate import Gate
 from blockport.service.access.guard import GUARDED, guard
 from blockport.service.http import problems
@@ -69,6 +69,7 @@ def create_app(zoo: Zoo, engine: Engine, gate: Gate, public_url: str | None = No
         upload_routes.router,
         zoo_routes.router,
         job_routes.router,
+        team.router,
         configs.router,
         health.router,
         metrics.router,

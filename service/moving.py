@@ -9,6 +9,8 @@ from sqlalchemy.orm import Session
 from blockport.converters.core.options import Progress
 from blockport.converters.tensors.sequence import in_order
 from blockport.errors import CheckpointError, UsageError
+from blockport.service.changes.tables import ChangeRow
+from blockport.service.changes.trail import record
 from blockport.service.infra.database import Table
 from blockport.service.infra.keys import KeyRow
 from blockport.service.infra.presence import ProcessRow, alive
@@ -45,10 +47,16 @@ def move(source: Storage, fleet: Storage, progress: Progress) -> tuple[int, int]
         _require_unused(new)
         new.execute(delete(HoldRow))
         new.execute(delete(TallyRow))
+        # The fleet's own changes, such as its first token, go after the zoo's, whose serial numbers they have.
+        fields = [column for column in ChangeRow.__table__.c if column.name != "serial"]
+        own_changes = new.execute(select(*fields).order_by(ChangeRow.serial)).mappings().all()
+        new.execute(delete(ChangeRow))
         for table in Table.metadata.sorted_tables:
             if table.name not in _NOT_COPIED:
                 _copy_rows(old, new, table)
         new.get_one(KeyRow, "signing").secret = old.get_one(KeyRow, "signing").secret
+        new.add_all(ChangeRow(**change) for change in own_changes)
+        record(new, "storage.moved", str(source.database), size=total)
         return new.scalars(select(func.count(ModelRow.serial))).one(), total
 
 

@@ -17,6 +17,7 @@ Claims = dict[str, Any]
 
 class Gate:
     def __init__(self, database: Database, *, loopback: bool) -> None:
+        self.database = database
         self._tokens = Tokens(database)
         self._may_be_open = loopback
         with database.read() as session:

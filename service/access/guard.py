@@ -5,7 +5,7 @@ owner: `read` for GET and HEAD, and `write` for any other method. A route that l
 stored data calls `caller.require` itself.
 """
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -18,6 +18,7 @@ from blockport.service.access.caller import LOCAL_USER, Caller, Right
 from blockport.service.access.gate import Claims, Gate
 from blockport.service.access.loopback import refuse_foreign
 from blockport.service.access.sessions import COOKIE, resume_session
+from blockport.service.changes.actor import Actor, acting
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,6 +68,13 @@ def _identify(request: Request, access: Access) -> Caller:
     return caller
 
 
+async def _attribute_changes(request: Request) -> AsyncIterator[None]:
+    """Whatever a route changes is recorded under its caller's name. A public route has no caller."""
+    caller: Caller | None = getattr(request.state, "caller", None)
+    with acting(Actor(caller.name, caller.token_id) if caller else Actor()):
+        yield
+
+
 async def _gate(request: Request) -> Gate:
     gate: Gate = request.app.state.gate
     return gate
@@ -83,7 +91,7 @@ async def _claims(request: Request) -> Claims:
 
 
 # The scheme only puts the token into the OpenAPI schema, and so an Authorize button on /docs.
-GUARDED = [Depends(HTTPBearer(auto_error=False)), Depends(guard)]
+GUARDED = [Depends(HTTPBearer(auto_error=False)), Depends(guard), Depends(_attribute_changes)]
 
 TheGate = Annotated[Gate, Depends(_gate)]
 TheCaller = Annotated[Caller, Depends(_caller)]

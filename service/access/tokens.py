@@ -13,6 +13,7 @@ from sqlalchemy import select
 from blockport.errors import UsageError
 from blockport.service.access.caller import Caller, Right
 from blockport.service.access.tables import TokenRow
+from blockport.service.changes.trail import record
 from blockport.service.infra.database import Database, now
 from blockport.service.infra.errors import NotFoundError, UnauthorizedError
 from blockport.service.infra.names import check_name
@@ -48,6 +49,7 @@ class Tokens:
         with self.database.write() as session:
             session.add(row)
             session.flush()
+            record(session, "token.created", row.id, name=name, rights=rights, for_owners=",".join(owners or "*"))
             return Token.model_validate(row), secret
 
     def all(self) -> list[Token]:
@@ -60,7 +62,9 @@ class Tokens:
             if row is None:
                 # What was given may be the secret itself, so it is not repeated.
                 raise NotFoundError("No token has that id. `blockport token list` shows the ids.")
-            row.revoked_at = row.revoked_at or now()
+            if row.revoked_at is None:
+                row.revoked_at = now()
+                record(session, "token.revoked", row.id, name=row.name)
             return Token.model_validate(row)
 
     def any_made(self) -> bool:

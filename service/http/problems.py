@@ -23,6 +23,7 @@ _KINDS: dict[type[Exception], tuple[int, str]] = {
     refusals.ForbiddenError: (403, "forbidden"),
     refusals.NotFoundError: (404, "not-found"),
     refusals.ConflictError: (409, "conflict"),
+    refusals.QuotaError: (413, "quota-exceeded"),
     refusals.TooLargeError: (413, "too-large"),
     refusals.UploadError: (422, "invalid-upload"),
     refusals.QueueFullError: (429, "queue-full"),

@@ -45,6 +45,10 @@ class TooLargeError(BlockportError):
     """The request is past a limit on size, count or depth."""
 
 
+class QuotaError(TooLargeError):
+    """An owner would store more than it may."""
+
+
 class QueueFullError(BlockportError):
     """Too many jobs are waiting."""
 

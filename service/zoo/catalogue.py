@@ -19,7 +19,7 @@ from blockport.service.storage.blobs import Blob
 from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.evidence import standing
 from blockport.service.zoo.inspections import Inspector
-from blockport.service.zoo.names import MAIN, ModelName, parse_reference
+from blockport.service.zoo.names import MAIN, SHORT_REVISION_ID, ModelName, parse_reference
 from blockport.service.zoo.schemas import File, Lineage, Model, Revision, RevisionSummary, Search, StoredReport
 from blockport.service.zoo.tables import FileRow, ModelRow, RevisionRow, TagRow
 
@@ -143,11 +143,18 @@ def find_model(session: Session, name: ModelName, *, lock: bool = False) -> Mode
 
 
 def find_revision(session: Session, name: ModelName, revision: str, *, lock: bool = False) -> RevisionRow:
+    """Find a revision by its id, by a tag, or else by the first seven or more digits of its id."""
     model = find_model(session, name, lock=lock)
     if row := session.scalar(select(RevisionRow).filter_by(model=model, id=revision)):
         return row
     if tag := session.get(TagRow, (model.serial, revision)):
         return tag.revision
+    if SHORT_REVISION_ID.fullmatch(revision):
+        query = select(RevisionRow).filter_by(model=model).where(RevisionRow.id.startswith(revision))
+        if len(found := session.scalars(query.limit(2)).all()) > 1:
+            raise NoRevisionError(f"Several revisions of {name} begin with {revision}. Give more of the id's digits.")
+        if found:
+            return found[0]
     raise NoRevisionError(f"{name} has no revision or tag {revision!r}. Choose one from its history.")
 
 
@@ -178,6 +185,7 @@ def _summary(row: RevisionRow) -> RevisionSummary:
         model=row.model.id,
         revision=row.id,
         created_at=row.created_at,
+        created_by=row.created_by,
         message=row.message,
         size=row.size,
         format=row.format,

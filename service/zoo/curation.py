@@ -6,6 +6,7 @@ from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
 
 from blockport.errors import UsageError
+from blockport.service.changes.trail import record
 from blockport.service.infra.errors import ConflictError, NoRevisionError
 from blockport.service.infra.names import check_name
 from blockport.service.zoo.catalogue import Zoo, describe_model, find_model, find_newest, find_revision
@@ -32,6 +33,7 @@ def set_tag(zoo: Zoo, name: ModelName, tag: str, revision: str, *, move: bool = 
             raise ConflictError(f"{name} already has the tag {tag!r}. Delete it first, or choose another name.")
         session.merge(TagRow(model_serial=row.model_serial, name=tag, revision=row))
         session.flush()
+        record(session, "tag.set", row.reference, [name.owner], tag=tag)
         return describe_model(row.model)
 
 
@@ -41,6 +43,7 @@ def delete_tag(zoo: Zoo, name: ModelName, tag: str) -> None:
         row = session.get(TagRow, (find_model(session, name, lock=True).serial, tag))
         if row is None:
             raise NoRevisionError(f"{name} has no tag {tag!r}. Choose one from its history.")
+        record(session, "tag.deleted", row.revision.reference, [name.owner], tag=tag)
         session.delete(row)
 
 
@@ -48,7 +51,7 @@ def delete_revision(zoo: Zoo, name: ModelName, revision: str) -> None:
     """Delete a revision with its tags, and point `main` at the newest revision that is left."""
     with zoo.data.database.write() as session:
         row = find_revision(session, name, revision, lock=True)
-        _delete_revisions(session, row.reference, RevisionRow.serial == row.serial)
+        delete_revisions(session, row.model, row.reference, RevisionRow.serial == row.serial)
         if newest := find_newest(session, name):
             session.merge(TagRow(model_serial=newest.model_serial, name=MAIN, revision_serial=newest.serial))
     retention.free_unused(zoo.data)
@@ -56,9 +59,10 @@ def delete_revision(zoo: Zoo, name: ModelName, revision: str) -> None:
 
 def delete_model(zoo: Zoo, name: ModelName) -> None:
     with zoo.data.database.write() as session:
-        serial = find_model(session, name, lock=True).serial
-        _delete_revisions(session, str(name), RevisionRow.model_serial == serial)
-        session.execute(delete(ModelRow).filter_by(serial=serial))
+        model = find_model(session, name, lock=True)
+        delete_revisions(session, model, str(name), RevisionRow.model_serial == model.serial)
+        record(session, "model.deleted", model.id, [name.owner])
+        session.execute(delete(ModelRow).filter_by(serial=model.serial))
     retention.free_unused(zoo.data)
 
 
@@ -88,10 +92,13 @@ def _check_tag(tag: str) -> None:
         raise UsageError(f"The tag {tag!r} could be taken for a revision id. Choose another name.")
 
 
-def _delete_revisions(session: Session, label: str, which: ColumnElement[bool]) -> None:
+def delete_revisions(session: Session, model: ModelRow, label: str, which: ColumnElement[bool]) -> None:
+    """Delete revisions of a model that the session has locked. A refusal calls them `label`."""
     serials = select(RevisionRow.serial).where(which)
     if session.scalar(select(PinRow).where(PinRow.revision_serial.in_(serials)).limit(1)):
         raise ConflictError(f"A queued or running job reads {label}. Wait for it to end, or cancel it.")
+    for revision in session.scalars(select(RevisionRow.id).where(which).order_by(RevisionRow.serial)).all():
+        record(session, "revision.deleted", f"{model.id}@{revision}", [model.owner_key])
     for table in (TagRow, FileRow, ReportRow, InspectionRow):
         session.execute(delete(table).where(table.revision_serial.in_(serials)))
     session.execute(delete(RevisionRow).where(which))

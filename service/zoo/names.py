@@ -13,6 +13,7 @@ from blockport.service.infra.names import NAME, NAME_RULE
 MAIN = "main"
 CARD = "README.md"
 REVISION_ID = re.compile("[0-9a-f]{40}")
+SHORT_REVISION_ID = re.compile("[0-9a-f]{7,39}")
 
 
 @dataclass(frozen=True)

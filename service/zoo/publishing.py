@@ -12,6 +12,8 @@ import blockport
 from blockport.converters.core.options import ReadOptions, read_options
 from blockport.converters.core.report import CheckedReport, ConversionReport, Inspection
 from blockport.converters.operations.options import ConvertOptions
+from blockport.service.changes.actor import current_actor
+from blockport.service.changes.trail import record
 from blockport.service.infra.database import now, upsert
 from blockport.service.storage.blobs import Blob
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model, find_newest
@@ -55,7 +57,10 @@ class Draft:
 def ensure_model(session: Session, name: ModelName) -> ModelRow:
     row = {"key": name.key, "owner_key": name.owner.lower(), "id": str(name), "created_at": now()}
     upsert(session, ModelRow, [row], key=["key"], update="owner_key")
-    return find_model(session, name, lock=True)
+    model = find_model(session, name, lock=True)
+    if model.created_at == row["created_at"]:  # A model that was there already has kept its own time.
+        record(session, "model.created", model.id, [name.owner])
+    return model
 
 
 def publish(zoo: Zoo, session: Session, draft: Draft) -> Revision:
@@ -135,6 +140,7 @@ def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
     row = RevisionRow(
         id=secrets.token_hex(20),
         model=model,
+        created_by=current_actor().name,
         message=draft.message,
         blockport_version=blockport.__version__,
         size=sum(blob.size for blob in draft.files.values()),
@@ -169,4 +175,5 @@ def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
     retention.release(session, draft.model, (blob.sha256 for blob in draft.files.values()))
     for warning in size_warnings({path: blob.size for path, blob in draft.files.items()}):
         logging.getLogger(__name__).warning("%s: %s", row.reference, warning)
+    record(session, "revision.published", row.reference, [model.owner_key], size=row.size, evidence=row.evidence)
     return row

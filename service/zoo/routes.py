@@ -18,7 +18,7 @@ from blockport.service.zoo.schemas import Model, Revision, RevisionSummary, Sear
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
-IdOrTag = Annotated[str, Path(description="A revision id, or a tag such as `main`.")]
+IdOrTag = Annotated[str, Path(description="A revision id, its first 7 or more digits, or a tag such as `main`.")]
 _REVISION = "/{owner}/{name}/revisions/{revision}"
 _MISSING = declared({404: "No such model, revision or file."})
 _IN_USE = _MISSING | declared({409: "A queued or running job reads it."})

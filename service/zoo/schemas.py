@@ -17,6 +17,9 @@ PARENT_DESCRIPTION = (
     "The id of the revision whose card you started from. If someone has changed the card since, theirs is not replaced."
 )
 _LARGEST_HUB_DOWNLOAD = 50 * 10**9
+CREATOR_DESCRIPTION = (
+    "The name of the token that asked for it, or `local` on a server without tokens. Null for an older record."
+)
 _MAX_AMOUNT = 2**62
 _NO_NUL = r"^[^\x00]*$"
 
@@ -67,6 +70,7 @@ class RevisionLink(BaseModel):
 
 class RevisionSummary(RevisionLink):
     created_at: datetime.datetime
+    created_by: str | None = Field(default=None, description=CREATOR_DESCRIPTION)
     message: str | None
     size: int = Field(description="The size of all its files, in bytes.")
     format: str | None

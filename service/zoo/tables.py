@@ -31,6 +31,7 @@ class RevisionRow(Table):
     model_serial: Mapped[int] = mapped_column(ForeignKey("models.serial"), index=True)
     id: Mapped[str] = mapped_column(String(40), unique=True)
     created_at: Mapped[datetime.datetime] = mapped_column(default=now)
+    created_by: Mapped[str | None]
     blockport_version: Mapped[str]
 
     # These are copied out of the files, the architecture and the reports, so that a search reads none of those.

@@ -5,7 +5,7 @@ import re
 from fastapi import APIRouter, Depends, Request, Response
 
 from blockport.service.access.guard import Access, TheGate
-from blockport.service.access.sessions import COOKIE, begin_session, require_same_origin
+from blockport.service.access.sessions import COOKIE, begin_session, end_session, require_same_origin
 from blockport.service.http.problems import Problem
 from blockport.service.infra.errors import UnauthorizedError
 from blockport.service.web.rendering import Fields, redirect, render
@@ -40,7 +40,7 @@ def sign_in(request: Request, gate: TheGate, fields: Fields) -> Response:
 
 @router.post("/sign-out")
 @Access(public=True)
-def sign_out() -> Response:
+def sign_out(request: Request, gate: TheGate) -> Response:
     response = redirect("/")
-    response.delete_cookie(COOKIE)
+    end_session(request, response, gate)
     return response

@@ -8,6 +8,7 @@ from sqlalchemy import func, select
 
 from blockport.converters.core.options import Progress
 from blockport.converters.tensors.sequence import in_order
+from blockport.service.changes.trail import record
 from blockport.service.infra.database import Database
 from blockport.service.infra.errors import LostBlobError
 from blockport.service.storage.blobs import Blob, BlobStore
@@ -100,7 +101,9 @@ def _mark(database: Database, blob: Blob, damaged: bool) -> list[str] | None:
         row = session.scalar(select(BlobRow).where(BlobRow.sha256 == blob.sha256, BLOB_IN_USE).with_for_update())
         if row is None or row.content != blob:
             return None
-        row.damaged = damaged
+        if row.damaged != damaged:
+            row.damaged = damaged
+            record(session, "file.damaged" if damaged else "file.mended", blob.sha256)
         query = select(ModelRow.id, RevisionRow.id, FileRow.path).select_from(FileRow).join(RevisionRow).join(ModelRow)
         found = session.execute(query.where(FileRow.sha256 == blob.sha256))
         return sorted(f"{model}@{revision}:{path}" for model, revision, path in found)

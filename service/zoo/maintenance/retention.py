@@ -11,6 +11,7 @@ from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from blockport.service.access.caller import Caller
+from blockport.service.changes.trail import record
 from blockport.service.infra.database import batches, now, upsert
 from blockport.service.infra.errors import ConflictError
 from blockport.service.storage.base import Storage
@@ -33,6 +34,7 @@ def store(session: Session, data: Storage, wanted: Collection[Blob]) -> dict[str
         for row in session.scalars(select(BlobRow).where(BlobRow.sha256.in_(batch), BlobRow.damaged)):
             replaced.append(row.content)
             row.key, row.damaged = staged[row.sha256].key, False
+            record(session, "file.mended", row.sha256)
     data.adopt(session, staged.values(), replaced)
     hashes = {blob.sha256 for blob in wanted}
     stored = _locked(session, hashes)

@@ -10,6 +10,7 @@ from blockport.converters.core.report import ParityReport
 from blockport.converters.formats.reading import read_checkpoint
 from blockport.errors import UsageError, require_torch
 from blockport.service.access.caller import Caller
+from blockport.service.changes.trail import record
 from blockport.service.http.problems import Problem
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.kind import JobKind
@@ -94,6 +95,7 @@ def _run(run: Run, request: ParityRequest) -> Publish:
     def publish(session: Session) -> ParityResult:
         row = find_revision(session, *parse_reference(request.source), lock=True)
         attach_report(row, "parity", report)
+        record(session, "revision.checked", row.reference, [row.model.owner_key], evidence=row.evidence)
         return ParityResult(model=row.model.id, revision=row.id, report=report)
 
     return publish

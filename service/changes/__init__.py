@@ -1,0 +1,1 @@
+"""This package records who changed what, and tells the operator's webhooks."""
