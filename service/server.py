@@ -15,6 +15,7 @@ from blockport.service.access.gate import Gate
 from blockport.service.access.loopback import is_loopback
 from blockport.service.access.tokens import Tokens
 from blockport.service.app import create_app, create_probes
+from blockport.service.changes.delivery import delivering
 from blockport.service.http.listener import HttpServer, listen, url_of
 from blockport.service.infra import logs
 from blockport.service.infra.periodic import repeating
@@ -116,6 +117,7 @@ def _running(
             start_engine(executor, slots, settings.drain_seconds, signals.hurry) as engine,
             repeating(data.tidy, 2 * data.presence.beat_seconds, "remove what dead processes have left"),
             repeating(lambda: sweep(zoo), min(_SWEEP_SECONDS, settings.upload_seconds), "free unused files"),
+            delivering(data.database, settings.retry_seconds),
         ):
             yield zoo, engine
 

@@ -1,17 +1,19 @@
 """These limits bound how much a request may ask for."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ByteSize, Field
+from pydantic import BaseModel, ByteSize, Field, field_validator
+from pydantic_settings import NoDecode
 
 from blockport.converters.containers.folder import INDEX_FILE
 from blockport.converters.containers.safetensors import MAX_HEADER_BYTES
-from blockport.converters.core.options import PositiveSize
+from blockport.converters.core.options import PositiveSize, Size
 from blockport.converters.formats import registry
 from blockport.converters.io.documents import MAX_DEPTH, MAX_DOCUMENT_BYTES, read_document
 from blockport.converters.io.source import Source
 from blockport.errors import ConfigError
 from blockport.service.infra.errors import QueueFullError, TooLargeError
+from blockport.service.infra.names import NAME
 
 Limit = Literal[
     "max_upload_size",
@@ -49,6 +51,21 @@ class Limits(BaseModel):
 
     part_size: PositiveSize = Field(default=ByteSize(64 * 2**20), ge=1024)
     upload_seconds: int = Field(default=24 * 3600, gt=0, le=365 * 24 * 3600)
+
+    quotas: Annotated[dict[str, Size], NoDecode] = {}
+
+    @field_validator("quotas", mode="before")
+    @classmethod
+    def _sizes_by_owner(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        pairs = [entry.partition("=") for entry in value.split(",") if entry.strip()]
+        quotas = {owner.strip().lower(): size.strip() for owner, _, size in pairs}
+        if len(quotas) < len(pairs) or not all(
+            size and (each == "*" or NAME.fullmatch(each)) for each, size in quotas.items()
+        ):
+            raise ValueError("Name each owner once, with its size, as in team=2TB,*=500GB")
+        return quotas
 
     def check(self, limit: Limit, amount: int, where: str = "") -> None:
         """Refuse an amount above the limit. `where` names the file that has it."""

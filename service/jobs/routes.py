@@ -15,7 +15,8 @@ from blockport.service.jobs.engine.engine import Engine
 from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.schemas import UNFINISHED, Status
 from blockport.service.jobs.kinds.registry import KINDS
-from blockport.service.jobs.schemas import Job
+from blockport.service.jobs.schemas import AnyKind, Job
+from blockport.service.zoo.schemas import Term
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
@@ -66,9 +67,11 @@ def list_jobs(
     page: Paging,
     status: Status | None = None,
     parent: Annotated[str | None, Query(description="Only the children of this batch.")] = None,
+    owner: Annotated[Term | None, Query(description="Only jobs that read or write this owner's models.")] = None,
+    kind: AnyKind | None = None,
 ) -> Page[Job]:
     """List the jobs whose models the token can read, newest first."""
-    found = engine.store.page(caller, page, status, parent)
+    found = engine.store.page(caller, page, status, parent, owner=owner, kind=kind)
     return Page(items=list(map(Job.model_validate, found.items)), next_cursor=found.next_cursor)
 
 

@@ -9,6 +9,7 @@ from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from blockport.errors import BlockportError
+from blockport.service.changes.actor import Actor, acting
 from blockport.service.http.problems import Problem
 from blockport.service.infra.database import Database
 from blockport.service.infra.errors import LostBlobError, WorkerLostError
@@ -95,7 +96,8 @@ class Claim:
 
     @contextmanager
     def edit(self) -> Iterator[tuple[Session, JobRow]]:
-        with self.database.write() as session:
+        """Lock the job's row. What is changed within the block is recorded as the work of whoever started the job."""
+        with acting(Actor(self.job.created_by, job=self.job.id)), self.database.write() as session:
             row = session.scalars(select(JobRow).filter_by(id=self.job.id).with_for_update(key_share=True)).one()
             if row.run != self.run:
                 raise ClaimLostError

@@ -10,6 +10,7 @@ from sqlalchemy import Select, delete, func, select
 from sqlalchemy.orm import Session
 
 from blockport.service.access.caller import RIGHTS
+from blockport.service.changes.actor import current_actor
 from blockport.service.infra.database import now
 from blockport.service.infra.limits import Limits
 from blockport.service.infra.logs import current
@@ -19,6 +20,7 @@ from blockport.service.jobs.engine.queue import put
 from blockport.service.jobs.engine.schemas import PARENT_QUEUE, UNFINISHED, JobState, Status
 from blockport.service.jobs.engine.tables import JobOwnerRow, JobRow
 from blockport.service.jobs.engine.tallies import tally_ending
+from blockport.service.jobs.engine.trail import record_ending, record_job
 from blockport.service.zoo.curation import pin, unpin
 from blockport.service.zoo.names import parse_reference
 from blockport.service.zoo.tables import ShardRow
@@ -64,6 +66,7 @@ def new_row(kind: JobKind[Any], submission: Submission) -> JobRow:
         request=request,
         warnings=list(submission.warnings),
         request_id=current("request_id"),
+        created_by=current_actor().name,
     )
 
 
@@ -78,6 +81,8 @@ def take_shortcut(session: Session, row: JobRow, submission: Submission) -> bool
     row.result, row.warnings = known[0].model_dump(mode="json"), row.warnings + known[1]
     row.status = "succeeded"
     row.created_at = row.started_at = row.finished_at = now()
+    record_job(session, row, "job.created")
+    record_ending(session, row, "succeeded")
     return True
 
 
@@ -103,6 +108,7 @@ def queue(session: Session, row: JobRow, limits: Limits) -> None:
     row.live_key, row.entries = row.key, None
     row.turn = row.crashes = row.faults = 0
     requeue(session, row)
+    record_job(session, row, "job.created" if row.attempt == 1 else "job.retried")
 
 
 def _take_place(session: Session, row: JobRow) -> None:
@@ -139,6 +145,7 @@ def finish(session: Session, row: JobRow, status: Status) -> None:
     unpin(session, row.id)
     session.execute(delete(ShardRow).filter_by(job_id=row.id))
     tally_ending(session, row)
+    record_ending(session, row, status)
     if row.queue == PARENT_QUEUE:
         for child in session.scalars(unfinished_children(row.serial).order_by(JobRow.serial).with_for_update()).all():
             finish(session, child, "cancelled")

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from blockport.converters.core.report import BatchItem, CheckedReport
 from blockport.service.http.problems import Problem
-from blockport.service.zoo.schemas import RevisionLink
+from blockport.service.zoo.schemas import CREATOR_DESCRIPTION, RevisionLink
 
 Queue = Literal["cpu", "gpu", "batches"]
 PARENT_QUEUE: Queue = "batches"
@@ -69,6 +69,7 @@ class JobState(BaseModel):
     parent: str | None = Field(description="The id of the batch that it is part of.")
     attempt: int = Field(description="1, and one more for each retry.")
     created_at: datetime.datetime
+    created_by: str | None = Field(default=None, description=CREATOR_DESCRIPTION)
     started_at: datetime.datetime | None
     finished_at: datetime.datetime | None
     request: Any

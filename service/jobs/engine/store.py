@@ -10,6 +10,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session, load_only
 
 from blockport.service.access.caller import Caller
+from blockport.service.changes.actor import Actor, acting
 from blockport.service.http.paging import Page, PageRequest
 from blockport.service.infra.database import Database, now
 from blockport.service.infra.errors import ConflictError, NotFoundError
@@ -52,9 +53,20 @@ class JobStore:
             return describe(session, _find(session, job_id, self._visible(caller)))
 
     def page(
-        self, caller: Caller, page: PageRequest, status: Status | None, parent: str | None = None
+        self,
+        caller: Caller,
+        page: PageRequest,
+        status: Status | None,
+        parent: str | None = None,
+        *,
+        owner: str | None = None,
+        kind: str | None = None,
     ) -> Page[JobState]:
         query = self._visible(caller) if status is None else self._visible(caller).where(JobRow.status == status)
+        if owner:
+            query = query.where(JobRow.owners.any(owner_key=owner.lower()))
+        if kind:
+            query = query.filter_by(kind=kind)
         with self.database.read() as session:
             if parent is not None:
                 query = query.where(JobRow.parent_serial == _find(session, parent, self._visible(caller)).serial)
@@ -128,7 +140,8 @@ class JobStore:
         with self.database.write() as session:
             row = _find(session, job_id, lock=True)
             if held := (row.status, row.worker) == ("running", worker):
-                record_crash(session, row, reason)
+                with acting(Actor(row.created_by, job=row.id)):
+                    record_crash(session, row, reason)
             return held
 
     def _visible(self, caller: Caller) -> Select[Any]:

@@ -46,6 +46,7 @@ class JobRow(Table):
     request_id: Mapped[str | None]
 
     created_at: Mapped[datetime.datetime] = mapped_column(default=now)
+    created_by: Mapped[str | None]
     started_at: Mapped[datetime.datetime | None]
     finished_at: Mapped[datetime.datetime | None]
 
