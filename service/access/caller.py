@@ -15,7 +15,8 @@ Right = Literal["read", "write", "admin"]
 RIGHTS: tuple[Right, ...] = get_args(Right)
 """Each right includes those before it."""
 
-_REFERENCE = re.compile(r"(?P<owner>[\w.-]{1,96})/[\w.-]{1,96}@[0-9a-f]{40}", re.ASCII)
+_REFERENCE = re.compile(rb"(?P<owner>[\w.-]{1,96})/[\w.-]{1,96}@[0-9a-f]{40}")
+_REVISION_ID = re.compile(rb"@[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,13 @@ class Caller:
         """Replace each `owner/name@revision` that the caller may not read with `private`."""
         if self.owners is None:
             return record
-        text = _REFERENCE.sub(
-            lambda match: match[0] if self.may("read", match["owner"]) else "private", record.model_dump_json()
-        )
-        return record.model_validate_json(text)
+        return record.model_validate_json(self.conceal_json(record.model_dump_json().encode()))
+
+    def conceal_json(self, text: bytes) -> bytes:
+        # Looking for a revision's id alone is far quicker, and most long texts have none.
+        if self.owners is None or not _REVISION_ID.search(text):
+            return text
+        return _REFERENCE.sub(lambda match: match[0] if self.may("read", match["owner"].decode()) else b"private", text)
 
 
 LOCAL_USER = Caller(None, "local", "admin", None)

@@ -5,17 +5,19 @@ from typing import Annotated, Any
 
 import anyio
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
-from fastapi.sse import EventSourceResponse
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from blockport.service.access.guard import TheCaller, TheGate
 from blockport.service.http.paging import Page, Paging
 from blockport.service.http.problems import declared
 from blockport.service.infra.errors import UnauthorizedError
+from blockport.service.jobs.answers import jobs_json, page_json
 from blockport.service.jobs.engine.engine import Engine
 from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.schemas import UNFINISHED, Status
 from blockport.service.jobs.kinds.registry import KINDS
 from blockport.service.jobs.schemas import AnyKind, Job
+from blockport.service.zoo.answers import InSummary, streamed_json
 from blockport.service.zoo.schemas import Term
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
@@ -41,10 +43,9 @@ TheJob = Annotated[Job, Depends(_job)]
 
 
 def _add_start_route(kind: JobKind[Any]) -> None:
-    def start(engine: TheEngine, caller: TheCaller, response: Response, request: Any) -> Job:
-        job = Job.model_validate(engine.submit(caller, kind, request))
-        response.headers["Location"] = f"/v1/jobs/{job.id}"
-        return job
+    def start(engine: TheEngine, caller: TheCaller, request: Any) -> Response:
+        job = engine.submit(caller, kind, request)
+        return streamed_json(jobs_json(engine.store, [job]), 202, f"/v1/jobs/{job.id}")
 
     start.__annotations__["request"] = kind.request  # FastAPI takes the body's schema from this annotation.
     router.post(
@@ -52,6 +53,7 @@ def _add_start_route(kind: JobKind[Any]) -> None:
         name=f"start_{kind.name.replace('-', '_')}",
         description=kind.description,
         status_code=202,
+        response_model=Job,
         responses=declared({**_REFUSALS, **kind.refusals}),
     )(start)
 
@@ -60,7 +62,7 @@ for _kind in KINDS.values():
     _add_start_route(_kind)
 
 
-@router.get("/jobs")
+@router.get("/jobs", response_model=Page[Job])
 def list_jobs(
     engine: TheEngine,
     caller: TheCaller,
@@ -69,21 +71,28 @@ def list_jobs(
     parent: Annotated[str | None, Query(description="Only the children of this batch.")] = None,
     owner: Annotated[Term | None, Query(description="Only jobs that read or write this owner's models.")] = None,
     kind: AnyKind | None = None,
-) -> Page[Job]:
+    summary: InSummary = False,
+) -> Response:
     """List the jobs whose models the token can read, newest first."""
     found = engine.store.page(caller, page, status, parent, owner=owner, kind=kind)
-    return Page(items=list(map(Job.model_validate, found.items)), next_cursor=found.next_cursor)
+    return streamed_json(page_json(engine.store, found, summary=summary))
 
 
-@router.get("/jobs/{id}", responses=_MISSING)
-async def get_job(job: TheJob) -> Job:
-    return job
+@router.get("/jobs/{id}", response_model=Job, responses=_MISSING)
+def get_job(engine: TheEngine, job: TheJob, summary: InSummary = False) -> Response:
+    return streamed_json(jobs_json(engine.store, [job], summary=summary))
 
 
 @router.get("/jobs/{id}/events", response_class=EventSourceResponse, responses=_MISSING)
-async def follow_job(engine: TheEngine, gate: TheGate, caller: TheCaller, job: TheJob) -> AsyncIterable[Job]:
+async def follow_job(
+    engine: TheEngine, gate: TheGate, caller: TheCaller, job: TheJob, summary: InSummary = False
+) -> AsyncIterable[Job]:
     """Send the whole job as a server-sent event: now, and again whenever it changes, until it has ended."""
-    yield job
+
+    def event(job: Job) -> Any:
+        return ServerSentEvent(raw_data=b"".join(jobs_json(engine.store, [job], summary=summary)).decode())
+
+    yield await anyio.to_thread.run_sync(event, job)
     while job.status in UNFINISHED:
         await anyio.sleep(_EVENT_POLL_SECONDS)
         try:
@@ -92,7 +101,7 @@ async def follow_job(engine: TheEngine, gate: TheGate, caller: TheCaller, job: T
             return
         previous, job = job, await anyio.to_thread.run_sync(_job, engine, caller, job.id)
         if job != previous:
-            yield job
+            yield await anyio.to_thread.run_sync(event, job)
 
 
 @router.post("/jobs/{id}/cancel", responses=_MISSING | declared({409: "It has already succeeded or failed."}))

@@ -1,5 +1,6 @@
 """This module finds models and revisions. Its callers must already have checked the rights to a model's owner."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -21,7 +22,7 @@ from blockport.service.zoo.evidence import standing
 from blockport.service.zoo.inspections import Inspector
 from blockport.service.zoo.names import MAIN, SHORT_REVISION_ID, ModelName, parse_reference
 from blockport.service.zoo.schemas import File, Lineage, Model, Revision, RevisionSummary, Search, StoredReport
-from blockport.service.zoo.tables import FileRow, ModelRow, RevisionRow, TagRow
+from blockport.service.zoo.tables import FileRow, ModelRow, ReportRow, RevisionRow, TagRow
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,10 @@ class Zoo:
         """Unlike `revision`, this never reads the revision's files."""
         with self.data.database.read() as session:
             return _summary(find_revision(session, name, revision))
+
+    def report_lists(self, reference: str) -> Sequence[bytes | None]:
+        with self.data.database.read() as session:
+            return find_report_lists(session, reference)
 
     def file(self, name: ModelName, revision: str, path: str) -> Blob:
         with self.data.database.read() as session:
@@ -169,6 +174,12 @@ def find_file(session: Session, revision: RevisionRow, path: str) -> FileRow:
     if row is None:
         raise NoFileError(f"{revision.reference} has no file {path!r}. Choose one from its list of files.")
     return row
+
+
+def find_report_lists(session: Session, reference: str) -> Sequence[bytes | None]:
+    """Return the lists of each report of `owner/name@revision`, which a `Revision` has only in summary."""
+    serial = find_revision(session, *parse_reference(reference)).serial
+    return session.scalars(select(ReportRow.lists).filter_by(revision_serial=serial).order_by(ReportRow.serial)).all()
 
 
 def describe_model(row: ModelRow) -> Model:

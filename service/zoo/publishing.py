@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -16,6 +17,7 @@ from blockport.service.changes.actor import current_actor
 from blockport.service.changes.trail import record
 from blockport.service.infra.database import now, upsert
 from blockport.service.storage.blobs import Blob
+from blockport.service.storage.reports import Packed
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model, find_newest
 from blockport.service.zoo.evidence import standing, verdict
 from blockport.service.zoo.inspections import is_current, record_architecture
@@ -23,6 +25,8 @@ from blockport.service.zoo.maintenance import retention
 from blockport.service.zoo.names import CARD, MAIN, ModelName
 from blockport.service.zoo.schemas import Revision, StoredReport, size_warnings
 from blockport.service.zoo.tables import FileRow, ModelRow, ReportRow, RevisionRow, TagRow
+
+R = TypeVar("R", bound=CheckedReport)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Derivation:
     tokenizer: str | None
     options: ConvertOptions
     recipe: str | None
-    report: ConversionReport
+    report: Packed[ConversionReport]
     blockport_version: str = blockport.__version__
     reported_by_uploader: bool = False
 
@@ -119,12 +123,17 @@ def publish_copy(zoo: Zoo, session: Session, original: RevisionRow, model: Model
     return describe_revision(row)
 
 
-def attach_report(row: RevisionRow, kind: str, report: CheckedReport, *, reported_by_uploader: bool = False) -> None:
+def attach_report(row: RevisionRow, kind: str, report: Packed[R], *, reported_by_uploader: bool = False) -> None:
     """Store a report, and weigh the revision's evidence again. The server's own newest verdict is its `parity`."""
-    found, document = verdict(report, row.converted_from), report.model_dump(mode="json")
+    found, document = verdict(report.summary, row.converted_from), report.summary.model_dump(mode="json")
     row.reports.append(
         ReportRow(
-            kind=kind, created_at=now(), report=document, verdict=found, reported_by_uploader=reported_by_uploader
+            kind=kind,
+            created_at=now(),
+            report=document,
+            lists=report.lists,
+            verdict=found,
+            reported_by_uploader=reported_by_uploader,
         )
     )
     if found != "unverified" and not reported_by_uploader:
@@ -153,7 +162,7 @@ def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
     if (made := draft.derivation) is not None:
         row.source, row.tokenizer, row.blockport_version = made.source, made.tokenizer, made.blockport_version
         row.options, row.recipe = made.options.model_dump(mode="json"), made.recipe
-        report = made.report.model_copy(update={"destination": row.reference})
+        report = made.report.updated(destination=row.reference)
         attach_report(row, "conversion", report, reported_by_uploader=made.reported_by_uploader)
     elif (original := draft.same_model_as) is not None:
         row.source, row.options, row.parity = original.source, original.options, original.parity
@@ -164,6 +173,7 @@ def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
                 kind=old.kind,
                 created_at=old.created_at,
                 report=old.report,
+                lists=old.lists,
                 verdict=old.verdict,
                 reported_by_uploader=old.reported_by_uploader,
             )

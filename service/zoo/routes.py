@@ -10,8 +10,8 @@ from blockport.service.http.bodies import BYTES, raw_body
 from blockport.service.http.paging import Page, Paging
 from blockport.service.http.problems import declared
 from blockport.service.zoo import curation
+from blockport.service.zoo.answers import InSummary, revision_response
 from blockport.service.zoo.cards import write_card
-from blockport.service.zoo.catalogue import shown_to
 from blockport.service.zoo.dependencies import CARD_CONFLICT, Name, Parent, TheZoo
 from blockport.service.zoo.downloads import BINARY, TAR, archive_response, file_response
 from blockport.service.zoo.schemas import Model, Revision, RevisionSummary, Search, TagRequest
@@ -47,10 +47,12 @@ def list_revisions(zoo: TheZoo, model: Name, page: Paging) -> Page[RevisionSumma
     return zoo.history(model, page)
 
 
-@router.get(_REVISION, responses=_MISSING)
-def get_revision(zoo: TheZoo, caller: TheCaller, model: Name, revision: IdOrTag) -> Revision:
+@router.get(_REVISION, response_model=Revision, responses=_MISSING)
+def get_revision(
+    zoo: TheZoo, caller: TheCaller, model: Name, revision: IdOrTag, summary: InSummary = False
+) -> Response:
     """Describe a revision with its files, architecture, lineage and reports."""
-    return shown_to(caller, zoo.revision(model, revision))
+    return revision_response(zoo, caller, zoo.revision(model, revision), summary=summary)
 
 
 @router.delete("/{owner}/{name}", status_code=204, responses=_IN_USE)
@@ -80,13 +82,16 @@ def delete_tag(zoo: TheZoo, model: Name, tag: str) -> None:
 
 @router.put(
     "/{owner}/{name}/card",
+    response_model=Revision,
     responses=_MISSING | CARD_CONFLICT,
     openapi_extra=raw_body("text/markdown", {"type": "string"}),
 )
-async def set_card(zoo: TheZoo, caller: TheCaller, model: Name, request: Request, parent: Parent = None) -> Revision:
+async def set_card(zoo: TheZoo, caller: TheCaller, model: Name, request: Request, parent: Parent = None) -> Response:
     """Add a revision with this README.md. It keeps the other files, the lineage and the reports of the newest."""
     markdown = await request.body()
-    return await anyio.to_thread.run_sync(lambda: shown_to(caller, write_card(zoo, model, markdown, parent)))
+    return await anyio.to_thread.run_sync(
+        lambda: revision_response(zoo, caller, write_card(zoo, model, markdown, parent))
+    )
 
 
 @router.head(_REVISION + "/archive", include_in_schema=False)

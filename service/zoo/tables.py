@@ -81,6 +81,8 @@ class InspectionRow(Table):
     revision_serial: Mapped[int] = mapped_column(ForeignKey("revisions.serial"), primary_key=True)
     architecture: Mapped[Document | None]
     error: Mapped[str | None]
+    # This is the list of its tensors, as `storage/tensor_lists.py` packs it.
+    tensors: Mapped[bytes | None] = mapped_column(deferred=True)
 
 
 class TagRow(Table):
@@ -110,7 +112,9 @@ class ReportRow(Table):
     revision_serial: Mapped[int] = mapped_column(ForeignKey("revisions.serial"), index=True)
     kind: Mapped[str]
     created_at: Mapped[datetime.datetime] = mapped_column(default=now)
+    # This is the report's summary, and `lists` holds the rest, as `storage/reports.py` packs it.
     report: Mapped[Document]
+    lists: Mapped[bytes | None] = mapped_column(deferred=True)
     # The verdict is stored, since the reports of earlier releases lack fields that today's rules read.
     verdict: Mapped[Parity] = mapped_column(String, default="unverified")
     reported_by_uploader: Mapped[bool] = mapped_column(default=False)

@@ -14,6 +14,7 @@ from blockport.converters.operations.options import ConvertOptions
 from blockport.errors import CheckpointError, ConfigError
 from blockport.service.access.caller import Caller
 from blockport.service.storage.blobs import Blob
+from blockport.service.storage.reports import pack
 from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo, blobs_of
 from blockport.service.zoo.names import CARD, ModelName
@@ -55,7 +56,7 @@ def reported_derivation(
         "replaced": [],
     }
     version = _last_name(report.environment.versions.get("blockport", ""))
-    return Derivation(source, None, options, None, report.model_copy(update=placed), version, reported_by_uploader=True)
+    return Derivation(source, None, options, None, pack(report).updated(**placed), version, reported_by_uploader=True)
 
 
 def _same_files(listed: Mapping[str, str], files: Mapping[str, Blob]) -> bool:

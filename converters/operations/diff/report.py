@@ -59,6 +59,7 @@ class DiffReport(Record):
     second: Origin
     settings: list[SettingDifference]
     tensors: list[TensorDifference]
+    tensor_counts: dict[TensorKind, int] = Field(description="How many of `tensors` there are of each kind.")
     blocks: list[BlockDifference]
     compared: int = Field(description="The number of tensors that both checkpoints have.")
     notes: list[str]
@@ -68,20 +69,21 @@ class DiffReport(Record):
     @property
     def differs(self) -> bool:
         return any(each.kind == "changed" for each in self.settings) or any(
-            each.kind not in SAME_VALUES for each in self.tensors
+            kind not in SAME_VALUES for kind in self.tensor_counts
         )
 
     @property
     def verdict(self) -> str:
         """This sentence sums up the report."""
         settings = sum(each.kind == "changed" for each in self.settings)
-        kinds = [each.kind for each in self.tensors if each.kind not in SAME_VALUES]
+        kinds = {kind: count for kind, count in self.tensor_counts.items() if kind not in SAME_VALUES}
+        tensors = sum(kinds.values())
         if not self.differs:
-            how = ", stored in different ways" if self.settings or self.tensors else ""
+            how = ", stored in different ways" if self.settings or self.tensor_counts else ""
             return f"The two are the same model{how}. {_count(self.compared, 'tensor')} were compared."
         if not settings and set(kinds) == {"rounded"}:
-            return f"The two differ only by rounding, in {len(kinds)} of {_count(self.compared, 'tensor')}."
-        return f"The two differ in {_count(settings, 'setting')} and {_count(len(kinds), 'tensor')}."
+            return f"The two differ only by rounding, in {tensors} of {_count(self.compared, 'tensor')}."
+        return f"The two differ in {_count(settings, 'setting')} and {_count(tensors, 'tensor')}."
 
 
 def _count(number: int, noun: str) -> str:

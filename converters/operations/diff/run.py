@@ -1,5 +1,6 @@
 """`diff` pairs the parts of two models as the parity checks do, and compares their settings and tensors."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -64,11 +65,13 @@ def diff_checkpoints(first: Checkpoint, second: Checkpoint, progress: Progress |
     found = [*settings.of_models(first, second, pairings, other_head=head.kind in ("changed", "shape"))]
     found += (each for place in places for each in _settings(place))
     sides = ("first", first), ("second", second)
+    tensors = [match.describe(block) for block, match in listed.values() if match.kind]
     return DiffReport(
         first=first.origin,
         second=second.origin,
         settings=settings.merge_blocks(found),
-        tensors=[match.describe(block) for block, match in listed.values() if match.kind],
+        tensors=tensors,
+        tensor_counts=dict(Counter(each.kind for each in tensors)),
         blocks=list(_blocks(places)),
         compared=len({match.names for _, match in listed.values() if match.first and match.second}),
         notes=[

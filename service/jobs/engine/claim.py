@@ -17,6 +17,7 @@ from blockport.service.jobs.engine import rows
 from blockport.service.jobs.engine.schemas import JobState, Progress, Result
 from blockport.service.jobs.engine.tables import JobRow
 from blockport.service.jobs.engine.tallies import tally, tally_checks
+from blockport.service.storage.reports import pack
 from blockport.service.zoo.tables import ShardRow
 
 MAX_CRASHES = 3
@@ -57,7 +58,7 @@ class Claim:
         with self.edit() as (session, row):
             result = publish(session)
             problem = result.problem()
-            row.result = result.model_dump(mode="json")
+            row.result, row.report_lists = result.model_dump(mode="json"), result.report_lists
             row.error = None if problem is None else problem.model_dump(mode="json")
             row.progress = row.progress and row.progress | {"done": row.progress["total"]}
             tally_checks(session, result)
@@ -118,6 +119,9 @@ def record_crash(session: Session, row: JobRow, reason: str) -> None:
 
 def _record_failure(session: Session, row: JobRow, error: Exception) -> None:
     problem = Problem.of(error)
+    if problem.report is not None:
+        packed = pack(problem.report)
+        problem.report, row.report_lists = packed.summary, packed.lists
     row.error = problem.model_dump(mode="json")
     tally_checks(session, problem)
     rows.finish(session, row, "failed")

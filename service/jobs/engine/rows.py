@@ -17,7 +17,7 @@ from blockport.service.infra.logs import current
 from blockport.service.infra.presence import is_served
 from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.queue import put
-from blockport.service.jobs.engine.schemas import PARENT_QUEUE, UNFINISHED, JobState, Status
+from blockport.service.jobs.engine.schemas import PARENT_QUEUE, UNFINISHED, JobState, Result, Status
 from blockport.service.jobs.engine.tables import JobOwnerRow, JobRow
 from blockport.service.jobs.engine.tallies import tally_ending
 from blockport.service.jobs.engine.trail import record_ending, record_job
@@ -44,7 +44,7 @@ class Submission:
     warnings: Sequence[str] = ()
     key: str | None = None
     """Submissions with the same key share a job while it is unfinished."""
-    shortcut: Callable[[Session], tuple[BaseModel, list[str]] | None] | None = None
+    shortcut: Callable[[Session], tuple[Result, list[str]] | None] | None = None
     """This function returns the result and more warnings if the work has been done before, and otherwise None."""
     administers: Sequence[str] = ()
     """The job takes `admin` rights to these owners."""
@@ -79,7 +79,7 @@ def take_shortcut(session: Session, row: JobRow, submission: Submission) -> bool
     if not (known := submission.shortcut and submission.shortcut(session)):
         return False
     row.result, row.warnings = known[0].model_dump(mode="json"), row.warnings + known[1]
-    row.status = "succeeded"
+    row.status, row.report_lists = "succeeded", known[0].report_lists
     row.created_at = row.started_at = row.finished_at = now()
     record_job(session, row, "job.created")
     record_ending(session, row, "succeeded")
@@ -136,6 +136,7 @@ def requeue(session: Session, row: JobRow, setback: str | None = None, delay: fl
     row.turn += 1
     row.status, row.setback = "queued", setback
     row.run = row.worker = row.started_at = row.finished_at = row.progress = row.result = row.error = None
+    row.report_lists = None
     put(session, row, delay)
 
 

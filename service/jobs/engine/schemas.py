@@ -35,6 +35,9 @@ class Summary:
 class Result(BaseModel):
     """Each kind's result extends this class. A field `report` that holds a `CheckedReport` gets a report page."""
 
+    report_lists: bytes | None = Field(default=None, exclude=True, repr=False)
+    """If `report` is the summary of a packed report, these are its lists."""
+
     def problem(self) -> Problem | None:
         """Return the reason why the job counts as failed although it ran to its end, if there is one."""
         return None

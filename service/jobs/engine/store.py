@@ -52,6 +52,12 @@ class JobStore:
         with self.database.read() as session:
             return describe(session, _find(session, job_id, self._visible(caller)))
 
+    def with_report_lists(self, job_ids: Collection[str]) -> dict[str, tuple[JobState, bytes | None]]:
+        """Return each job with the lists of its report. The job is read again, since a retry replaces both."""
+        query = select(JobRow, JobRow.report_lists).where(JobRow.id.in_(job_ids))
+        with self.database.read() as session:
+            return {row.id: (describe(session, row), lists) for row, lists in session.execute(query).all()}
+
     def page(
         self,
         caller: Caller,

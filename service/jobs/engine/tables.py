@@ -55,6 +55,8 @@ class JobRow(Table):
     progress: Mapped[Document | None]
     result: Mapped[Document | None]
     error: Mapped[Document | None]
+    # A report in `result` or `error` is only a summary. These are its lists, as `storage/reports.py` packs them.
+    report_lists: Mapped[bytes | None] = mapped_column(deferred=True)
 
     @property
     def ticket(self) -> str:

@@ -8,6 +8,7 @@ from blockport.service.http.paging import Paging
 from blockport.service.jobs.engine.schemas import Status, Summary, report_of
 from blockport.service.jobs.routes import TheEngine, TheJob
 from blockport.service.jobs.schemas import Job
+from blockport.service.storage.reports import Packed
 from blockport.service.web.plot import plots_of
 from blockport.service.web.rendering import redirect, render
 
@@ -29,9 +30,11 @@ def show_job(request: Request, engine: TheEngine, caller: TheCaller, job: TheJob
 
 
 @router.get("/{id}/report")
-def show_job_report(request: Request, job: TheJob) -> Response:
-    if (report := _report(job)) is None:
+def show_job_report(request: Request, engine: TheEngine, job: TheJob) -> Response:
+    state, lists = engine.store.with_report_lists([job.id])[job.id]
+    if (summary := _report(Job.model_validate(state))) is None:
         return redirect(f"/jobs/{job.id}")
+    report = Packed(summary, lists).unpack()
     return render(request, "job_report.html", job=job, report=report, plots=plots_of(report))
 
 

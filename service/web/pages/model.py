@@ -12,6 +12,7 @@ from blockport.service.access.guard import TheCaller
 from blockport.service.http.paging import Paging
 from blockport.service.hub.read_routes import Endpoint
 from blockport.service.infra.errors import NotFoundError
+from blockport.service.storage.reports import Packed
 from blockport.service.web.cards import MAX_CARD, render_card
 from blockport.service.web.plot import plots_of
 from blockport.service.web.rendering import render
@@ -84,13 +85,18 @@ def show_history(request: Request, zoo: TheZoo, model: Name, view: TheView, page
 
 
 @router.get("/report")
-def show_report(request: Request, view: TheView, number: Annotated[int | None, Query(ge=1)] = None) -> Response:
+def show_report(
+    request: Request, zoo: TheZoo, caller: TheCaller, view: TheView, number: Annotated[int | None, Query(ge=1)] = None
+) -> Response:
     """Show one of the revision's reports, by default the newest."""
     reports = view.revision.reports
     number = number or len(reports)
     if number > len(reports):
         raise NotFoundError(f"This revision of {view.model.id} has no report {number}. Choose one on its Report tab.")
-    report = reports[number - 1].report if reports else None
+    report = None
+    if reports:
+        lists = zoo.report_lists(view.revision.reference)[number - 1]
+        report = caller.conceal(Packed(reports[number - 1].report, lists).unpack())
     return render(request, "model_report.html", view=view, number=number, report=report, plots=plots_of(report))
 
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from blockport.service.access.guard import Access, TheCaller, TheClaims, TheGate
 from blockport.service.http.bodies import BYTES, consume, raw_body, run_long
 from blockport.service.http.problems import declared
-from blockport.service.zoo.catalogue import shown_to
+from blockport.service.zoo.answers import revision_response
 from blockport.service.zoo.dependencies import CARD_CONFLICT, Name, Parent, TheZoo
 from blockport.service.zoo.downloads import BINARY
 from blockport.service.zoo.schemas import CommitRequest, Revision, UploadPlan, UploadRequest
@@ -44,23 +44,22 @@ TheUpload = Annotated[resumable.Upload, Depends(_upload)]
 @router.post(
     "/models/{owner}/{name}/revisions",
     status_code=201,
+    response_model=Revision,
     responses=_UNSOUND | CARD_CONFLICT,
     openapi_extra=raw_body("multipart/form-data", _FORM),
 )
 async def upload_revision(
-    zoo: TheZoo, caller: TheCaller, model: Name, request: Request, response: Response, parent: Parent = None
-) -> Revision:
+    zoo: TheZoo, caller: TheCaller, model: Name, request: Request, parent: Parent = None
+) -> Response:
     """Store a checkpoint as the model's newest revision. The first upload creates the model.
 
     Without a README.md, it keeps the model's card.
     """
     content_type = request.headers.get("content-type", "")
     revision = await consume(
-        request,
-        lambda body: shown_to(caller, receive_upload(zoo, caller, model, read_form(content_type, body), parent)),
+        request, lambda body: receive_upload(zoo, caller, model, read_form(content_type, body), parent)
     )
-    response.headers["Location"] = revision.url
-    return revision
+    return await run_long(lambda: revision_response(zoo, caller, revision, created=True))
 
 
 @router.post("/models/{owner}/{name}/uploads")
@@ -85,9 +84,9 @@ async def complete_upload(zoo: TheZoo, caller: TheCaller, upload: TheUpload) -> 
     await run_long(lambda: resumable.complete(zoo, caller, upload))
 
 
-@router.post("/models/{owner}/{name}/commits", status_code=201, responses=_UNSOUND | CARD_CONFLICT)
-def commit_uploads(zoo: TheZoo, caller: TheCaller, model: Name, request: CommitRequest, response: Response) -> Revision:
+@router.post(
+    "/models/{owner}/{name}/commits", status_code=201, response_model=Revision, responses=_UNSOUND | CARD_CONFLICT
+)
+def commit_uploads(zoo: TheZoo, caller: TheCaller, model: Name, request: CommitRequest) -> Response:
     """Make the model's newest revision out of uploaded files."""
-    revision = resumable.commit_uploaded(zoo, caller, model, request)
-    response.headers["Location"] = revision.url
-    return shown_to(caller, revision)
+    return revision_response(zoo, caller, resumable.commit_uploaded(zoo, caller, model, request), created=True)

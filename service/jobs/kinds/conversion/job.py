@@ -27,7 +27,7 @@ from blockport.service.jobs.kinds.conversion.shards import finished_shards, keep
 from blockport.service.jobs.kinds.conversion.work import IntoStore, convert
 from blockport.service.jobs.kinds.folders import Roots
 from blockport.service.jobs.kinds.planning import check_out_recording, digest, fix_recording, readable
-from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest
+from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest, find_report_lists
 from blockport.service.zoo.names import CARD, ModelName
 from blockport.service.zoo.publishing import Derivation, Draft, ensure_model, has_own_card, publish, publish_copy
 from blockport.service.zoo.schemas import Revision
@@ -141,21 +141,22 @@ def reuse(
     row = _find_output(session, caller, destination, recipe)
     if row is None:
         return None
-    wrote_a_card = CARD in _result(describe_revision(row)).report.files
+    wrote_a_card = CARD in _result(session, describe_revision(row)).report.files
     if row.model.key != destination.key:
         if wrote_a_card and has_own_card(session, row):  # That model's card has taken the place of the output's.
             return None
         ensure_model(session, destination)  # An equal request may hold this lock, to make the same copy.
         row = _find_output(session, caller, destination, recipe) or row
     if row.model.key != destination.key:
-        return _result(publish_copy(zoo, session, row, destination, with_card=wrote_a_card)), []
+        return _result(session, publish_copy(zoo, session, row, destination, with_card=wrote_a_card)), []
     behind = f"{row.reference} is the output of this conversion. `main` stays at the model's newer revision."
-    return _result(describe_revision(row)), [] if row is find_newest(session, destination) else [behind]
+    return _result(session, describe_revision(row)), [] if row is find_newest(session, destination) else [behind]
 
 
-def _result(revision: Revision) -> ConversionResult:
-    report = next(each.report for each in revision.reports if isinstance(each.report, ConversionReport))
-    return ConversionResult(model=revision.model, revision=revision.revision, report=report)
+def _result(session: Session, revision: Revision) -> ConversionResult:
+    stored = zip(revision.reports, find_report_lists(session, revision.reference), strict=False)
+    report, lists = next((each.report, lists) for each, lists in stored if isinstance(each.report, ConversionReport))
+    return ConversionResult(model=revision.model, revision=revision.revision, report=report, report_lists=lists)
 
 
 def _run(run: Run, request: ConversionRequest) -> Publish:
@@ -178,8 +179,8 @@ def _run(run: Run, request: ConversionRequest) -> Publish:
     )
     output = run.in_child(work, partial(keep_shard, run, recipe), torch=request.options.verify)
 
-    warnings = output.report.warnings + run.job.warnings
-    report = output.report.model_copy(update={"warnings": warnings, "reference": request.reference})
+    warnings = output.report.summary.warnings + run.job.warnings
+    report = output.report.updated(warnings=warnings, reference=request.reference)
     draft = Draft(
         ModelName.parse(request.destination),
         output.files,
@@ -193,7 +194,8 @@ def publish_once(zoo: Zoo, draft: Draft, recipe: str, session: Session) -> Conve
     """Equal conversions in different batches run as separate jobs, so one may have ended while this one ran."""
     ensure_model(session, draft.model)
     newest = find_newest(session, draft.model)
-    result = _result(describe_revision(newest) if newest and newest.recipe == recipe else publish(zoo, session, draft))
+    revision = describe_revision(newest) if newest and newest.recipe == recipe else publish(zoo, session, draft)
+    result = _result(session, revision)
     tally(session, "converted_bytes", result.report.target, amount=sum(result.report.files.values()))
     return result
 

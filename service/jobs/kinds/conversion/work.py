@@ -14,6 +14,7 @@ from blockport.converters.operations.plan import Plan
 from blockport.converters.parity.outside.request import OutsideCode
 from blockport.converters.tensors.tasks import content_size
 from blockport.service.storage.blobs import Blob, StagedBlob
+from blockport.service.storage.reports import Packed, pack
 from blockport.service.storage.workspace import Workspace
 
 
@@ -51,7 +52,7 @@ class IntoStore:
 
 @dataclass(frozen=True)
 class Output:
-    report: ConversionReport
+    report: Packed[ConversionReport]
     files: dict[str, Blob]
     architecture: Inspection | str
 
@@ -78,4 +79,4 @@ def convert(
         checksums=True,
         progress=parent.report,
     )
-    return Output(report, output.files, workspace.describe(workspace.assemble(destination, output.files)))
+    return Output(pack(report), output.files, workspace.describe(workspace.assemble(destination, output.files)))

@@ -59,7 +59,7 @@ def _run(run: Run, request: DiffRequest) -> Publish:
         return run.zoo.check_out(reference, run.workspace), read_options(request, revision)
 
     report = run.in_child(partial(compare, side(request.first), side(request.second)))
-    return lambda _: DiffResult(report=report)
+    return lambda _: DiffResult(report=report.summary, report_lists=report.lists)
 
 
 DIFF = JobKind(

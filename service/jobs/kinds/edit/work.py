@@ -8,6 +8,7 @@ from blockport.converters.operations.editing.options import EditOptions
 from blockport.converters.operations.editing.run import run_edit
 from blockport.service.jobs.kinds.conversion.work import IntoStore, Output
 from blockport.service.storage.blobs import Blob
+from blockport.service.storage.reports import pack
 from blockport.service.storage.workspace import Workspace
 
 
@@ -22,4 +23,4 @@ def edit(
 ) -> Output:
     output = IntoStore(workspace, destination, finished, parent.ask)
     report = run_edit(source, output, options, tokenizer=tokenizer, checksums=True, progress=parent.report)
-    return Output(report, output.files, workspace.describe(workspace.assemble(destination, output.files)))
+    return Output(pack(report), output.files, workspace.describe(workspace.assemble(destination, output.files)))

@@ -90,13 +90,13 @@ def _run(run: Run, request: ParityRequest) -> Publish:
     recording = check_out_recording(run.zoo, run.workspace, request.reference)
     work = partial(compare, folder_of(request.source), other, recording, request.kernels, request.full_run)
     report = run.in_child(partial(work, request.device, read_options(request)), torch=True)
-    report = report.model_copy(update={"reference": request.reference})
+    report = report.updated(reference=request.reference)
 
     def publish(session: Session) -> ParityResult:
         row = find_revision(session, *parse_reference(request.source), lock=True)
         attach_report(row, "parity", report)
         record(session, "revision.checked", row.reference, [row.model.owner_key], evidence=row.evidence)
-        return ParityResult(model=row.model.id, revision=row.id, report=report)
+        return ParityResult(model=row.model.id, revision=row.id, report=report.summary, report_lists=report.lists)
 
     return publish
 

@@ -5,6 +5,7 @@ from blockport.converters.core.report import ParityReport
 from blockport.converters.io.processes.child import Parent
 from blockport.converters.io.source import Source
 from blockport.converters.operations.verification import verify
+from blockport.service.storage.reports import Packed, pack
 
 
 def compare(
@@ -16,8 +17,8 @@ def compare(
     device: str,
     options: ReadOptions,
     parent: Parent,
-) -> ParityReport:
-    return verify(
+) -> Packed[ParityReport]:
+    report = verify(
         source,
         other,
         reference=reference,
@@ -28,3 +29,4 @@ def compare(
         progress=parent.report,
         **options.stated(),
     )
+    return pack(report)
