@@ -1,4 +1,4 @@
-"""These template filters and labels format values for the pages."""
+"""These template filters format values for the pages."""
 
 import datetime
 import re
@@ -6,19 +6,7 @@ from urllib.parse import urlencode
 
 from markupsafe import Markup, escape
 
-MIXERS = {
-    "attention": "Attention",
-    "latent_attention": "Latent attention",
-    "mamba": "Mamba 1",
-    "mamba_2": "Mamba 2 (Fast-LLM)",
-    "discrete_mamba_2": "Discrete Mamba 2",
-    "ssd": "Mamba-2 (SSD)",
-    "gdn": "Gated delta net",
-    "kda": "Kimi delta attention",
-    "gated_convolution": "Gated convolution",
-    "parallel": "Parallel mixers",
-    "stochastic": "Stochastic",
-}
+from blockport.service.web import words
 
 _REFERENCE = re.compile(r"(?P<model>\w[\w.-]*/\w[\w.-]*)@(?P<revision>[0-9a-f]{40})", re.ASCII)
 
@@ -46,9 +34,16 @@ def moment(value: datetime.datetime) -> Markup:
 
 
 def prose(text: str) -> Markup:
-    """Show the backticked names in a message as code, and escape everything else."""
+    """Show the backticked names in a message as code, or by the pages' word for them, and escape everything else."""
     pieces = re.split(r"`([^`\n]+)`", text)
-    return Markup().join(Markup("<code>{}</code>").format(each) if n % 2 else each for n, each in enumerate(pieces))
+    return Markup().join(_name(each) if n % 2 else each for n, each in enumerate(pieces))
+
+
+def _name(name: str) -> str:
+    if name in words.OPTIONS:
+        return f"“{words.OPTIONS[name]}”"
+    title = words.target_title(name)
+    return Markup("<code>{}</code>").format(name) if title == name else title
 
 
 def dotted(name: str) -> Markup:

@@ -1,5 +1,6 @@
 """This module renders templates into responses, and parses posted forms."""
 
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated
@@ -13,8 +14,9 @@ import blockport
 from blockport.converters.core import display
 from blockport.converters.formats import registry
 from blockport.errors import BlockportError, UsageError
+from blockport.service.access.caller import Caller, Right
 from blockport.service.http.problems import Problem
-from blockport.service.web import assets, filters
+from blockport.service.web import assets, filters, words
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
@@ -45,28 +47,44 @@ _templates.filters.update(
     prose=filters.prose,
     dotted=filters.dotted,
     reference=filters.reference,
+    target=words.target_title,
+    option=words.option_title,
 )
 _templates.globals.update(
     asset=assets.url,
     model_url=filters.model_url,
     with_query=filters.with_query,
-    MIXERS=filters.MIXERS,
-    FORMATS=registry.titles(),
+    MIXERS=words.MIXERS,
+    FORMATS=words.FORMATS,
     TARGETS=registry.targets(),
     version=blockport.__version__,
 )
 
 
 def render(request: Request, template: str, problem: Problem | None = None, /, **context: object) -> HTMLResponse:
-    """Render a template. If there is a problem, the page shows it and takes its HTTP status."""
+    """Render a template. If there is a problem, the page shows it and takes its HTTP status.
+
+    Every template has `fields`, which holds what was posted, and `may(right, owner)`, which tells what to offer.
+    """
     caller = getattr(request.state, "caller", None)
-    html = _templates.get_template(template).render(request=request, caller=caller, problem=problem, **context)
+    given = {"fields": getattr(request.state, "fields", {}), "form": None, "may": partial(_may, caller)}
+    html = _templates.get_template(template).render(given | context, request=request, caller=caller, problem=problem)
     # A config or a header can spell half of a surrogate pair, which UTF-8 cannot.
     return HTMLResponse(html.encode(errors="backslashreplace"), problem.status if problem else 200, _HEADERS)
 
 
+def _may(caller: Caller | None, right: Right, owner: str | None = None) -> bool:
+    """Tell whether the caller has the right to an owner, or to the owner of `owner/name`, or else to any owner."""
+    if caller is None:
+        return False
+    return caller.may(right, owner.partition("/")[0] if owner else min(caller.owners or {""}))
+
+
 def refused(request: Request, template: str, error: BlockportError, /, **context: object) -> HTMLResponse:
-    """Show a form again, with the error that its submission caused."""
+    """Show a form again, with what was typed in it and the error that this caused.
+
+    A page with several forms is told which one it was by `form`.
+    """
     return render(request, template, Problem.of(error), **context)
 
 
@@ -89,7 +107,8 @@ async def _fields(request: Request) -> dict[str, str]:
         ) from None
     except ValueError:
         raise UsageError(f"A form has at most {_MAX_FIELDS} fields. Send fewer.") from None
-    return {name: value.replace("\r\n", "\n") for name, value in pairs if value.strip()}
+    request.state.fields = fields = {name: value.replace("\r\n", "\n") for name, value in pairs if value.strip()}
+    return fields
 
 
 Fields = Annotated[dict[str, str], Depends(_fields)]
