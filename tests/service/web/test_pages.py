@@ -1,13 +1,10 @@
 """The pages over HTTP, as a browser without JavaScript sees them."""
 
-import contextlib
 import html
 import re
 import shutil
-from html.parser import HTMLParser
 from pathlib import Path
 
-import httpx
 import pytest
 import yaml
 
@@ -16,52 +13,9 @@ from blockport.converters.core.report import BlockResult
 from blockport.service.web.cards import render_card
 from blockport.service.web.plot import Plot, plot_errors
 from support.checkpoints import EXAMPLE, ROOT
+from support.pages import HOSTILE, Page, browsing
 
-HOSTILE = "\"'><img src=x onerror=alert(1)>"
 TABS = ("", "/files", "/tensors", "/history", "/report", "/convert")
-
-
-class Page(HTMLParser):
-    def __init__(self, response, status=200):
-        super().__init__()
-        assert response.status_code == status, response.text
-        assert response.headers["content-type"].startswith("text/html")
-        assert "default-src 'none'" in response.headers["content-security-policy"]
-        self.path, self.elements, self._text = response.url.path, [], []
-        self.feed(response.text)
-        self.text = " ".join("".join(self._text).split())
-        assert not [name for _, attributes in self.elements for name in attributes if re.match("on|style", name)]
-        assert all(source.startswith("/static/") for source in self.values("script", "src") + self.values("img", "src"))
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self._text.append(data)
-
-    def values(self, tag, attribute, **having):
-        found = (each for name, each in self.elements if name == tag and having.items() <= each.items())
-        return [each.get(attribute, "") for each in found]
-
-
-@contextlib.contextmanager
-def browsing(server, secret=None):
-    headers = {"Accept": "text/html", "Origin": server.url}
-    with httpx.Client(base_url=server.url, headers=headers, follow_redirects=True, timeout=120, trust_env=False) as web:
-        if secret:
-            Page(web.post("/sign-in", data={"token": secret}))
-        yield web
-
-
-@pytest.fixture
-def web(server):
-    with browsing(server) as web:
-        yield web
-
-
-@pytest.fixture
-def model(server, owner):
-    return server.upload_folder(f"{owner}/old")["model"]
 
 
 def test_the_zoo_is_searched_and_paged(server, web, owner, model):
@@ -166,7 +120,7 @@ def test_a_checkpoint_that_cannot_tell_its_era_is_asked_for_a_date(server, web, 
     pages = {tab: Page(web.get(f"/models/{owner}/old{tab}")) for tab in TABS}
     dated = Page(web.get(f"/models/{owner}/old/convert?code_date=2026-01-01"))
 
-    assert "code_date" in pages[""].text
+    assert "Code date" in pages[""].text
     assert not pages["/convert"].values("input", "value", name="to")
     assert "fast-llm" in dated.values("input", "value", name="to")
     assert dated.values("input", "value", name="code_date") == ["2026-01-01"]
