@@ -34,6 +34,8 @@ class Context:
     """The running use of a shared block adds these modules' outputs to those of its linear layers."""
     packing: Packing | None = None
     """This is set if a row holds several sequences. A mixer that is run through `mix` never sees it."""
+    grid: Tensor | None = None
+    """In a vision encoder, this holds each patch's row and column in its image: [batch, time, 2]."""
 
     @classmethod
     def start(
@@ -80,8 +82,11 @@ class Context:
         for indices, real in self.packing.batches:
             embeddings = None if self.embeddings is None else self.embeddings.flatten(0, 1)[indices]
             positions = torch.arange(indices.size(1), device=x.device)[None]
-            # Mixers are causal, so padding on the right needs no mask.
-            apart = replace(self, positions=positions, mask=None, memo={}, embeddings=embeddings, packing=None)
+            grid = None if self.grid is None else self.grid.flatten(0, 1)[indices.to(self.grid.device)]
+            # Only text is padded. Its mixers are causal, so padding on the right needs no mask.
+            apart = replace(
+                self, positions=positions, mask=None, memo={}, embeddings=embeddings, packing=None, grid=grid
+            )
             outputs.append(mixer(x.flatten(0, 1)[indices.to(x.device)], apart)[real.to(x.device)])
             places.append(indices[real].to(x.device))
         y = torch.cat(outputs)

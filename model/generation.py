@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from blockport.errors import UsageError
 from blockport.model.cache import Cache
 from blockport.model.layers.embeddings import check_token
+from blockport.model.layers.vision import Images
 
 if TYPE_CHECKING:
     from blockport.model.language_model import LanguageModel
@@ -67,33 +68,45 @@ def stream(
     max_new_tokens: int,
     sampler: Sampler,
     stop_tokens: Collection[int],
+    images: Images,
 ) -> Iterator[list[int | None]]:
     """Check the request at once, and return an iterator over each step's new tokens."""
     if max_new_tokens < 0:
         raise UsageError(f"max_new_tokens must not be negative, found {max_new_tokens}. Give 0 or more.")
-    input_ids, mask = _pad_left(prompts, model.config.embeddings.vocab_size, model.output_weights.device)
+    vision = model.config.vision_encoder
+    image_token = vision.image_token if vision and images.pixel_values is not None else None
+    input_ids, mask = _pad_left(prompts, model.config.embeddings.vocab_size, image_token, model.output_weights.device)
     # The last new token is never read back, so it needs no position.
     model.embeddings.check_length(input_ids.size(1) + max(max_new_tokens - 1, 0))
-    return _steps(model, input_ids, mask, max_new_tokens, sampler, frozenset(stop_tokens))
+    return _steps(model, input_ids, mask, images, max_new_tokens, sampler, frozenset(stop_tokens))
 
 
 def _steps(
-    model: nn.Module, input_ids: Tensor, mask: Tensor | None, count: int, sampler: Sampler, stops: frozenset[int]
+    model: nn.Module,
+    input_ids: Tensor,
+    mask: Tensor | None,
+    images: Images,
+    count: int,
+    sampler: Sampler,
+    stops: frozenset[int],
 ) -> Iterator[list[int | None]]:
     cache, generator = Cache(), sampler.generator(input_ids.device)
     ended = [False] * len(input_ids)
     for _ in range(count):
         # The modes are left before each yield, or they would hold in the caller's code too.
         with torch.inference_mode(), _eval_mode(model):
-            input_ids = sampler.choose(model(input_ids, mask, cache, last_only=True)[:, 0], generator)
-        mask, tokens = None, input_ids[:, 0].tolist()
+            logits = model(input_ids, mask, cache, last_only=True, **images._asdict())
+            input_ids = sampler.choose(logits[:, 0], generator)
+        mask, images, tokens = None, Images(), input_ids[:, 0].tolist()
         ended = [done or token in stops for done, token in zip(ended, tokens, strict=True)]
         if all(ended):
             return
         yield [None if done else token for done, token in zip(ended, tokens, strict=True)]
 
 
-def _pad_left(prompts: Sequence[Sequence[int]], vocab_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _pad_left(
+    prompts: Sequence[Sequence[int]], vocab_size: int, image_token: int | None, device: torch.device
+) -> tuple[Tensor, Tensor]:
     if not len(prompts):
         raise UsageError("There are no prompts; give a list with a list of token ids for each.")
     rows = [prompt.tolist() if isinstance(prompt, Tensor) else prompt for prompt in prompts]
@@ -105,11 +118,12 @@ def _pad_left(prompts: Sequence[Sequence[int]], vocab_size: int, device: torch.d
             )
         if not len(row):
             raise UsageError(f"Prompt {index} is empty. Give it at least one token to start from.")
-        check_token(min(row), vocab_size)
-        check_token(max(row), vocab_size)
+        words = set(row) - {image_token} or {0}
+        check_token(min(words), vocab_size)
+        check_token(max(words), vocab_size)
     width = max(map(len, rows))
-    padded = torch.tensor([[-1] * (width - len(row)) + list(map(int, row)) for row in rows], device=device)
-    return padded.clamp(min=0), padded >= 0
+    padded = torch.tensor([[0] * (width - len(row)) + list(map(int, row)) for row in rows], device=device)
+    return padded, torch.tensor([[False] * (width - len(row)) + [True] * len(row) for row in rows], device=device)
 
 
 @contextmanager

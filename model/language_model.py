@@ -19,6 +19,7 @@ from blockport.model.context import Context, check_token_tensor
 from blockport.model.kernels import check_backend_name
 from blockport.model.kernels.functions import upcast
 from blockport.model.layers.embeddings import check_token
+from blockport.model.layers.vision import Images, ImageSizes, encode_images
 
 IGNORED_LABEL = -100
 
@@ -46,6 +47,7 @@ class LanguageModel(nn.Module):
         vocab_size = None if config.tied_embedding_weight else config.embeddings.vocab_size
         self.head = config.head.get_layer(hidden_size, vocab_size)
         self.prediction_heads = nn.ModuleList(config.head.get_layer(hidden_size, None) for _ in self.prediction_blocks)
+        self.vision_encoder = config.vision_encoder.get_layer(hidden_size) if config.vision_encoder else None
         config.freeze_if_unscaled(self)
         self.register_state_dict_post_hook(_drop_repeats)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_restore_repeats)  # type: ignore[no-untyped-call]
@@ -62,27 +64,55 @@ class LanguageModel(nn.Module):
         cache: Cache | None = None,
         *,
         last_only: bool = False,
+        pixel_values: Tensor | None = None,
+        image_sizes: ImageSizes | None = None,
     ) -> Tensor:
-        """Return logits of shape [batch, time, vocabulary]. With a cache, pass only the new tokens and their mask."""
+        """Return logits of shape [batch, time, vocabulary]. With a cache, pass only the new tokens and their mask.
+
+        `pixel_values` holds normalised images, padded to one size: [image, 3, height, width]. `image_sizes` gives
+        each one's own height and width. Their features replace the image tokens, in order, through the whole batch.
+        """
         context = Context.start(input_ids, self.backend, attention_mask, cache)
-        hidden, *_ = self._decode(input_ids, context, cache)
+        hidden, *_ = self._decode(input_ids, context, cache, Images(pixel_values, image_sizes))
         logits: Tensor = self.head(hidden[:, -1:] if last_only else hidden, self.output_weights)
         return logits
 
-    def all_heads(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+    def all_heads(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        pixel_values: Tensor | None = None,
+        image_sizes: ImageSizes | None = None,
+    ) -> Tensor:
         """Return the logits of every prediction head, of shape [batch, time, head, vocabulary]."""
-        return torch.stack(list(self._heads(input_ids, Context.start(input_ids, self.backend, attention_mask))), 2)
+        context = Context.start(input_ids, self.backend, attention_mask)
+        return torch.stack(list(self._heads(input_ids, context, Images(pixel_values, image_sizes))), 2)
 
-    def loss(self, input_ids: Tensor, labels: Tensor | None = None, attention_mask: Tensor | None = None) -> Tensor:
+    def loss(
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        pixel_values: Tensor | None = None,
+        image_sizes: ImageSizes | None = None,
+    ) -> Tensor:
         """Return the weighted sum of each head's mean cross-entropy, plus the experts' auxiliary losses.
 
         Labels line up with `input_ids`, which they default to: at position t, head j predicts label t + 1 + j.
+        Image tokens are not predicted.
         """
         losses: list[Tensor] = []
         context = replace(Context.start(input_ids, self.backend, attention_mask), losses=losses)
+        if pixel_values is not None and self.vision_encoder is not None:
+            labels = input_ids if labels is None else labels
+            check_token_tensor(labels, "labels")
+            labels = labels.masked_fill(labels == self.vision_encoder.config.image_token, IGNORED_LABEL)
         labels = self._checked_labels(input_ids if labels is None else labels, input_ids, context.mask)
         weights = self.config.head.prediction_loss_coefficient or [1.0] * self.config.prediction_heads
-        for ahead, (logits, weight) in enumerate(zip(self._heads(input_ids, context), weights, strict=True), 1):
+        heads = self._heads(input_ids, context, Images(pixel_values, image_sizes))
+        for ahead, (logits, weight) in enumerate(zip(heads, weights, strict=True), 1):
             targets = F.pad(labels, (0, ahead), value=IGNORED_LABEL)[:, ahead:]
             if context.mask is not None:
                 targets = targets.masked_fill(~context.mask, IGNORED_LABEL)
@@ -110,10 +140,13 @@ class LanguageModel(nn.Module):
         top_p: float | None = None,
         seed: int | None = None,
         stop_tokens: Collection[int] = (),
+        *,
+        pixel_values: Tensor | None = None,
+        image_sizes: ImageSizes | None = None,
     ) -> Iterator[list[int | None]]:
         """Yield at each step every row's new token, or None once the row has ended. A stop token is not yielded."""
         sampler = generation.Sampler(temperature, top_k, top_p, seed)
-        return generation.stream(self, prompts, max_new_tokens, sampler, stop_tokens)
+        return generation.stream(self, prompts, max_new_tokens, sampler, stop_tokens, Images(pixel_values, image_sizes))
 
     def generate(
         self,
@@ -124,19 +157,28 @@ class LanguageModel(nn.Module):
         top_p: float | None = None,
         seed: int | None = None,
         stop_tokens: Collection[int] = (),
+        *,
+        pixel_values: Tensor | None = None,
+        image_sizes: ImageSizes | None = None,
     ) -> list[list[int]]:
         """Return the new tokens of each prompt, up to but without its first stop token. Temperature 0 is greedy."""
-        steps = list(self.stream(prompts, max_new_tokens, temperature, top_k, top_p, seed, stop_tokens))
+        sampler = generation.Sampler(temperature, top_k, top_p, seed)
+        steps = list(
+            generation.stream(self, prompts, max_new_tokens, sampler, stop_tokens, Images(pixel_values, image_sizes))
+        )
         return [[token for step in steps if (token := step[row]) is not None] for row in range(len(prompts))]
 
-    def _decode(self, input_ids: Tensor, context: Context, cache: Cache | None) -> tuple[Tensor, Tensor, Context]:
+    def _decode(
+        self, input_ids: Tensor, context: Context, cache: Cache | None, images: Images
+    ) -> tuple[Tensor, Tensor, Context]:
         """Return the output of the last decoder block, that block's input, and the context in which it ran."""
-        context = replace(context, embeddings=self.embeddings(input_ids, context))
+        input_ids, features = encode_images(self.vision_encoder, images, input_ids, context)
+        context = replace(context, embeddings=self.embeddings(input_ids, context, features))
         last_two = deque(run_decoder(self.decoder, context, cache), maxlen=2)
         return last_two[-1], last_two[0], context
 
-    def _heads(self, input_ids: Tensor, context: Context) -> Iterator[Tensor]:
-        hidden, previous, context = self._decode(input_ids, context, None)
+    def _heads(self, input_ids: Tensor, context: Context, images: Images) -> Iterator[Tensor]:
+        hidden, previous, context = self._decode(input_ids, context, None, images)
         yield self.head(hidden, self.output_weights)
         for index, (block, head) in enumerate(zip(self.prediction_blocks, self.prediction_heads, strict=True)):
             yield head(block(previous, context.enter(f"prediction_blocks.{index}", None)), self.output_weights)

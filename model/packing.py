@@ -49,3 +49,11 @@ class Packing:
             offsets = steps[: int(length.max())]
             batches.append((first + offsets.minimum(length - 1), offsets < length))
         return cls(starts, positions, tuple(batches))
+
+    @classmethod
+    def unpadded(cls, positions: Tensor) -> "Packing":
+        """Pack one row whose positions, [1, time], restart at 0. Only sequences of one length share a batch."""
+        starts = positions == 0
+        firsts, lengths = starts[0].nonzero(), torch.bincount(starts[0].cumsum(0) - 1)
+        indices = (firsts[lengths == each] + torch.arange(each, device=firsts.device) for each in set(lengths.tolist()))
+        return cls(starts, positions, tuple((each, each >= 0) for each in indices))

@@ -29,6 +29,8 @@ class Target:
     """This completes "It runs in": the program that loads the output, and what its users must install."""
     standalone: bool = False
     """This says whether the output can be made to load with torch and transformers alone."""
+    vision: bool = False
+    """This says whether the writer knows the vision encoder. A target that does not is never given one."""
 
 
 class Format(Protocol):

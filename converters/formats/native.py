@@ -71,6 +71,7 @@ class NativeFormat(Format):
             "The native format, which holds any model.",
             runs_in="transformers 4.57 or 5; its users will need blockport installed, unless it is standalone",
             standalone=True,
+            vision=True,
         )
     }
 

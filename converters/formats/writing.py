@@ -17,7 +17,7 @@ def make_output(checkpoint: Checkpoint, target: str) -> Output:
     """Express a checkpoint as a target stores it. A refusal names the targets that would fit."""
     chosen = registry.format_of(target)
     try:
-        _check_optimizer(checkpoint, chosen.targets[target])
+        _check_contents(checkpoint, chosen.targets[target])
         return chosen.write(checkpoint.fork(), target)
     except UnfitError as error:
         obstacles = "; ".join(error.obstacles[:5]) + ("; and more" if len(error.obstacles) > 5 else "")
@@ -47,7 +47,7 @@ def fit_targets(checkpoint: Checkpoint, *, keep_optimizer: bool = False) -> dict
         if (chosen, whole) not in checks:
             checks[chosen, whole] = chosen.fit_check(source)
         try:
-            _check_optimizer(source, target)
+            _check_contents(source, target)
             model_type = checks[chosen, whole](name)
             fits[name] = TargetFit(fits=True, obstacles=[], model_type=model_type, runs_in=runs_in(name, model_type))
         except UnfitError as error:
@@ -73,7 +73,9 @@ def why_no_moments(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def _check_optimizer(checkpoint: Checkpoint, target: Target) -> None:
+def _check_contents(checkpoint: Checkpoint, target: Target) -> None:
+    if checkpoint.config.vision_encoder and not target.vision:
+        raise UnfitError(["it has a vision encoder, and the format holds only a language model"])
     if checkpoint.moments and target.optimizer == "never":
         raise UnfitError(["the format holds no optimizer state"])
     if not checkpoint.moments and target.optimizer == "required":

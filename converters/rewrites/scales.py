@@ -18,6 +18,7 @@ from blockport.model.config.normalization import (
     RMSNormConfig,
     WeightedNormConfig,
 )
+from blockport.model.config.vision import ENCODER
 
 
 def fold_logit_scale(checkpoint: Checkpoint) -> Checkpoint:
@@ -47,7 +48,7 @@ def fold_logit_scale(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def fold_embedding_scale(checkpoint: Checkpoint, left: float = 1.0) -> Checkpoint:
-    """Move `embedding_scale` into the tables, but for the factor that is `left` as the setting.
+    """Move `embedding_scale` into the tables and any image adapter, but for the factor `left` as the setting.
 
     A tied output matrix grows with the tables, which the logit scale undoes.
     """
@@ -58,6 +59,11 @@ def fold_embedding_scale(checkpoint: Checkpoint, left: float = 1.0) -> Checkpoin
     changed = {
         name: checkpoint.tensors[name].affine(scale) for name in (WORDS, POSITIONS) if name in checkpoint.tensors
     }
+    if vision := config.vision_encoder:
+        if vision.adapter.post_norm:
+            raise UnfitError(["the model has an embedding_scale, which the norm after its adapter would undo"])
+        last = f"{ENCODER}.adapter.layer_2."
+        changed |= {name: each.affine(scale) for name, each in checkpoint.tensors.items() if name.startswith(last)}
     config = config.replace(embeddings=config.embeddings.replace(embedding_scale=left))
     if config.tied_embedding_weight:
         config = config.replace(head=config.head.replace(logits_scale_factor=config.head.logits_scale_factor / scale))
@@ -112,6 +118,8 @@ def fold_score_scales(checkpoint: Checkpoint, scales: Mapping[SettingPath, float
     for path, scale in scales.items():
         mixer = setting_at(config, path)
         if not isinstance(mixer, AttentionConfig) or mixer.convolution_layer or path[2] == "input_block":
+            continue
+        if path[0] == ENCODER:
             continue
         factor, norm = mixer.score_scale / scale, mixer.query_norm
         if isinstance(norm, WeightedNormConfig):

@@ -14,6 +14,7 @@ from blockport.model.config.model import EmbeddingsConfig, HeadConfig, ModelConf
 from blockport.model.config.parameter import OptionalParameterConfig, ParameterConfig
 from blockport.model.config.section import Defaults
 from blockport.model.config.ssm import DiscreteMamba2Config, Mamba2Config, MambaConfig, SSDConfig
+from blockport.model.config.vision import VisionEncoderConfig
 
 __all__ = [
     "AffineLinearConfig",
@@ -43,4 +44,5 @@ __all__ = [
     "SSDConfig",
     "StochasticMixerConfig",
     "TrainingOnly",
+    "VisionEncoderConfig",
 ]

@@ -14,7 +14,7 @@ from blockport.model.config.linear import AffineLinearConfig, CausalConv1dConfig
 from blockport.model.config.mixer import MixerConfig
 from blockport.model.config.normalization import NO_NORM, Normalization, resolve_norm
 from blockport.model.config.parameter import Tensors
-from blockport.model.config.rotary import NoRotaryConfig, Rotary, ThetaRotaryConfig
+from blockport.model.config.rotary import NoRotaryConfig, Rotary, Rotary2DConfig, ThetaRotaryConfig
 from blockport.model.config.section import Defaults, known
 
 if TYPE_CHECKING:
@@ -53,6 +53,8 @@ class AttentionConfig(MixerConfig):
     """Each of those three norms takes all heads as one vector, instead of one head at a time."""
     output_gate_layer: AffineLinearConfig | None = omitted_while(None)
     """If set, the sigmoid of this projection of the input multiplies each channel of the heads' outputs."""
+    causal: bool = omitted_while(True)
+    """In a vision encoder this may be false, and every patch then sees its whole image."""
 
     @property
     def score_scale(self) -> float:
@@ -76,6 +78,10 @@ class AttentionConfig(MixerConfig):
             rotated = self.rotary.rotated_size(self.head_size)
             if rotated % 2:
                 raise reject("head_size", f"rotary cannot pair {rotated} channels; make their number even")
+            if rotated % 4 and isinstance(self.rotary, Rotary2DConfig):
+                raise reject("head_size", f"two axes cannot share {rotated} channels; make it a multiple of 4")
+        if self.window_size and not self.causal:
+            raise reject("window_size", "attention that is not causal has no window; remove this key")
 
     def with_defaults(self, defaults: Defaults) -> Self:
         layers = {

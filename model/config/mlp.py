@@ -35,10 +35,10 @@ class MLPBaseConfig(Variant, SublayerConfig):
     def with_defaults(self, defaults: Defaults) -> Self:
         return self.replace(pre_norm=resolve_norm(self.pre_norm), post_norm=resolve_norm(self.post_norm))
 
-    def norm_tensors(self, hidden_size: int) -> dict[str, Tensors]:
+    def norm_tensors(self, hidden_size: int, output_size: int | None = None) -> dict[str, Tensors]:
         return {
             "pre_norm": (self.pre_norm or NO_NORM).tensors(hidden_size),
-            "post_norm": (self.post_norm or NO_NORM).tensors(hidden_size),
+            "post_norm": (self.post_norm or NO_NORM).tensors(output_size or hidden_size),
         }
 
 
@@ -92,13 +92,14 @@ class MLPConfig(FeedForwardConfig):
             output_gate_layer=gate and gate.resolve(defaults.normal(), defaults.add_linear_biases),
         )
 
-    def tensors(self, hidden_size: int) -> Tensors:
+    def tensors(self, hidden_size: int, output_size: int | None = None) -> Tensors:
+        """Only the adapter of a vision encoder has an `output_size` of its own."""
         return self.gather(
             {
                 "layer_1": self.layer_1.tensors(hidden_size, self.layer_1_size),
-                "layer_2": self.layer_2.tensors(self.width, hidden_size),
+                "layer_2": self.layer_2.tensors(self.width, output_size or hidden_size),
                 "output_gate": self.output_gate_layer.tensors(hidden_size, 1) if self.output_gate_layer else None,
-                **self.norm_tensors(hidden_size),
+                **self.norm_tensors(hidden_size, output_size),
             }
         )
 

@@ -1,25 +1,22 @@
-from dataclasses import dataclass
-from itertools import cycle, islice
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Self
 
 from pydantic import Field
 
-from blockport.model.config.base import NonNegative, Positive, Probability, Size, TrainingOnly, nearest, reject
-from blockport.model.config.block import BlockConfig
-from blockport.model.config.mlp import MAX_EXPERTS
+from blockport.model.config.base import NonNegative, Positive, Probability, Size, TrainingOnly, omitted_while, reject
 from blockport.model.config.normalization import LayerNormConfig, Normalization
 from blockport.model.config.parameter import LayerConfig, OptionalParameterConfig, ParameterConfig, Tensors
+from blockport.model.config.rotary import Rotary2DConfig
 from blockport.model.config.section import Defaults, SectionConfig
+from blockport.model.config.stack import MAX_BLOCKS as MAX_BLOCKS
+from blockport.model.config.stack import BlockNames, Depth, NamedBlocks, check_names, check_size, lay_out, list_uses
+from blockport.model.config.stack import BlockUse as BlockUse
 from blockport.model.config.stored import MODEL_TYPE, model_settings
+from blockport.model.config.vision import VisionEncoderConfig
 
 if TYPE_CHECKING:
     from blockport.model.language_model import LanguageModel
     from blockport.model.layers.embeddings import Embeddings
     from blockport.model.layers.head import Head
-
-MAX_BLOCKS = 1024
-MAX_MIXERS = 4096
-"""This limit counts all blocks together, so that a small config cannot describe millions of tensors."""
 
 
 class EmbeddingsConfig(LayerConfig):
@@ -76,47 +73,22 @@ class HeadConfig(LayerConfig):
         return self.freeze_if_unscaled(Head(self.resolve(Defaults(hidden_size)), hidden_size, vocab_size))
 
 
-@dataclass(frozen=True, slots=True)
-class BlockUse:
-    """A use is one place in the model where a named block runs."""
-
-    index: int
-    """The count runs from 0 through the decoder, and on through the blocks of the extra heads."""
-    name: str
-    config: BlockConfig
-    path: str
-    """The module has this name, such as `decoder.3` or `prediction_blocks.0`."""
-    owner: str
-    """The tensors are stored under this path, which for a shared block is that of its first use."""
-    first: str
-    """This is the path of the block's first use, whether or not it is shared."""
-
-    @property
-    def borrows_body(self) -> bool:
-        """Tell whether the block has its own weights here, but for those that its input block shares with `first`."""
-        inner = self.config.input_block
-        return inner is not None and inner.share_weights and self.owner != self.first
-
-    def stored_name(self, name: str) -> str:
-        """Give the name in a checkpoint of one of the tensors that the block's config lists."""
-        borrowed = self.borrows_body and name.startswith("input_block.body.")
-        return f"{self.first if borrowed else self.owner}.{name}"
-
-
 class ModelConfig(SectionConfig):
     """A language model has embeddings, a pattern of named blocks, and one or more heads."""
 
     hidden_size: Size
     embeddings: EmbeddingsConfig
-    blocks: Annotated[dict[str, BlockConfig], Field(min_length=1, max_length=MAX_BLOCKS)]
-    block_pattern: Annotated[list[str], Field(max_length=MAX_BLOCKS)] = Field(default_factory=list)
+    blocks: NamedBlocks
+    block_pattern: BlockNames = Field(default_factory=list)
     """The pattern repeats, and is cut to `num_blocks`. It may be left out if there is only one block."""
-    num_blocks: Annotated[int, Field(ge=0, le=MAX_BLOCKS)] | None = None
+    num_blocks: Depth | None = None
     """It defaults to the length of the pattern."""
-    prediction_blocks: Annotated[list[str], Field(max_length=MAX_BLOCKS)] = Field(default_factory=list)
+    prediction_blocks: BlockNames = Field(default_factory=list)
     """Each extra prediction head names its block here. That block reads the input of the last decoder block."""
     head: HeadConfig = HeadConfig()
     tied_embedding_weight: bool = False
+    vision_encoder: VisionEncoderConfig | None = omitted_while(None)
+    """It turns images into vectors, which take the place of the image tokens' embeddings."""
 
     @classmethod
     def parse(cls, data: object, *, partial: bool = False) -> Self:
@@ -126,19 +98,15 @@ class ModelConfig(SectionConfig):
         return super().parse(data, partial=partial)
 
     def check(self) -> None:
-        if not self.block_pattern and len(self.blocks) > 1:
-            raise reject("block_pattern", "this key is required when there are several blocks; list their order")
-        for key in ("block_pattern", "prediction_blocks"):
-            if unknown := [name for name in getattr(self, key) if name not in self.blocks]:
-                raise reject(key, f"no block is named `{unknown[0]}`; try `{nearest(unknown[0], self.blocks)}`")
+        check_names(self.blocks, self.block_pattern, prediction_blocks=self.prediction_blocks)
         if self.prediction_blocks and self.num_blocks == 0:
             raise reject("prediction_blocks", "extra heads need at least one decoder block; raise num_blocks")
-        blocks = [self.blocks[name] for name in (*self.layout, *self.prediction_blocks)]
-        if (mixers := sum(len(block.all_mixers) for block in blocks)) > MAX_MIXERS:
-            raise reject("num_blocks", f"expected at most {MAX_MIXERS:,} mixers in all, found {mixers:,}; use fewer")
-        mlps = (leaf for block in blocks if block.mlp for leaf in block.mlp.leaves().values())
-        if (experts := sum(getattr(mlp, "experts", 0) for mlp in mlps)) > MAX_EXPERTS:
-            raise reject("num_blocks", f"expected at most {MAX_EXPERTS:,} experts in all, found {experts:,}; use fewer")
+        check_size(self.blocks, (*self.layout, *self.prediction_blocks))
+        for name, block in self.blocks.items():
+            for mixer in block.all_mixers:
+                if not getattr(mixer, "causal", True) or isinstance(getattr(mixer, "rotary", None), Rotary2DConfig):
+                    problem = f"`{name}` has `causal: false` or `default_2d` rotary, which are for images"
+                    raise reject("blocks", f"{problem}; use them only in a block of `vision_encoder`")
         coefficients = self.head.prediction_loss_coefficient
         if coefficients is not None and len(coefficients) != self.prediction_heads:
             raise reject("head", f"prediction_loss_coefficient needs one entry a head; give it {self.prediction_heads}")
@@ -152,6 +120,7 @@ class ModelConfig(SectionConfig):
             block_pattern=self.block_pattern or list(self.blocks),
             num_blocks=len(self.layout),
             head=self.head.resolve(defaults),
+            vision_encoder=self.vision_encoder and self.vision_encoder.resolve(defaults),
         )
         return self.parse(config.model_dump(), partial=partial)
 
@@ -162,18 +131,12 @@ class ModelConfig(SectionConfig):
     @property
     def layout(self) -> list[str]:
         """The layout names the block at each position of the decoder."""
-        pattern = self.block_pattern or list(self.blocks)
-        return list(islice(cycle(pattern), len(pattern) if self.num_blocks is None else self.num_blocks))
+        return lay_out(self.blocks, self.block_pattern, self.num_blocks)
 
     def uses(self) -> list[BlockUse]:
         places = [(f"decoder.{index}", name) for index, name in enumerate(self.layout)]
         places += [(f"prediction_blocks.{index}", name) for index, name in enumerate(self.prediction_blocks)]
-        first = {name: path for path, name in reversed(places)}
-        shared = {name: path for name, path in first.items() if self.blocks[name].share_weights}
-        return [
-            BlockUse(index, name, self.blocks[name], path, shared.get(name, path), first[name])
-            for index, (path, name) in enumerate(places)
-        ]
+        return list_uses(self.blocks, places)
 
     def head_paths(self) -> list[str]:
         return ["head", *(f"prediction_heads.{index}" for index in range(len(self.prediction_blocks)))]
@@ -188,6 +151,7 @@ class ModelConfig(SectionConfig):
                 **{use.stored_name(name): spec for use in self.uses() for name, spec in blocks[use.name].items()},
                 "head": self.head.tensors(hidden, None if self.tied_embedding_weight else self.embeddings.vocab_size),
                 **{path: self.head.tensors(hidden, None) for path in self.head_paths()[1:]},
+                "vision_encoder": self.vision_encoder.tensors(hidden) if self.vision_encoder else None,
             }
         )
 

@@ -45,6 +45,19 @@ class DefaultRotaryConfig(ThetaRotaryConfig):
     type: Literal["default"] = "default"
 
 
+class Rotary2DConfig(ThetaRotaryConfig):
+    """A patch's row turns the first half of the pairs and its column the second, as in Pixtral.
+
+    The two axes take the usual frequencies in turns.
+    """
+
+    type: Literal["default_2d"] = "default_2d"
+
+    def frequencies(self, head_size: int) -> list[float]:
+        usual = super().frequencies(head_size)
+        return usual[::2] + usual[1::2]
+
+
 class ProportionalRotaryConfig(ThetaRotaryConfig):
     """The frequencies are those of the whole head, but only the fastest `partial_rotary_factor` of them rotate."""
 

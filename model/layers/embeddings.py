@@ -5,6 +5,7 @@ from blockport.errors import UsageError
 from blockport.model.config.model import EmbeddingsConfig
 from blockport.model.context import Context
 from blockport.model.kernels.functions import cast, upcast
+from blockport.model.layers.vision import ImageFeatures
 
 
 class Embeddings(nn.Module):
@@ -16,14 +17,19 @@ class Embeddings(nn.Module):
             config.num_position_embeddings, hidden_size
         )
 
-    def forward(self, inputs: Tensor, context: Context) -> Tensor:
-        """The inputs are token ids, or the word vectors that a caller has already looked up for them."""
+    def forward(self, inputs: Tensor, context: Context, images: ImageFeatures | None = None) -> Tensor:
+        """The inputs are token ids, or the word vectors that a caller has already looked up for them.
+
+        As in Fast-LLM, the features of images get the embedding scale, but no learned position.
+        """
         table = self.word_embeddings_weight
         words = inputs if inputs.is_floating_point() else F.embedding(checked_ids(inputs, len(table), context), table)
         config, hidden = self.config, upcast(words)
         if self.position_embeddings_weight is not None:
             self.check_length(int(context.positions.max()) + 1)
             hidden = hidden + F.embedding(context.positions, self.position_embeddings_weight)
+        if images is not None:
+            hidden = hidden.masked_scatter(images.places[..., None].to(hidden.device), images.vectors.to(hidden))
         hidden = F.dropout(hidden * config.embedding_scale, config.dropout, self.training)
         return hidden if config.full_precision_residual else cast(hidden, words.dtype)
 

@@ -1,7 +1,8 @@
 import torch
 from torch import Tensor
 
-from blockport.model.config.rotary import DynamicRotaryConfig, RotaryConfig
+from blockport.model.config.rotary import DynamicRotaryConfig, Rotary2DConfig, RotaryConfig
+from blockport.model.config.section import known
 from blockport.model.context import Context
 from blockport.model.kernels.functions import cast, upcast
 
@@ -13,6 +14,7 @@ class Rotary:
         self.frequencies = tuple(config.frequencies(head_size))
         self.amplitude = config.amplitude
         self.dynamic = config if isinstance(config, DynamicRotaryConfig) else None
+        self.two_axes = isinstance(config, Rotary2DConfig)
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         """Rotate x, which is [batch, time, head, d]."""
@@ -27,12 +29,15 @@ class Rotary:
 
     def _factors(self, context: Context, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return the factor for each channel, and the factor for the channel that it is paired with."""
-        key = (self.frequencies, self.amplitude, self.dynamic, dtype)
+        key = (self.frequencies, self.amplitude, self.dynamic, self.two_axes, dtype)
         if key not in context.memo:
             frequencies = torch.tensor(self.frequencies, dtype=torch.float64, device=context.positions.device)
             if self.dynamic:
                 frequencies = _stretched(frequencies, self.dynamic, context.positions.max() + 1)
-            angles = context.positions[..., None, None] * frequencies
+            positions = context.positions[..., None]
+            if self.two_axes:
+                positions = known(context.grid).repeat_interleave(len(frequencies) // 2, -1)
+            angles = positions[..., None, :] * frequencies
             cos, sin = ((self.amplitude * each).to(dtype) for each in (angles.cos(), angles.sin()))
             context.memo[key] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         factors: tuple[Tensor, Tensor] = context.memo[key]

@@ -1,5 +1,6 @@
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from blockport.model.cache import KeyValueCache
 from blockport.model.config.attention import AttentionConfig
@@ -48,7 +49,11 @@ class Attention(nn.Module):
             k, v, key_mask = cache.extend(k, v, context.mask)
             context.remember(self, cache)
         dropout = config.dropout if self.training else 0.0
-        y = context.kernels.attention(q, k, v, config.score_scale, config.window_size, key_mask, dropout)
+        if config.causal:
+            y = context.kernels.attention(q, k, v, config.score_scale, config.window_size, key_mask, dropout)
+        else:  # Each row is one whole image.
+            k, v = (each.repeat_interleave(q.size(1) // each.size(1), 1) for each in (k, v))
+            y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=config.score_scale)
         y = self.attended(y.transpose(1, 2).flatten(2))
         return self.dense(y if self.output_gate is None else y * self.output_gate(hidden).sigmoid())
 

@@ -22,6 +22,7 @@ from blockport.model.context import Context
 from blockport.model.float32 import float32_tensors
 from blockport.model.language_model import LanguageModel, run_decoder
 from blockport.model.layers.embeddings import checked_ids
+from blockport.model.layers.vision import Images, encode_images
 from blockport.model.packing import Packing
 from blockport.model.pretrained.cache import BlockportCache
 from blockport.model.pretrained.config import BlockportConfig
@@ -206,9 +207,13 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
         ids = _token_grid(input_ids, inputs_embeds, self.config.hidden_size)
         mask = None if attention_mask is None else attention_mask[:, -ids.size(-1) :]
         context = _with_packing(Context.start(ids, self._model[0].backend, mask, cache), position_ids, ids, cache)
+        images = Images(others.get("pixel_values"), others.get("image_sizes"))
+        if images.pixel_values is not None and input_ids is None:
+            raise UsageError("Images go where input_ids has the image token. Pass input_ids, and no inputs_embeds.")
+        ids, features = encode_images(getattr(self, "vision_encoder", None), images, ids, context)
         if inputs_embeds is None:
             inputs_embeds = self.embed_tokens(checked_ids(ids, self.config.vocab_size, context))
-        context = replace(context, embeddings=self.embeddings(inputs_embeds, context))
+        context = replace(context, embeddings=self.embeddings(inputs_embeds, context, features))
 
         blocks: list[Callable[[Tensor, Context], Tensor]] = [self.get_submodule(path) for path in self._block_paths]
         if checkpointed:

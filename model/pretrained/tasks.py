@@ -16,6 +16,7 @@ from blockport.errors import UsageError
 from blockport.model.config.section import known
 from blockport.model.kernels.functions import cast
 from blockport.model.language_model import IGNORED_LABEL
+from blockport.model.layers.vision import Images, ImageSizes
 from blockport.model.pretrained.base import OUTPUT, WORDS, BlockportPreTrainedModel, Decoded
 from blockport.model.pretrained.cache import CACHE_ARGUMENT, BlockportCache
 from blockport.model.pretrained.config import BlockportConfig
@@ -65,6 +66,8 @@ class BlockportForCausalLM(BlockportPreTrainedModel, GenerationMixin):  # type: 
         attention_mask: Tensor | None = None,
         use_cache: bool = True,
         inputs_embeds: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        image_sizes: ImageSizes | None = None,
         **others: Any,
     ) -> dict[str, Any]:
         cache = others.get(CACHE_ARGUMENT) if use_cache else None
@@ -77,6 +80,8 @@ class BlockportForCausalLM(BlockportPreTrainedModel, GenerationMixin):  # type: 
         asked: dict[str, Any] = {
             name: others[name] for name in ("output_attentions", "output_hidden_states") if name in others
         }
+        if not seen:  # Once a cache holds the prompt, it holds the images too.
+            asked |= {"pixel_values": pixel_values, "image_sizes": image_sizes}
         inputs = {"attention_mask": attention_mask, "use_cache": use_cache, "logits_to_keep": 1}
         return {**new, **inputs, CACHE_ARGUMENT: cache, **asked}
 
@@ -92,9 +97,11 @@ class BlockportForCausalLM(BlockportPreTrainedModel, GenerationMixin):  # type: 
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         output_hidden_states: bool | None = None,
+        pixel_values: Tensor | None = None,
+        image_sizes: ImageSizes | None = None,
         **others: Any,
     ) -> Any:
-        others |= {"past_key_values": past_key_values, "cache": cache}
+        others |= {"past_key_values": past_key_values, "cache": cache, **Images(pixel_values, image_sizes)._asdict()}
         decoded = self._decode(
             input_ids, inputs_embeds, attention_mask, position_ids, use_cache, output_hidden_states, others
         )

@@ -61,15 +61,19 @@ def assert_same_bits(ours, theirs):
         assert torch.equal(tensor.flatten().view(torch.uint8), theirs[name].flatten().view(torch.uint8)), name
 
 
-def logits(folder, input_ids, **options):
+def images_of(recorded):
+    return {name: recorded[name] for name in ("pixel_values", "image_sizes") if name in recorded}
+
+
+def logits(folder, input_ids, images=None, **options):
     with torch.no_grad():
-        return blockport.load(folder, **options).all_heads(input_ids)
+        return blockport.load(folder, **options).all_heads(input_ids, **images or {})
 
 
 def error_against(folder, expected_file, key="logits", **options):
     """The largest difference from the recorded logits, over every head that was recorded."""
     expected = load_file(expected_file)
-    ours = logits(folder, expected["input_ids"], **options)
+    ours = logits(folder, expected["input_ids"], images_of(expected), **options)
     pairs = [(ours[:, :, 0], expected[key])]
     pairs += [(ours[:, :, head], expected[f"logits_{head}"]) for head in (1, 2) if f"logits_{head}" in expected]
     pairs += [(ours, expected["logits_all_heads"])] if "logits_all_heads" in expected else []

@@ -25,7 +25,7 @@ class HuggingFaceFormat(Format):
         exact = {
             f"hf:{name}": Target(description, runs_in=runs_in(name), standalone=name in STOCK) for name in WRITABLE
         }
-        return {"hf": Target("A folder that `from_pretrained` loads.", standalone=True), **exact}
+        return {"hf": Target("A folder that `from_pretrained` loads.", standalone=True, vision=True), **exact}
 
     def read(self, folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         from blockport.converters.formats.huggingface.reader import read

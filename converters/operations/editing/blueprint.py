@@ -99,6 +99,11 @@ def _from_config(source: ModelConfig, config: ModelConfig, decoder: list[BlockUs
             f"The config has a hidden_size of {config.hidden_size} and the source one of {source.hidden_size}, "
             "so the source's weights would not fit. Keep the size, or start a new model with `blockport init`."
         )
+    if source.vision_encoder and not config.vision_encoder:
+        raise UsageError(
+            "The source has a vision encoder and the config has none. Copy `vision_encoder` into the config, "
+            "or first convert the language model alone."
+        )
     groups = (decoder, len(config.layout)), (heads, len(config.prediction_blocks))
     return Blueprint(config, [uses[at] if at < len(uses) else None for uses, count in groups for at in range(count)])
 

@@ -1,0 +1,1 @@
+from blockport.transformers import *  # noqa: F403
