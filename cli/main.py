@@ -27,6 +27,7 @@ from blockport.cli.commands.serve import serve
 from blockport.cli.commands.storage import storage
 from blockport.cli.commands.token import token
 from blockport.cli.commands.verify import verify
+from blockport.cli.commands.webhook import webhook
 from blockport.cli.commands.worker import worker
 from blockport.cli.options import EXIT_REFUSED, Command
 
@@ -59,6 +60,7 @@ for command in (
     app.command(cls=Command)(command)
 app.add_typer(token)
 app.add_typer(storage)
+app.add_typer(webhook)
 
 
 def _show_version(asked: bool) -> None:

@@ -20,7 +20,7 @@ from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import Blob
 from blockport.service.storage.tables import AreaRow, BlobRow
 from blockport.service.zoo.maintenance import retention
-from blockport.service.zoo.maintenance.audit import all_blobs, total_size
+from blockport.service.zoo.maintenance.integrity import all_blobs, total_size
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.tables import HoldRow, ModelRow
 

@@ -59,4 +59,4 @@ def list_changes(
 @router.get("/storage")
 def get_storage_use(zoo: TheZoo, caller: TheCaller) -> StorageUse:
     """Tell how much each owner that the token can read stores, largest first."""
-    return storage_use(zoo.data.database, {}, caller)
+    return storage_use(zoo.data.database, zoo.limits.quotas, caller)

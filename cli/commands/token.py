@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from blockport.cli.operating import operating
 from blockport.cli.options import DataDir
 from blockport.cli.render.text import table
 from blockport.errors import UsageError
@@ -29,10 +30,9 @@ class Rights(enum.StrEnum):
 @contextmanager
 def _tokens(data_dir: Path | None, *, create: bool = False) -> Iterator["Tokens"]:
     from blockport.service.access.tokens import Tokens
-    from blockport.service.infra.settings import Settings
     from blockport.service.storage.opening import open_database
 
-    with open_database(Settings.load(data_dir=data_dir), create=create) as database:
+    with operating(data_dir) as settings, open_database(settings, create=create) as database:
         yield Tokens(database)
 
 

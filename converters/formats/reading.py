@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from blockport.converters.containers import training_state
-from blockport.converters.containers.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from blockport.converters.containers.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, side_files
 from blockport.converters.containers.foreign import known_form, why_unreadable
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.display import some
@@ -17,6 +17,7 @@ from blockport.converters.io.hub import HubModel, is_hub_source
 from blockport.converters.io.source import Source
 from blockport.errors import CheckpointError, UsageError
 
+LONE_TOKENIZER = "This is a tokenizer without a model."
 _ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
 
 
@@ -89,6 +90,19 @@ def describe_lone_adapter(folder: Source) -> str | None:
 
     read_adapter(folder)
     return known_form(names)
+
+
+def describe_lone_tokenizer(folder: Source) -> str | None:
+    """If the folder holds a tokenizer and no part of a model, check its vocabulary and say how to use it."""
+    if any(name in registry.config_files() for name in folder.names()):
+        return None
+    from blockport.converters.formats.huggingface.tokenizer import has_tokenizer, read_vocabulary
+
+    files, weights = side_files(folder, ())
+    if weights or not has_tokenizer(files):
+        return None
+    read_vocabulary(files)
+    return f"{LONE_TOKENIZER} Give it to a conversion as {option('tokenizer')}."
 
 
 def _read_format(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:

@@ -5,17 +5,14 @@ layout. A release that changes any of these adds a migration, which also makes o
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 
 from blockport.service.infra.database import Database, require_recent_sqlite
 from blockport.service.infra.settings import Settings
 from blockport.service.storage.base import Storage
-from blockport.service.storage.blobs import BlobStore
 from blockport.service.storage.bucket.client import ignored_variables
 from blockport.service.storage.bucket.fleet import open_fleet, open_fleet_database
-from blockport.service.storage.disk.blobs import FileBlobs
-from blockport.service.storage.disk.embedded import BLOBS_FOLDER, open_data_dir, open_data_dir_database
+from blockport.service.storage.disk.embedded import open_data_dir, open_data_dir_database, open_shared_data_dir
 
 
 def open_storage(settings: Settings) -> AbstractContextManager[Storage]:
@@ -37,12 +34,6 @@ def open_database(settings: Settings, *, create: bool) -> AbstractContextManager
     return open_data_dir_database(settings.data_dir, create=create)
 
 
-@contextmanager
-def open_for_reading(settings: Settings) -> Iterator[tuple[Database, BlobStore]]:
-    """Open the database and the blobs without disturbing a server that is running on them."""
-    if settings.is_fleet:
-        with open_fleet(settings) as fleet:
-            yield fleet.database, fleet.blobs
-    else:
-        with open_data_dir_database(settings.data_dir, create=False) as database:
-            yield database, FileBlobs(settings.data_dir.expanduser().resolve() / BLOBS_FOLDER)
+def open_beside_server(settings: Settings) -> AbstractContextManager[Storage]:
+    """Open the storage without disturbing a server that is running on it."""
+    return open_fleet(settings) if settings.is_fleet else open_shared_data_dir(settings.data_dir)

@@ -11,7 +11,7 @@ from typing import TypeVar
 from blockport.converters.core.option_names import options_as_fields
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Inspection
-from blockport.converters.formats.reading import describe_lone_adapter, read_checkpoint
+from blockport.converters.formats.reading import describe_lone_adapter, describe_lone_tokenizer, read_checkpoint
 from blockport.converters.io.source import MappedSource, Source
 from blockport.converters.operations.inspection import describe
 from blockport.errors import AmbiguousCheckpointError
@@ -42,9 +42,9 @@ class Workspace:
     def describe(self, folder: Source, options: ReadOptions | None = None) -> Inspection | str:
         """Return a sound checkpoint's architecture, or the reason that it cannot be told yet.
 
-        A sound adapter is accepted too, although it has no architecture without its base model.
+        A sound adapter or tokenizer is accepted too, although it has no architecture.
         """
-        if reason := describe_lone_adapter(folder):
+        if reason := describe_lone_adapter(folder) or describe_lone_tokenizer(folder):
             return reason
         try:
             return describe(read_checkpoint(folder, options))

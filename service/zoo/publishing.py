@@ -22,6 +22,7 @@ from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, fi
 from blockport.service.zoo.evidence import standing, verdict
 from blockport.service.zoo.inspections import is_current, record_architecture
 from blockport.service.zoo.maintenance import retention
+from blockport.service.zoo.maintenance.usage import require_room
 from blockport.service.zoo.names import CARD, MAIN, ModelName
 from blockport.service.zoo.schemas import Revision, StoredReport, size_warnings
 from blockport.service.zoo.tables import FileRow, ModelRow, ReportRow, RevisionRow, TagRow
@@ -145,6 +146,7 @@ def attach_report(row: RevisionRow, kind: str, report: Packed[R], *, reported_by
 def add_revision(zoo: Zoo, session: Session, draft: Draft) -> RevisionRow:
     """Store the blobs and then the rows that name them, so that a crash can leave a spare blob but no missing one."""
     model = ensure_model(session, draft.model)
+    require_room(session, zoo.limits.quotas, draft.model.owner, draft.files.values())
     retention.store(session, zoo.data, draft.files.values())
     row = RevisionRow(
         id=secrets.token_hex(20),

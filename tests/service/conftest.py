@@ -30,7 +30,7 @@ def server(new_server):
 @pytest.fixture(scope="session")
 def guarded(new_server):
     """A shared server that asks for tokens. Its `http` has one with every right."""
-    server = new_server(BLOCKPORT_PART_SIZE="500KB")
+    server = new_server(BLOCKPORT_PART_SIZE="500KB", BLOCKPORT_QUOTAS="Cramped=1000", BLOCKPORT_RETRY_SECONDS="0.2")
     _, secret = server.token("admin")
     with contextlib.closing(server.start()):
         server.http.headers["Authorization"] = f"Bearer {secret}"

@@ -46,6 +46,7 @@ def test_a_data_directory_moves_into_a_fleet_whole(backing, closing, tmp_path):
     paths = ["/v1/models/team/new", "/v1/models/team/new/revisions/v1", "/v1/models/team/new/revisions/v1/archive"]
     before = [old.http.get(path).content for path in paths]
     new = closing(Server(tmp_path / "new", backing))
+    new.token("read")
     assert "in use by another" in new.command("storage", "move", old.data_dir).stderr
     old.kill()
 
@@ -54,6 +55,8 @@ def test_a_data_directory_moves_into_a_fleet_whole(backing, closing, tmp_path):
     assert (done.returncode, "Copied 2 models" in done.stdout) == (0, True), done.stderr
     assert new.start().http.get("/v1/models").status_code == 401
     new.http.headers["Authorization"] = f"Bearer {secret}"
+    trail = [change["action"] for change in new.http.get("/v1/audit").json()["items"]]
+    assert (trail[trail.index("storage.moved") + 1], trail[-1], "tag.set" in trail) == ("token.created",) * 2 + (True,)
     assert [new.http.get(path).content for path in paths] == before
     assert [new.finished(job_id)["status"] for job_id in (running, queued)] == ["succeeded"] * 2
     assert "resumes after 2 finished shards" in new.log

@@ -24,7 +24,7 @@ from blockport.service.storage.disk.parts import FileParts
 from blockport.service.storage.tables import BlobRow
 
 DATABASE_FILE = "blockport.db"
-BLOBS_FOLDER = "blobs"
+_FOLDERS = ("blobs", "uploads", "scratch", "blob-journal")
 # A transaction that failed may be tried again, and then needs the files that it has moved already.
 _RETRY_SECONDS = 3600
 _ELSEWHERE = "Correct that, or use another --data-dir."
@@ -106,6 +106,19 @@ def open_data_dir_database(path: Path, *, create: bool) -> Iterator[Database]:
         yield data.database
 
 
+@contextmanager
+def open_shared_data_dir(path: Path) -> Iterator[DataDir]:
+    """Open the folder without its lock. The database's write lock orders changes to the blobs between processes too."""
+    with open_data_dir_database(path, create=False) as database:
+        yield _assemble(path.expanduser().resolve(), database)
+
+
+def _assemble(root: Path, database: Database) -> DataDir:
+    blobs, uploads, scratch, journal = (root / name for name in _FOLDERS)
+    presence = Presence(database, alone=True)
+    return DataDir(database, FileBlobs(blobs), FileParts(uploads), scratch, presence, Journal(journal))
+
+
 def require_data_dir(path: Path) -> None:
     if not os.path.isfile(path.expanduser() / DATABASE_FILE):  # noqa: PTH113 - Path.is_file raises if it may not look
         raise UsageError(
@@ -115,9 +128,7 @@ def require_data_dir(path: Path) -> None:
 
 
 def _open(root: Path, stack: ExitStack) -> DataDir:
-    database_file, blobs, uploads, scratch, journal = (
-        root / name for name in (DATABASE_FILE, BLOBS_FOLDER, "uploads", "scratch", "blob-journal")
-    )
+    database_file, blobs, uploads, scratch, journal = (root / name for name in (DATABASE_FILE, *_FOLDERS))
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     for folder in (blobs, uploads, scratch):
         # Files get deleted from these, so they must not be someone else's folders of the same name.
@@ -142,7 +153,6 @@ def _open(root: Path, stack: ExitStack) -> DataDir:
     uploads.mkdir(exist_ok=True)
     journal.mkdir(exist_ok=True)
     sync(root)
-    presence = Presence(database, alone=True)
-    data = DataDir(database, FileBlobs(blobs), FileParts(uploads), scratch, presence, Journal(journal))
+    data = _assemble(root, database)
     data.settle()
     return data

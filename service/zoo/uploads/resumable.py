@@ -15,6 +15,7 @@ from blockport.service.storage.blobs import Blob
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.commits import commit
 from blockport.service.zoo.maintenance import retention
+from blockport.service.zoo.maintenance.usage import require_room
 from blockport.service.zoo.names import ModelName, clean_path
 from blockport.service.zoo.schemas import CommitRequest, Content, MissingFile, MissingPart, Revision
 
@@ -55,6 +56,7 @@ def begin(
     limits.check("max_unpacked_size", sum(file.size for file in files))
     sizes = {file.sha256: file.size for file in files}
     with zoo.data.database.write() as session:
+        require_room(session, limits.quotas, model.owner, files)
         present = retention.within_reach(session, caller, model, sizes)
         retention.hold(session, model, present, limits.upload_seconds)
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from sqlalchemy import select
 
 from blockport.converters.core.options import read_options
-from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.formats.reading import LONE_TOKENIZER, read_checkpoint
 from blockport.converters.io.source import Source
 from blockport.converters.operations.batch.discover import Found, discover
 from blockport.converters.operations.batch.selection import Selection
@@ -28,7 +28,7 @@ from blockport.service.jobs.kinds.planning import digest
 from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo, find_revision
 from blockport.service.zoo.names import MAIN, ModelName, name_from_path, parse_reference
-from blockport.service.zoo.tables import ModelRow, RevisionRow, TagRow
+from blockport.service.zoo.tables import InspectionRow, ModelRow, RevisionRow, TagRow
 
 Planned = tuple[BatchEntry, Submission | None]
 
@@ -105,6 +105,7 @@ def _expand(zoo: Zoo, caller: Caller, request: BatchRequest) -> Iterator[str]:
                 .join(ModelRow.tags)
                 .join(TagRow.revision)
                 .where(ModelRow.owner_key == owner.lower(), TagRow.name == MAIN)
+                .where(~RevisionRow.inspection.has(InspectionRow.error.startswith(LONE_TOKENIZER)))
             )
             found = {key: f"{name}@{id_}" for key, name, id_ in session.execute(newest.order_by(ModelRow.key))}
             if not found:

@@ -26,7 +26,7 @@ class Damage(BaseModel):
     """These files have the damaged content. Each is written as `owner/name@revision:path`."""
 
 
-class Audit(BaseModel):
+class Findings(BaseModel):
     blobs: int = 0
     bytes: int = 0
     damaged: list[Damage] = []
@@ -52,9 +52,9 @@ def total_size(database: Database) -> int:
         return int(session.scalar(select(func.sum(BlobRow.size))) or 0)
 
 
-def audit(database: Database, blobs: BlobStore, threads: int, progress: Progress) -> Audit:
+def check_blobs(database: Database, blobs: BlobStore, threads: int, progress: Progress) -> Findings:
     """Hash every blob that is in use. This can run beside a server, and changes only the marks on damaged blobs."""
-    result, total, strays = Audit(), total_size(database), _find_strays(database, blobs)
+    result, total, strays = Findings(), total_size(database), _find_strays(database, blobs)
     with database.read() as session:
         marked = set(session.scalars(select(BlobRow.sha256).where(BlobRow.damaged)))
     for blob, problem in in_order(lambda blob: (blob, _examine(blobs, blob)), all_blobs(database), threads):
