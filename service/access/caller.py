@@ -41,7 +41,7 @@ class Caller:
                 "Use a token that has them."
             )
 
-    def reads(self, owner: SQLColumnExpression[str]) -> ColumnElement[bool]:
+    def reads(self, owner: SQLColumnExpression[str] | SQLColumnExpression[str | None]) -> ColumnElement[bool]:
         """Return an SQL condition that selects what the caller may read. The column holds owners in lower case."""
         return true() if self.owners is None else owner.in_(self.owners)
 

@@ -78,7 +78,8 @@ def record(session: Session, action: Action, subject: str, owners: Collection[st
         job=actor.job,
         request_id=logs.current("request_id"),
     )
-    session.add_all(ChangeRow(**dict(change) | {"owner": owner}) for owner in keys or [change.owner])
+    session.add(ChangeRow(**dict(change)))
+    session.add_all(ChangeRow(**dict(change, owner=other)) for other in keys[1:])
     if action in _SENT_TO_WEBHOOKS:
         _queue_messages(session, _Message(type=action, timestamp=change.time, data=change), keys)
     event.listen(session, "after_commit", lambda _: _log(change))

@@ -74,7 +74,7 @@ def _author_of_card(session: Session, model_serial: int) -> int | None:
     Without it, the card would pass for a conversion's, and the next conversion would replace it.
     """
     newest = session.get(TagRow, (model_serial, MAIN))
-    if (card := newest and session.get(FileRow, (newest.revision_serial, CARD))) is None:
+    if newest is None or (card := session.get(FileRow, (newest.revision_serial, CARD))) is None:
         return None
     query = select(RevisionRow).filter_by(model_serial=model_serial).join(FileRow).filter_by(path=CARD)
     first, *later = session.scalars(query.filter_by(sha256=card.sha256).order_by(RevisionRow.serial))

@@ -57,7 +57,7 @@ def require_room(session: Session, quotas: Quotas, owner: str, files: Iterable[B
     if (quota := _quota(quotas, owner)) is None:
         return
     if session.get_bind().dialect.name == "postgresql":  # Two models of one owner must not both take the last room.
-        session.execute(select(func.pg_advisory_xact_lock(func.hashtext(owner))))
+        session.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"quota of {owner}"))))
     own, new = ModelRow.owner_key == owner, {file.sha256: file.size for file in files}
     for batch in batches(new):
         for _, sha256 in session.execute(_files(own).where(FileRow.sha256.in_(batch))):
