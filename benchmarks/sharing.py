@@ -4,7 +4,9 @@
 
 Each client has an owner and a token of its own. The flooder queues its backlog first, and then keeps sending on eight
 connections. One client runs tiny conversions one after another. The rest list, read, download, tag and upload, with a
-pause of about a second between requests. If BLOCKPORT_DATABASE_URL and BLOCKPORT_BUCKET name a new fleet, it runs there.
+pause of about a second between requests.
+
+If BLOCKPORT_DATABASE_URL and BLOCKPORT_BUCKET name a new fleet, the server runs there.
 """
 
 import argparse

@@ -112,7 +112,7 @@ def queue(session: Session, row: JobRow, limits: Limits) -> None:
 
 
 def _take_place(session: Session, row: JobRow) -> None:
-    """Put the job in the next round of its queue, or two rounds after the last waiting job of its lane.
+    """Put the job in the next round of its queue, or two rounds after the last unfinished job of its lane.
 
     An owner has one lane for single jobs, and one for the children of batches. Lanes with a backlog thus take turns,
     and the round that each leaves out lets the only job of another lane go first.
@@ -124,9 +124,9 @@ def _take_place(session: Session, row: JobRow) -> None:
         session.execute(select(func.pg_advisory_xact_lock(func.hashtext(lane))))
     last = select(JobRow.round).filter_by(queue=row.queue).order_by(JobRow.round.desc()).limit(1)
     queries = [last.filter_by(status=status) for status in ("running", "succeeded", "failed")]
-    queries.append(last.filter_by(status="queued", lane=lane))
-    *begun, waiting = session.execute(select(*(func.coalesce(each.scalar_subquery(), 0) for each in queries))).one()
-    row.lane, row.round = lane, max(max(begun) + 1, waiting and waiting + 2)
+    queries.append(last.filter_by(lane=lane).where(JobRow.status.in_(UNFINISHED)))
+    *begun, own = session.execute(select(*(func.coalesce(each.scalar_subquery(), 0) for each in queries))).one()
+    row.lane, row.round = lane, max(max(begun) + 1, own and own + 2)
 
 
 def requeue(session: Session, row: JobRow, setback: str | None = None, delay: float = 0) -> None:
