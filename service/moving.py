@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from blockport.converters.core.options import Progress
 from blockport.converters.tensors.sequence import in_order
 from blockport.errors import CheckpointError, UsageError
+from blockport.service.access import tables as _  # noqa: F401 - only the tables that have been imported are copied
 from blockport.service.changes.tables import ChangeRow
 from blockport.service.changes.trail import record
 from blockport.service.infra.database import Table

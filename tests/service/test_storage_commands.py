@@ -1,6 +1,10 @@
 """`blockport storage check` finds damaged blobs, and `blockport storage move` copies a zoo into a fleet."""
 
 import json
+import subprocess
+import sys
+
+import pytest
 
 from support.processes import Server
 
@@ -63,3 +67,14 @@ def test_a_data_directory_moves_into_a_fleet_whole(backing, closing, tmp_path):
     new.upload_folder("team/more")
     assert new.command("storage", "check").returncode == 0
     assert "already has models" in new.command("storage", "move", old.data_dir).stderr
+
+
+@pytest.mark.slow
+def test_a_move_knows_every_table_that_a_server_does():
+    code = """
+from blockport.service.moving import Table
+known = set(Table.metadata.tables)
+import blockport.service.server
+assert known == set(Table.metadata.tables), set(Table.metadata.tables) - known
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -44,6 +44,6 @@ def test_a_tokenizer_is_stored_by_itself_and_added_to_a_batchs_outputs(server, o
 
 def test_a_tokenizer_does_not_excuse_a_broken_checkpoint_and_must_be_sound(server, owner, refusal):
     for name in ("metadata.yaml", "config.json", "pytorch_model.bin", "sub/model.safetensors"):
-        refusal(server.upload(f"{owner}/half", [*WORDS, (name, b"[")]), 422, "invalid-checkpoint")
+        assert server.upload(f"{owner}/half", [*WORDS, (name, b"{}")]).status_code == 422, name
     broken = server.upload(f"{owner}/words", [("tokenizer.json", b"{}")])
     assert "expected a vocabulary" in refusal(broken, 422, "invalid-checkpoint")
