@@ -5,11 +5,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 import blockport
 from blockport.converters.core.option_names import options_as_fields
-from blockport.service import configs, health, metrics, team
+from blockport.service import health, metrics, team
 from blockport.service.access.gate import Gate
 from blockport.service.access.guard import GUARDED, guard
+from blockport.service.configs import routes as config_routes
 from blockport.service.http import problems
 from blockport.service.http.bodies import BodyGuard
+from blockport.service.http.requesters import tracking_requesters
 from blockport.service.hub import read_routes, write_routes
 from blockport.service.jobs import routes as job_routes
 from blockport.service.jobs.engine.engine import Engine
@@ -63,6 +65,7 @@ def create_app(zoo: Zoo, engine: Engine, gate: Gate, public_url: str | None = No
     app.state.public_url = public_url
     app.add_middleware(BodyGuard, zoo.limits, guard)
     app.add_middleware(_naming_fields)
+    app.add_middleware(tracking_requesters)
     problems.install_handlers(app)
     # The Hub's routes come last, since some of them begin with any owner's name.
     for router in (
@@ -70,7 +73,7 @@ def create_app(zoo: Zoo, engine: Engine, gate: Gate, public_url: str | None = No
         zoo_routes.router,
         job_routes.router,
         team.router,
-        configs.router,
+        config_routes.router,
         health.router,
         metrics.router,
         write_routes.router,

@@ -19,6 +19,7 @@ from blockport.service.changes.delivery import delivering
 from blockport.service.http.listener import HttpServer, listen, url_of
 from blockport.service.infra import logs
 from blockport.service.infra.periodic import repeating
+from blockport.service.infra.pool import ProcessPool
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.engine import Engine, start_engine
 from blockport.service.jobs.engine.executor import JobExecutor
@@ -107,8 +108,9 @@ def _running(
         open_storage(settings) as data,
     ):
         logs.configure(settings.log_format, settings.log_level, data.presence.id)
-        zoo, slots = Zoo(data, settings), _slots(settings, queues, fork_server, insist=not api)
         memory = settings.max_job_memory or int(_MEMORY_SHARE * total_memory())
+        zoo = Zoo(data, settings, ProcessPool(fork_server, total_memory() // 2))
+        slots = _slots(settings, queues, fork_server, insist=not api)
         store = JobStore(data.database, KINDS, settings)
         context = WorkerContext(zoo, settings, store, fork_server, torch_fork_server, memory)
         executor = JobExecutor(context)

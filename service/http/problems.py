@@ -27,6 +27,8 @@ _KINDS: dict[type[Exception], tuple[int, str]] = {
     refusals.TooLargeError: (413, "too-large"),
     refusals.UploadError: (422, "invalid-upload"),
     refusals.QueueFullError: (429, "queue-full"),
+    refusals.BusyTokenError: (429, "too-many-requests"),
+    refusals.ClientLeftError: (499, "client-left"),  # Only the log sees this status, which is the one that nginx uses.
     refusals.WorkerLostError: (500, "worker-lost"),
     refusals.LimitError: (422, "job-limit"),
     errors.UnavailableError: (503, errors.UnavailableError.code),
@@ -49,6 +51,7 @@ _HEADERS: dict[type[Exception], dict[str, str]] = {
     refusals.NoRevisionError: {"X-Error-Code": "RevisionNotFound"},
     refusals.NoFileError: {"X-Error-Code": "EntryNotFound"},
     refusals.QueueFullError: {"Retry-After": "10"},
+    refusals.BusyTokenError: {"Retry-After": "5"},
     errors.UnavailableError: {"Retry-After": "5"},
 }
 

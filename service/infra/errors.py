@@ -53,6 +53,14 @@ class QueueFullError(BlockportError):
     """Too many jobs are waiting."""
 
 
+class BusyTokenError(BlockportError):
+    """Too many heavy requests with the same token are under way."""
+
+
+class ClientLeftError(BlockportError):
+    """Nobody waits for the answer any more."""
+
+
 class WorkerLostError(BlockportError):
     """The process that ran a job died."""
 

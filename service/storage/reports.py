@@ -35,10 +35,10 @@ class Packed(Generic[R]):
     def updated(self, **fields: object) -> Self:
         return replace(self, summary=self.summary.model_copy(update=fields))
 
-    def unpack(self) -> R:
+    def unpack(self, conceal: Callable[[bytes], bytes] = bytes) -> R:
         """Return the whole report. That is heavy work for a large model."""
         document = self.summary.model_dump(mode="json")
-        return self.summary.model_validate_json(b"".join(spliced(document, [(document, self.lists)])))
+        return self.summary.model_validate_json(b"".join(spliced(document, [(document, self.lists)], conceal)))
 
 
 def pack(report: R) -> Packed[R]:
@@ -55,7 +55,7 @@ def pack(report: R) -> Packed[R]:
 def spliced(
     document: _Document,
     reports: Iterable[tuple[_Document, bytes | None]],
-    conceal: Callable[[bytes], bytes] = lambda text: text,
+    conceal: Callable[[bytes], bytes] = bytes,
 ) -> Iterator[bytes]:
     """Yield a document as one line of JSON, in which each of its reports has its lists again.
 

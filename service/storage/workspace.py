@@ -10,12 +10,12 @@ from typing import TypeVar
 
 from blockport.converters.core.option_names import options_as_fields
 from blockport.converters.core.options import ReadOptions
-from blockport.converters.core.report import Inspection
 from blockport.converters.formats.reading import describe_lone_adapter, describe_lone_tokenizer, read_checkpoint
 from blockport.converters.io.source import MappedSource, Source
 from blockport.converters.operations.inspection import describe
 from blockport.errors import AmbiguousCheckpointError
 from blockport.service.storage.blobs import Blob, BlobStore, Blocks, StagedBlob
+from blockport.service.storage.tensor_lists import Survey, pack_tensors
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Workspace:
         hashes = {name: each.sha256 for name, each in files.items() if isinstance(each, Blob)}
         return MappedSource.of(label, places, self.root, hashes=hashes)
 
-    def describe(self, folder: Source, options: ReadOptions | None = None) -> Inspection | str:
+    def describe(self, folder: Source, options: ReadOptions | None = None) -> Survey | str:
         """Return a sound checkpoint's architecture, or the reason that it cannot be told yet.
 
         A sound adapter or tokenizer is accepted too, although it has no architecture.
@@ -47,9 +47,10 @@ class Workspace:
         if reason := describe_lone_adapter(folder) or describe_lone_tokenizer(folder):
             return reason
         try:
-            return describe(read_checkpoint(folder, options))
+            checkpoint = read_checkpoint(folder, options)
         except AmbiguousCheckpointError as error:
             return str(error)
+        return Survey(**dict(describe(checkpoint)), tensor_list=pack_tensors(checkpoint.stored))
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from markdown_it.token import Token
 from markupsafe import Markup
 
 MAX_CARD = 200_000
-"""Only this many characters are rendered, since rendering occupies a thread."""
+"""Only this many characters are rendered, since rendering is slow."""
 
 _FRONT_MATTER = re.compile(r"\A---\r?\n.*?\n---[ \t]*\r?(\n|\Z)", re.DOTALL)
 _TAGS = {

@@ -2,21 +2,17 @@
 
 from functools import partial
 from http import HTTPStatus
-from pathlib import Path
 from typing import Annotated
 from urllib.parse import parse_qsl
 
-import jinja2
 from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-import blockport
-from blockport.converters.core import display
-from blockport.converters.formats import registry
 from blockport.errors import BlockportError, UsageError
 from blockport.service.access.caller import Caller, Right
 from blockport.service.http.problems import Problem
-from blockport.service.web import assets, filters, words
+from blockport.service.web import assets
+from blockport.service.web.templating import TEMPLATES
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
@@ -31,34 +27,7 @@ _HEADERS = {
 }
 _MAX_FIELDS = 100
 
-_templates = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_templates.filters.update(
-    size=display.size,
-    quantity=filters.quantity,
-    figure=filters.figure,
-    moment=filters.moment,
-    setting=display.setting,
-    prose=filters.prose,
-    dotted=filters.dotted,
-    reference=filters.reference,
-    target=words.target_title,
-    option=words.option_title,
-)
-_templates.globals.update(
-    asset=assets.url,
-    model_url=filters.model_url,
-    with_query=filters.with_query,
-    MIXERS=words.MIXERS,
-    FORMATS=words.FORMATS,
-    TARGETS=registry.targets(),
-    version=blockport.__version__,
-)
+TEMPLATES.globals["asset"] = assets.url
 
 
 def render(request: Request, template: str, problem: Problem | None = None, /, **context: object) -> HTMLResponse:
@@ -68,7 +37,7 @@ def render(request: Request, template: str, problem: Problem | None = None, /, *
     """
     caller = getattr(request.state, "caller", None)
     given = {"fields": getattr(request.state, "fields", {}), "form": None, "may": partial(_may, caller)}
-    html = _templates.get_template(template).render(given | context, request=request, caller=caller, problem=problem)
+    html = TEMPLATES.get_template(template).render(given | context, request=request, caller=caller, problem=problem)
     # A config or a header can spell half of a surrogate pair, which UTF-8 cannot.
     return HTMLResponse(html.encode(errors="backslashreplace"), problem.status if problem else 200, _HEADERS)
 

@@ -13,8 +13,9 @@ from blockport.converters.io.source import Source
 from blockport.converters.operations.options import ConvertOptions
 from blockport.service.access.caller import Caller
 from blockport.service.http.paging import Page, PageRequest
-from blockport.service.infra.errors import NoFileError, NoModelError, NoRevisionError
+from blockport.service.infra.errors import NoFileError, NoModelError, NoRevisionError, lost_blob
 from blockport.service.infra.limits import Limits
+from blockport.service.infra.pool import Pool
 from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import Blob
 from blockport.service.storage.workspace import Workspace
@@ -29,10 +30,12 @@ from blockport.service.zoo.tables import FileRow, ModelRow, ReportRow, RevisionR
 class Zoo:
     data: Storage
     limits: Limits = field(default_factory=Limits)
+    pool: Pool = field(default_factory=Pool)
+    """Any work that grows with what a user has sent goes to this pool."""
 
     @cached_property
     def inspector(self) -> Inspector:
-        return Inspector(self.data)
+        return Inspector(self.data, self.pool)
 
     def models(self, caller: Caller, page: PageRequest, search: Search) -> Page[Model]:
         query = select(ModelRow).options(selectinload(ModelRow.tags)).where(caller.reads(ModelRow.owner_key))
@@ -76,6 +79,13 @@ class Zoo:
     def report_lists(self, reference: str) -> Sequence[bytes | None]:
         with self.data.database.read() as session:
             return find_report_lists(session, reference)
+
+    def tensor_list(self, reference: str) -> bytes:
+        with self.data.database.read() as session:
+            packed = find_revision(session, *parse_reference(reference)).inspection.tensors
+        if packed is None:
+            raise lost_blob(reference)
+        return packed
 
     def file(self, name: ModelName, revision: str, path: str) -> Blob:
         with self.data.database.read() as session:

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import PurePosixPath
+from functools import partial
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from blockport.converters.core.options import ReadOptions, read_options
-from blockport.converters.core.report import Inspection
-from blockport.errors import CheckpointError, ConfigError
 from blockport.service.access.caller import Caller
-from blockport.service.infra.errors import ConflictError, UploadError
+from blockport.service.infra.errors import ConflictError
+from blockport.service.infra.limits import Limits
 from blockport.service.storage.blobs import Blob
+from blockport.service.storage.tensor_lists import Survey
 from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model, find_newest
+from blockport.service.zoo.examining import examine
 from blockport.service.zoo.inspections import record_architecture
 from blockport.service.zoo.maintenance import retention
 from blockport.service.zoo.names import CARD, ModelName
@@ -104,19 +105,9 @@ def _examine(
     options: ReadOptions,
     *,
     strict: bool,
-) -> Inspection | str:
+) -> Survey | str:
     zoo.limits.check("max_files", len(files))
     zoo.limits.check("max_unpacked_size", sum(blob.size for blob in files.values()))
-    for path in files:
-        zoo.limits.check("max_nesting", path.count("/"), path)
-        for parent in map(str, PurePosixPath(path).parents):
-            if parent in files:
-                raise UploadError(f"The upload has {parent!r} both as a file and as a folder. Rename one of them.")
-    folder = workspace.assemble(str(model), files)
-    zoo.limits.check_documents(folder)
-    try:
-        return workspace.describe(folder, options)
-    except (CheckpointError, ConfigError) as error:
-        if strict:
-            raise
-        return str(error)
+    # The server's limits are a part of its settings, whose secrets and imports the child does not need.
+    limits = Limits.model_construct(**zoo.limits.model_dump(include=set(Limits.model_fields)))
+    return zoo.pool.call(partial(examine, limits, workspace, str(model), files, options, strict=strict))

@@ -8,16 +8,18 @@ import hashlib
 import logging
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from sqlalchemy import Text, cast, exists, select
 
 from blockport import converters, model
 from blockport.converters.core.options import read_options
-from blockport.converters.core.report import Inspection
 from blockport.converters.formats import registry
 from blockport.errors import BlockportError, CheckpointError, ConfigError
+from blockport.service.infra.pool import Pool
 from blockport.service.storage.base import Storage
+from blockport.service.storage.tensor_lists import Survey
 from blockport.service.zoo.tables import InspectionRow, RevisionRow, TagRow
 
 _logger = logging.getLogger(__name__)
@@ -36,16 +38,16 @@ def _hash_code() -> str:
 _CODE = _hash_code()
 
 
-def record_architecture(row: RevisionRow, architecture: Inspection | str, *, current: bool = True) -> None:
+def record_architecture(row: RevisionRow, architecture: Survey | str, *, current: bool = True) -> None:
     """Store an inspection, or the reason that there is none. Unless `current`, it is made again when next read."""
     row.inspection = row.inspection or InspectionRow()
     if isinstance(architecture, str):
-        row.inspection.architecture, row.inspection.error = None, architecture
+        row.inspection.architecture, row.inspection.tensors, row.inspection.error = None, None, architecture
         row.format, row.parameters, row.mixers = None, None, ""
         return
     document = architecture.model_dump(mode="json") | {"path": row.reference}
     row.inspection.architecture = (document | {"inspected_by": _CODE}) if current else document
-    row.inspection.error = None
+    row.inspection.tensors, row.inspection.error = architecture.tensor_list, None
     row.format, row.parameters = architecture.format, architecture.parameters
     row.mixers = f" {' '.join(sorted({block.mixer for block in architecture.blocks.values() if block.mixer}))} "
 
@@ -59,6 +61,7 @@ class Inspector:
     """The inspector reads stored revisions again, from their headers alone."""
 
     data: Storage
+    pool: Pool
     _unreadable: set[str] = field(default_factory=set)
     """These revisions could not be read. A row without an architecture cannot record which code tried last."""
 
@@ -93,7 +96,7 @@ class Inspector:
             files = {file.path: file.blob.content for file in row.files}
         try:
             with self.data.workspace() as workspace:
-                found = workspace.describe(workspace.assemble(label, files), options)
+                found = self.pool.call(partial(workspace.describe, workspace.assemble(label, files), options))
         except (CheckpointError, ConfigError) as error:
             if was_readable:  # A stored file is damaged, and an upload may yet repair it.
                 self._unreadable.add(revision_id)

@@ -11,13 +11,14 @@ from sqlalchemy.orm import Session
 
 import blockport
 from blockport.converters.core.options import ReadOptions, read_options
-from blockport.converters.core.report import CheckedReport, ConversionReport, Inspection
+from blockport.converters.core.report import CheckedReport, ConversionReport
 from blockport.converters.operations.options import ConvertOptions
 from blockport.service.changes.actor import current_actor
 from blockport.service.changes.trail import record
 from blockport.service.infra.database import now, upsert
 from blockport.service.storage.blobs import Blob
 from blockport.service.storage.reports import Packed
+from blockport.service.storage.tensor_lists import Survey
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_model, find_newest
 from blockport.service.zoo.evidence import standing, verdict
 from blockport.service.zoo.inspections import is_current, record_architecture
@@ -49,7 +50,7 @@ class Draft:
 
     model: ModelName
     files: Mapping[str, Blob]
-    architecture: Inspection | str
+    architecture: Survey | str
     options: ReadOptions = field(default_factory=ReadOptions)
     message: str | None = None
     derivation: Derivation | None = None
@@ -108,11 +109,12 @@ def _keep_card(session: Session, draft: Draft, *, converted: bool) -> Draft:
 def publish_copy(zoo: Zoo, session: Session, original: RevisionRow, model: ModelName, *, with_card: bool) -> Revision:
     """Add a conversion's output to another model. No byte is copied."""
     known = describe_revision(original)
+    survey = Survey(**dict(known.architecture), tensor_list=original.inspection.tensors) if known.architecture else None
     files = {path: blob for path, blob in blobs_of(original).items() if with_card or path != CARD}
     draft = Draft(
         model,
         files,
-        known.architecture or known.architecture_error or "",
+        survey or known.architecture_error or "",
         read_options(known),
         same_model_as=original,
         inspected=is_current(original) and len(files) == len(known.files),

@@ -1,22 +1,19 @@
 """An output that was converted elsewhere keeps its evidence and lineage, if its report lists the uploaded hashes."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import PurePosixPath
 
-from pydantic import ValidationError
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from blockport.converters.containers.folder import is_weight_file
-from blockport.converters.core.report import REPORT_FILE, ConversionReport
-from blockport.converters.io.documents import read_document
-from blockport.converters.operations.options import ConvertOptions
-from blockport.errors import CheckpointError, ConfigError
+from blockport.converters.core.report import REPORT_FILE
 from blockport.service.access.caller import Caller
 from blockport.service.storage.blobs import Blob
-from blockport.service.storage.reports import pack
 from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo, blobs_of
+from blockport.service.zoo.examining import read_report
 from blockport.service.zoo.names import CARD, ModelName
 from blockport.service.zoo.publishing import Derivation
 from blockport.service.zoo.tables import FileRow, ModelRow, RevisionRow
@@ -35,13 +32,10 @@ def reported_derivation(
     """
     if REPORT_FILE not in files:
         return None
-    try:
-        report = ConversionReport.model_validate(read_document(workspace.assemble(str(model), files) / REPORT_FILE))
-        report = ConversionReport.model_validate_json(report.model_dump_json())  # It must survive being stored.
-        stated = {name: value for name, value in (report.options or {}).items() if name in ConvertOptions.model_fields}
-        options = ConvertOptions.model_validate({**stated, "to": report.target})
-    except (CheckpointError, ConfigError, ValidationError):
+    if (found := zoo.pool.call(partial(read_report, workspace.assemble(str(model), files)))) is None:
         return None
+    packed, options = found
+    report = packed.summary
     if report.checksums is None or report.failed or not _same_files(report.checksums.output, files):
         return None
     with zoo.data.database.read() as session:
@@ -56,7 +50,7 @@ def reported_derivation(
         "replaced": [],
     }
     version = _last_name(report.environment.versions.get("blockport", ""))
-    return Derivation(source, None, options, None, pack(report).updated(**placed), version, reported_by_uploader=True)
+    return Derivation(source, None, options, None, packed.updated(**placed), version, reported_by_uploader=True)
 
 
 def _same_files(listed: Mapping[str, str], files: Mapping[str, Blob]) -> bool:

@@ -14,11 +14,12 @@ from blockport.converters.io.processes.child import Parent, Supervisor
 from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.errors import UnavailableError
 from blockport.service.infra.errors import LimitError
+from blockport.service.infra.memory import memory_of
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.claim import Claim
 from blockport.service.jobs.engine.schemas import PARENT_QUEUE, JobState, Progress, Result
 from blockport.service.jobs.engine.store import JobStore
-from blockport.service.jobs.process.calls import call_in_child, memory_of
+from blockport.service.jobs.process.calls import call_in_child
 from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo
 

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TypeVar
 
-import psutil
-
 from blockport.converters.io.processes.child import Child, ChildDiedError, Parent, Supervisor
 from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.service.infra.errors import WorkerLostError
@@ -21,15 +19,6 @@ def call_in_child(fork_server: ForkServer, function: Callable[[Parent], T], supe
             return child.call(function, supervisor)
     except ChildDiedError as error:
         raise WorkerLostError(_describe_death(error.status)) from None
-
-
-def memory_of(pid: int) -> int:
-    """Return the bytes that a process holds, without the mapped files, such as libraries, that the system can drop."""
-    try:
-        memory = psutil.Process(pid).memory_info()
-    except psutil.Error:
-        return 0
-    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def _describe_death(status: int | None) -> str:

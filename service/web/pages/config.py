@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from blockport.converters.operations.migration.options import MigrateOptions
 from blockport.errors import BlockportError, UnfinishedMigrationError, UsageError
 from blockport.service.access.guard import TheCaller
-from blockport.service.configs import migrate_body
+from blockport.service.configs.routes import migrate_body
 from blockport.service.web import examples
 from blockport.service.web.rendering import Fields, refused, render
 from blockport.service.zoo.dependencies import TheZoo

@@ -1,5 +1,7 @@
 """This page holds the form that starts a conversion."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from blockport.converters.core.options import ReadOptions
@@ -73,6 +75,6 @@ def _describe(zoo: Zoo, revision: Revision, fields: dict[str, str]) -> Inspectio
     try:
         with zoo.data.workspace() as workspace:
             options = ReadOptions.parse(**stated)
-            return workspace.describe(zoo.check_out(revision.reference, workspace), options)
+            return zoo.pool.call(partial(workspace.describe, zoo.check_out(revision.reference, workspace), options))
     except BlockportError as error:
         return str(error)

@@ -1,5 +1,7 @@
 """These pages list, follow, cancel and retry jobs of any kind."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from blockport.converters.core.report import CheckedReport
@@ -9,8 +11,9 @@ from blockport.service.jobs.engine.schemas import Status, Summary, report_of
 from blockport.service.jobs.routes import TheEngine, TheJob
 from blockport.service.jobs.schemas import Job
 from blockport.service.storage.reports import Packed
-from blockport.service.web.plot import plots_of
 from blockport.service.web.rendering import redirect, render
+from blockport.service.web.reports import render_report
+from blockport.service.zoo.dependencies import TheZoo
 
 router = APIRouter(prefix="/jobs")
 
@@ -30,12 +33,12 @@ def show_job(request: Request, engine: TheEngine, caller: TheCaller, job: TheJob
 
 
 @router.get("/{id}/report")
-def show_job_report(request: Request, engine: TheEngine, job: TheJob) -> Response:
+def show_job_report(request: Request, zoo: TheZoo, engine: TheEngine, job: TheJob) -> Response:
     state, lists = engine.store.with_report_lists([job.id])[job.id]
     if (summary := _report(Job.model_validate(state))) is None:
         return redirect(f"/jobs/{job.id}")
-    report = Packed(summary, lists).unpack()
-    return render(request, "job_report.html", job=job, report=report, plots=plots_of(report))
+    report = zoo.pool.call(partial(render_report, Packed(summary, lists), f"/v1/jobs/{job.id}"))
+    return render(request, "job_report.html", job=job, report=report)
 
 
 @router.post("/{id}/cancel")

@@ -1,29 +1,31 @@
 """These pages show one revision of a model."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from blockport.converters.core.checkpoint import Weights
-from blockport.converters.core.options import read_options
-from blockport.converters.formats.reading import read_checkpoint
 from blockport.service.access.guard import TheCaller
 from blockport.service.http.paging import Paging
 from blockport.service.hub.read_routes import Endpoint
 from blockport.service.infra.errors import NotFoundError
 from blockport.service.storage.reports import Packed
+from blockport.service.storage.tensor_lists import ListedTensor, find_tensors
 from blockport.service.web.cards import MAX_CARD, render_card
-from blockport.service.web.plot import plots_of
 from blockport.service.web.rendering import render
+from blockport.service.web.reports import render_report
 from blockport.service.web.snippets import loading_snippets
+from blockport.service.web.templating import ROWS
 from blockport.service.zoo.cards import read_card
-from blockport.service.zoo.catalogue import Zoo, shown_to
+from blockport.service.zoo.catalogue import shown_to
 from blockport.service.zoo.dependencies import Name, TheZoo
 from blockport.service.zoo.names import MAIN
 from blockport.service.zoo.schemas import Model, Revision, Term
 
 PREFIX = "/models/{owner}/{name}"
+_SHORT_CARD = 5000
+"""A card of up to this many characters takes milliseconds to render, so it need not wait for the pool."""
 
 router = APIRouter(prefix=PREFIX)
 
@@ -57,11 +59,12 @@ def show_model(
         return render(request, "empty_model.html", model=known)
     view = _view(zoo, caller, model, revision)
     card = read_card(zoo, view.revision)
+    draw = partial(render_card, card.text, f"{view.revision.url}/files/")
     return render(
         request,
         "overview.html",
         view=view,
-        card=render_card(card.text, f"{view.revision.url}/files/"),
+        card=zoo.pool.call(draw) if len(card.text) > _SHORT_CARD else draw(),
         card_source=card.text if len(card.text) <= MAX_CARD else None,
         card_error=card.decoding_error,
         snippets=loading_snippets(view.revision, view.shown, endpoint, needs_token=caller.token_id is not None),
@@ -75,8 +78,10 @@ def show_files(request: Request, view: TheView, start: Start = 0) -> Response:
 
 @router.get("/tensors")
 def show_tensors(request: Request, zoo: TheZoo, view: TheView, search: str = "", start: Start = 0) -> Response:
-    tensors = [each for each in _stored(zoo, view.revision).items() if search.strip().lower() in each[0].lower()]
-    return render(request, "tensors.html", view=view, tensors=tensors, search=search, start=start)
+    tensors, total = list[ListedTensor](), 0
+    if view.revision.architecture is not None:
+        tensors, total = find_tensors(zoo.tensor_list(view.revision.reference), search.strip(), start, ROWS)
+    return render(request, "tensors.html", view=view, tensors=tensors, total=total, search=search, start=start)
 
 
 @router.get("/history")
@@ -95,13 +100,6 @@ def show_report(
         raise NotFoundError(f"This revision of {view.model.id} has no report {number}. Choose one on its Report tab.")
     report = None
     if reports:
-        lists = zoo.report_lists(view.revision.reference)[number - 1]
-        report = caller.conceal(Packed(reports[number - 1].report, lists).unpack())
-    return render(request, "model_report.html", view=view, number=number, report=report, plots=plots_of(report))
-
-
-def _stored(zoo: Zoo, revision: Revision) -> Weights:
-    if revision.architecture is None:
-        return {}
-    with zoo.data.workspace() as workspace:
-        return read_checkpoint(zoo.check_out(revision.reference, workspace), read_options(revision)).stored
+        packed = Packed(reports[number - 1].report, zoo.report_lists(view.revision.reference)[number - 1])
+        report = zoo.pool.call(partial(render_report, packed, view.revision.url, caller.conceal_json))
+    return render(request, "model_report.html", view=view, number=number, report=report)

@@ -29,7 +29,9 @@ def staged(workspace, **changed):
 
 def test_a_revision_reads_like_its_folder_after_a_trip_to_another_process(workspace):
     source = pickle.loads(pickle.dumps(staged(workspace)))
-    assert workspace.describe(source) == blockport.inspect(EXAMPLE).model_copy(update={"path": "team/old@main"})
+    assert workspace.describe(source).model_dump() == blockport.inspect(EXAMPLE).model_dump() | {
+        "path": "team/old@main"
+    }
 
 
 def test_refusals_name_the_model_or_the_file(workspace):

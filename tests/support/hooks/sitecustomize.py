@@ -34,4 +34,17 @@ def _obey():
         parent.ask = counted
 
 
-os.register_at_fork(after_in_child=_obey)
+def _obey_in_jobs():
+    """The processes that work for requests are forked in the same way, but they visit no workspace."""
+    if (module := sys.modules.get("blockport.service.storage.workspace")) is None:
+        return
+    visit = module.Workspace.visit
+
+    def obedient(*arguments):
+        _obey()
+        return visit(*arguments)
+
+    module.Workspace.visit = obedient
+
+
+os.register_at_fork(after_in_child=_obey_in_jobs)

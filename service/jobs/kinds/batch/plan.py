@@ -8,11 +8,11 @@ from pathlib import Path, PurePosixPath
 from sqlalchemy import select
 
 from blockport.converters.core.options import read_options
-from blockport.converters.formats.reading import LONE_TOKENIZER, read_checkpoint
+from blockport.converters.formats.reading import LONE_TOKENIZER
 from blockport.converters.io.source import Source
 from blockport.converters.operations.batch.discover import Found, discover
 from blockport.converters.operations.batch.selection import Selection
-from blockport.converters.operations.batch.targets import parse_targets, targets_that_fit
+from blockport.converters.operations.batch.targets import parse_targets
 from blockport.converters.operations.batch.task import survey, triage
 from blockport.errors import BlockportError, UsageError
 from blockport.service.access.caller import Caller
@@ -21,6 +21,7 @@ from blockport.service.infra.names import check_name
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.rows import EVERY_OWNER, Submission
 from blockport.service.jobs.kinds.batch.schemas import BatchEntry, BatchRequest
+from blockport.service.jobs.kinds.batch.work import fitting_targets
 from blockport.service.jobs.kinds.conversion.job import recipe_of, resolve_defaults, reuse
 from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
 from blockport.service.jobs.kinds.folders import Roots
@@ -175,7 +176,7 @@ def _choose_target(
     targets, options = request.to.split(","), request.options
     try:
         with zoo.data.workspace() as workspace:
-            fits = targets_that_fit(read_checkpoint(open_source(workspace), options), options)
+            fits = zoo.pool.call(partial(fitting_targets, open_source(workspace), options))
     except (BlockportError, OSError):
         fits = None
     return request.model_copy(update={"to": next((each for each in targets if each in (fits or ())), targets[0])}), fits

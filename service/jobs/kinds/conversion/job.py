@@ -11,9 +11,7 @@ import blockport
 from blockport.converters.core.options import read_options
 from blockport.converters.core.report import ConversionReport
 from blockport.converters.formats import registry
-from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.operations.batch.task import survey
-from blockport.converters.operations.convert import run_conversion
 from blockport.converters.parity.outside.request import Judge, OutsideCode
 from blockport.errors import MissingDependencyError, require_torch
 from blockport.service.access.caller import Caller
@@ -24,7 +22,7 @@ from blockport.service.jobs.engine.run import Publish, Run
 from blockport.service.jobs.engine.tallies import tally
 from blockport.service.jobs.kinds.conversion.schemas import ConversionFields, ConversionRequest, ConversionResult
 from blockport.service.jobs.kinds.conversion.shards import finished_shards, keep_shard
-from blockport.service.jobs.kinds.conversion.work import IntoStore, convert
+from blockport.service.jobs.kinds.conversion.work import convert, rehearse, verifies_without_torch
 from blockport.service.jobs.kinds.folders import Roots
 from blockport.service.jobs.kinds.planning import check_out_recording, digest, fix_recording, readable
 from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest, find_report_lists
@@ -35,6 +33,7 @@ from blockport.service.zoo.tables import ModelRow, RevisionRow
 
 F = TypeVar("F", bound=ConversionFields)
 
+_MOST_TENSORS_TO_REHEARSE = 2000
 _UNVERIFIED = "The output's logits are not verified, because torch is not installed on the server."
 
 
@@ -57,16 +56,15 @@ def _plan(zoo: Zoo, settings: Settings, caller: Caller, request: ConversionReque
     recipe = recipe_of(request, settings)
     with zoo.data.database.read() as session:
         known = _find_output(session, caller, destination, recipe) is not None
-    if not known:
+    if not (known or _is_large_and_fits(source, request.to)):
         with zoo.data.workspace() as workspace:
             folder = zoo.check_out(source.reference, workspace)
             tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
             adapter = zoo.check_out(request.adapter, workspace) if request.adapter else None
-            # Looking for the device would import torch, so that is left to the job.
-            options = request.options.model_copy(update={"device": "cpu"})
-            output = IntoStore(workspace, request.destination)
             outside = OutsideCode(check_out_recording(zoo, workspace, request.reference))
-            run_conversion(folder, output, options, tokenizer=tokenizer, adapter=adapter, outside=outside, dry_run=True)
+            zoo.pool.call(
+                partial(rehearse, workspace, folder, request.destination, tokenizer, adapter, request.options, outside)
+            )
     return Submission(
         request,
         inputs=inputs,
@@ -77,15 +75,24 @@ def _plan(zoo: Zoo, settings: Settings, caller: Caller, request: ConversionReque
     )
 
 
-def _bytes_suffice(zoo: Zoo, settings: Settings, caller: Caller, request: ConversionRequest) -> bool:
-    from blockport.converters.operations.forecast import bytes_suffice  # It imports NumPy, which is slow.
+def _is_large_and_fits(source: Revision, target: str) -> bool:
+    """A dry run of a large model takes seconds, so its job is left to find whatever else is wrong with the request."""
+    found = source.architecture
+    return (
+        found is not None
+        and found.tensors > _MOST_TENSORS_TO_REHEARSE
+        and target in found.targets
+        and found.targets[target].fits
+    )
 
+
+def _bytes_suffice(zoo: Zoo, settings: Settings, caller: Caller, request: ConversionRequest) -> bool:
     if request.reference is not None or _judge_of(request, settings):
         return False
     source = readable(zoo, caller, request.source)
     with zoo.data.workspace() as workspace:
-        checkpoint = read_checkpoint(zoo.check_out(source.reference, workspace), read_options(request, source))
-        return bytes_suffice(checkpoint, request.options)
+        folder = zoo.check_out(source.reference, workspace)
+        return zoo.pool.call(partial(verifies_without_torch, folder, read_options(request, source), request.options))
 
 
 def resolve_defaults(

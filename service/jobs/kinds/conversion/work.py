@@ -4,7 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from blockport.converters.core.report import ConversionReport, Inspection
+from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.report import ConversionReport
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.files import SourceFile
 from blockport.converters.io.processes.child import Parent
 from blockport.converters.io.source import Source
@@ -15,6 +17,7 @@ from blockport.converters.parity.outside.request import OutsideCode
 from blockport.converters.tensors.tasks import content_size
 from blockport.service.storage.blobs import Blob, StagedBlob
 from blockport.service.storage.reports import Packed, pack
+from blockport.service.storage.tensor_lists import Survey
 from blockport.service.storage.workspace import Workspace
 
 
@@ -54,7 +57,7 @@ class IntoStore:
 class Output:
     report: Packed[ConversionReport]
     files: dict[str, Blob]
-    architecture: Inspection | str
+    architecture: Survey | str
 
 
 def convert(
@@ -80,3 +83,24 @@ def convert(
         progress=parent.report,
     )
     return Output(pack(report), output.files, workspace.describe(workspace.assemble(destination, output.files)))
+
+
+def rehearse(
+    workspace: Workspace,
+    source: Source,
+    destination: str,
+    tokenizer: Source | None,
+    adapter: Source | None,
+    options: ConvertOptions,
+    outside: OutsideCode,
+) -> None:
+    """Raise the error of a conversion that the files' headers show cannot work."""
+    # Looking for the device would import torch, so that is left to the job.
+    output, options = IntoStore(workspace, destination), options.model_copy(update={"device": "cpu"})
+    run_conversion(source, output, options, tokenizer=tokenizer, adapter=adapter, outside=outside, dry_run=True)
+
+
+def verifies_without_torch(source: Source, reading: ReadOptions, options: ConvertOptions) -> bool:
+    from blockport.converters.operations.forecast import bytes_suffice  # It imports NumPy, which is slow.
+
+    return bytes_suffice(read_checkpoint(source, reading), options)

@@ -7,7 +7,6 @@ from pydantic import Field
 import blockport
 from blockport.converters.core.options import read_options
 from blockport.converters.operations.editing.options import EditOptions
-from blockport.converters.operations.editing.run import run_edit
 from blockport.service.access.caller import Caller
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.kind import JobKind
@@ -16,8 +15,7 @@ from blockport.service.jobs.engine.run import Publish, Run
 from blockport.service.jobs.kinds.conversion.job import publish_once, reuse
 from blockport.service.jobs.kinds.conversion.schemas import ConversionResult
 from blockport.service.jobs.kinds.conversion.shards import finished_shards, keep_shard
-from blockport.service.jobs.kinds.conversion.work import IntoStore
-from blockport.service.jobs.kinds.edit.work import edit
+from blockport.service.jobs.kinds.edit.work import edit, planned_size
 from blockport.service.jobs.kinds.planning import digest, readable
 from blockport.service.jobs.kinds.requests import Destination, Device, Source, request_config
 from blockport.service.zoo.catalogue import Zoo
@@ -54,15 +52,11 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: EditRequest) -> Submis
     fixed = {"source": source.reference, "tokenizer": tokenizer, **dict(read_options(request, source))}
     request = request.model_copy(update=fixed)
     with zoo.data.workspace() as workspace:
-        planned = run_edit(
-            zoo.check_out(request.source, workspace),
-            IntoStore(workspace, request.destination),
-            request.options.model_copy(update={"device": "cpu"}),  # Looking for a GPU would import torch.
-            tokenizer=zoo.check_out(tokenizer, workspace) if tokenizer else None,
-            dry_run=True,
-        )
+        folder = zoo.check_out(request.source, workspace)
+        words = zoo.check_out(tokenizer, workspace) if tokenizer else None
+        size = zoo.pool.call(partial(planned_size, workspace, folder, request.destination, words, request.options))
     # A short request can describe a model of any size, so it is held to what its sender could have uploaded.
-    zoo.limits.check("max_upload_size", sum(planned.files.values()))
+    zoo.limits.check("max_upload_size", size)
     return Submission(
         request,
         inputs=[request.source, *filter(None, [tokenizer])],

@@ -24,3 +24,12 @@ def edit(
     output = IntoStore(workspace, destination, finished, parent.ask)
     report = run_edit(source, output, options, tokenizer=tokenizer, checksums=True, progress=parent.report)
     return Output(pack(report), output.files, workspace.describe(workspace.assemble(destination, output.files)))
+
+
+def planned_size(
+    workspace: Workspace, source: Source, destination: str, tokenizer: Source | None, options: EditOptions
+) -> int:
+    """Return the bytes that the edit would write, or raise its error if the files' headers show that it cannot work."""
+    options = options.model_copy(update={"device": "cpu"})  # Looking for a GPU would import torch.
+    output = IntoStore(workspace, destination)
+    return sum(run_edit(source, output, options, tokenizer=tokenizer, dry_run=True).files.values())

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from blockport.converters.core.options import ReadOptions
-from blockport.converters.core.report import Inspection
 from blockport.converters.formats.hub_files import needed_files, shadowing_files
 from blockport.converters.io import hub
 from blockport.converters.io.hub_requests import hub_requests
@@ -15,6 +14,7 @@ from blockport.converters.io.source import Source
 from blockport.errors import BlockportError, CheckpointError
 from blockport.service.infra.limits import Limits
 from blockport.service.storage.blobs import StagedBlob
+from blockport.service.storage.tensor_lists import Survey
 from blockport.service.storage.workspace import Workspace
 
 _TIMEOUTS = ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")
@@ -33,7 +33,7 @@ class Fetched:
     model: hub.HubModel
     """Its revision is the commit that was fetched."""
     files: dict[str, StagedBlob]
-    architecture: Inspection | str
+    architecture: Survey | str
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from sqlalchemy.orm import Session
 
 from blockport.converters.core.options import ReadOptions, read_options
 from blockport.converters.core.report import ParityReport
-from blockport.converters.formats.reading import read_checkpoint
 from blockport.errors import UsageError, require_torch
 from blockport.service.access.caller import Caller
 from blockport.service.changes.trail import record
@@ -17,7 +16,7 @@ from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.run import Publish, Run
 from blockport.service.jobs.engine.schemas import Result, Summary
-from blockport.service.jobs.kinds.parity.work import compare
+from blockport.service.jobs.kinds.parity.work import compare, is_stock
 from blockport.service.jobs.kinds.planning import check_out_recording, digest, fix_recording, readable
 from blockport.service.jobs.kinds.requests import Device, Recording, Source, request_config
 from blockport.service.zoo.catalogue import Zoo, find_revision
@@ -73,7 +72,7 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: ParityRequest) -> Subm
             raise UsageError(f"The two revisions have different {what}s, and a check takes one. Give it as `{name}`.")
     if other is None and reference is None and not request.kernels:
         with zoo.data.workspace() as workspace:
-            if not read_checkpoint(zoo.check_out(source.reference, workspace), options).stock:
+            if not zoo.pool.call(partial(is_stock, zoo.check_out(source.reference, workspace), options)):
                 raise UsageError(
                     f"There is nothing to compare with, since {source.model} is not of a stock transformers type. "
                     "Add `other`, `reference` or `kernels`."

@@ -2,6 +2,7 @@
 
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import ParityReport
+from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.processes.child import Parent
 from blockport.converters.io.source import Source
 from blockport.converters.operations.verification import verify
@@ -30,3 +31,7 @@ def compare(
         **options.stated(),
     )
     return pack(report)
+
+
+def is_stock(source: Source, options: ReadOptions) -> bool:
+    return bool(read_checkpoint(source, options).stock)

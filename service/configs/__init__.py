@@ -1,0 +1,1 @@
+"""This package migrates the configs that requests send."""
