@@ -13,7 +13,7 @@ from blockport.service.infra.errors import QueueFullError
 from blockport.service.infra.limits import Limits
 from blockport.service.infra.presence import Presence
 from blockport.service.jobs.engine import rows
-from blockport.service.jobs.engine.queue import open_queue
+from blockport.service.jobs.engine.queue import close, open_queue
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
@@ -74,6 +74,7 @@ def delivering(store, slots):
             closing.set()
             for each in endings:
                 each.set()
+            close(PATIENCE)
 
 
 def test_owners_with_a_backlog_take_turns_however_late_they_come(store):
@@ -126,6 +127,7 @@ def test_a_ticket_is_delivered_again_if_its_run_could_not_be_recorded(store, cap
 
     with open_queue(store.database, Presence(store.database), {"cpu": 1}, work):
         first, second = (claims.get(timeout=PATIENCE) for _ in range(2))
+        close(PATIENCE)
 
     assert (first.job.id, second.job.id) == (job_id, job_id)
     assert first.run != second.run
