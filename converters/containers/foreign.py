@@ -9,7 +9,7 @@ from blockport.converters.core.display import some
 from blockport.converters.core.option_names import option
 from blockport.converters.io.litter import is_litter
 
-_SAVE_AGAIN = "Load it with the program that wrote it, and save it with `save_pretrained`."
+FSDP_FOLDER = "pytorch_model_fsdp_0"
 _OTHER_WEIGHTS = re.compile(
     r".*\.(distcp|nemo|keras|hdf5|tflite|pdparams|ggml|ocdbt|npz|pt2|data-\d+-of-\d+|(pth?|ckpt)\.\w+)|.*model.*\.pkl"
 )
@@ -17,17 +17,10 @@ _ARCHIVE = re.compile(r".*\.(zip|7z|tgz|tar(\.\w+)?)")
 _NO_WEIGHTS = re.compile(r"training_args\.bin|(rng_state|scheduler|scaler)(_\d+)?\.(pth?|bin)")
 _FORMS = [
     (
-        r".*\.distcp",
-        "a torch.distributed.checkpoint save",
-        _SAVE_AGAIN,
-    ),
-    (r"random_states_\d+\.pkl", "a training state of accelerate", _SAVE_AGAIN),
-    (
         r".*_(model|optim)_states\.pt",
         "a training state of DeepSpeed",
         "Gather its weights with DeepSpeed's zero_to_fp32.py, and put the model's config.json beside them.",
     ),
-    (r"model_optim_rng\.pt", "a Megatron-LM checkpoint", "Export it to the Hugging Face format, and convert that."),
     (r".*\.(gguf|ggml|onnx|tflite)", "a model exported for inference", "Convert the checkpoint that it was made from."),
 ]
 
@@ -58,10 +51,18 @@ def known_form(names: Collection[str]) -> str | None:
 
 def why_unreadable(names: Collection[str]) -> str | None:
     """Explain the files of a folder that is no checkpoint. The answer is None if none of them may hold weights."""
-    if weights := possible_weights(names):
+    weights = possible_weights(names)
+    if ".metadata" not in names and (chunks := [name for name in weights if name.endswith(".distcp")]):
+        return (
+            f"It holds chunks of a torch.distributed.checkpoint save ({some(chunks)}), but not the hidden file "
+            ".metadata, which is written last. If the save was finished, copy that file too."
+        )
+    if weights or (weights := [name for name in names if name == FSDP_FOLDER]):
+        form = "a torch.distributed.checkpoint save" if ".metadata" in names else some(weights)
+        form += " from accelerate" * any(re.fullmatch(r"random_states_\d+\.pkl", name) for name in names)
         return known_form(names) or (
-            f"It holds {some(weights)}, but no config that describes a model. "
-            "If these are a model's weights, put its config beside them."
+            f"It holds {form}, but no config that describes a model. If these are a model's weights, put its "
+            f"config.json beside them, or give it with {option('source_config')}."
         )
     if archives := [name for name in names if _ARCHIVE.fullmatch(name) and not is_litter(name)]:
         return f"It holds {some(archives)}, and blockport does not look into archives. Unpack any that holds a model."

@@ -37,7 +37,7 @@ class Format(Protocol):
     """A subclass supplies `config_files`, `targets`, `read` and `write`. The other members have defaults."""
 
     config_files: tuple[str, ...]
-    """One of these files describes each checkpoint of the format. Messages name the first."""
+    """One of these files describes each checkpoint of the format. Messages name the first. There may be none."""
     config_words: tuple[str, ...] = ()
     """A config file holds one of these words. They tell a batch that a folder without weights is a checkpoint."""
 
@@ -62,6 +62,14 @@ class Format(Protocol):
 
     def is_unfinished(self, folder: Source) -> bool:
         """Tell whether a trainer began to save in this folder and never marked it as finished."""
+        return False
+
+    def is_run(self, names: list[str]) -> bool:
+        """Tell whether a detected folder only points to one of the steps inside it, which a batch finds anyway."""
+        return False
+
+    def is_part(self, name: str) -> bool:
+        """Tell whether a subfolder of this name belongs to the checkpoint around it, although it holds weights."""
         return False
 
     def is_shard(self, name: str) -> bool:

@@ -7,11 +7,14 @@ from contextvars import ContextVar
 _as_fields = ContextVar("options_as_fields", default=False)
 _OPERATORS_OPTIONS = {"judge": "the server's `BLOCKPORT_JUDGES`"}
 """A request has no field for these options."""
+_FLAGS = {"source_config": "--config (in an edit, --source-config)"}
 
 
 def option(name: str) -> str:
     """Spell the option `code_date` as `--code-date`, unless the caller has chosen `options_as_fields`."""
-    return _OPERATORS_OPTIONS.get(name, f"`{name}`") if _as_fields.get() else "--" + name.replace("_", "-")
+    if _as_fields.get():
+        return _OPERATORS_OPTIONS.get(name, f"`{name}`")
+    return _FLAGS.get(name, "--" + name.replace("_", "-"))
 
 
 @contextmanager

@@ -1,16 +1,18 @@
 """This module holds the readers' options, and the types of option that several operations share."""
 
 import datetime
+import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, WrapValidator
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, JsonValue, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError
 
-from blockport.errors import UsageError
+from blockport.converters.io.documents import parse_document
+from blockport.errors import ConfigError, UsageError
 
 StrPath = str | os.PathLike[str]
 Progress = Callable[[str, int, int], None]
@@ -44,6 +46,19 @@ Size = Annotated[ByteSize, WrapValidator(_read_size)]
 """A size is a whole number of bytes, or a number with a unit."""
 PositiveSize = Annotated[ByteSize, Field(gt=0), WrapValidator(_read_size)]
 
+
+def _read_config(value: object) -> object:
+    """Take a config or its text, but never a path. Infinity gets transformers' spelling, since JSON has none."""
+    if isinstance(value, str):
+        try:
+            value = parse_document(value, "its text") if value.strip() else None
+        except ConfigError as error:
+            raise PydanticCustomError("config", "{why}", {"why": str(error).rstrip(".")}) from None
+    if not isinstance(value, Mapping):
+        return value
+    return json.loads(json.dumps(dict(value), default=str), parse_constant=lambda name: {"__float__": name})
+
+
 _ADVICE = {
     "code_date": " Write the date as YYYY-MM-DD.",
     "gpus": " Give the number of GPUs that will train, such as 8.",
@@ -59,6 +74,11 @@ class ReadOptions(BaseModel):
     code_date: datetime.date | None = Field(
         default=None, description="The date of the Fast-LLM commit that wrote the source, for files that cannot tell."
     )
+    source_config: Annotated[dict[str, JsonValue] | None, BeforeValidator(_read_config)] = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="The content of a Hugging Face or native config, for weights that store no architecture.",
+    )
 
     def stated(self) -> dict[str, Any]:
         """Return the options that have a value, as keyword arguments."""
@@ -71,7 +91,7 @@ class ReadOptions(BaseModel):
             return cls(**{name: value for name, value in values.items() if value is not None})
         except ValidationError as error:
             faults = ((str(each["loc"][0]), each["input"], each["msg"]) for each in error.errors())
-            problems = (f"Invalid {name} {value!r}: {why}.{_ADVICE.get(name, '')}" for name, value, why in faults)
+            problems = (f"Invalid {name} {value!r:.200}: {why}.{_ADVICE.get(name, '')}" for name, value, why in faults)
             raise UsageError(" ".join(problems)) from None
 
 

@@ -1,6 +1,6 @@
 """blockport's own format holds any model, as a `config.json` and safetensors shards with the usual index."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from blockport.converters.containers.folder import arrange_hub_layout, main_dtype, read_hub_layout, side_files
@@ -55,6 +55,36 @@ def parse_config(document: Mapping[str, Any], name: object) -> ModelConfig:
     return parse_model(Draft.read(model_keys(document, name), ConversionLog(str(name))).plain(), name)
 
 
+def interpret(
+    folder: Source, path: Source, document: Mapping[str, Any], weights: Callable[[], tuple[Weights, list[str]]]
+) -> Checkpoint:
+    """Read a model from its config, and from a function that opens its tensors and names their files."""
+    config = parse_config(document, path)
+    stored, used = weights()
+    shapes = {name: spec.shape for name, spec in config.tensors().items()}
+    trace = trace_native(config, str(path))
+    tensors = unwrap(stored, list(shapes)[:1], trace.log, path)
+    carried_files, dropped = side_files(folder, {CONFIG_FILE, SHIM_FILE, *used})
+    if document.get("architectures") == [CLASSIFIER] and CLASSIFIER_WEIGHT in tensors:
+        reason = "blockport converts the language model, and not the classifier on top of it."
+        trace.log.warn(f"Left out {CLASSIFIER_WEIGHT}. {reason}")
+        dropped += (Dropped(CLASSIFIER_WEIGHT, reason, tensors[CLASSIFIER_WEIGHT]),)
+        tensors = {name: tensor for name, tensor in tensors.items() if name != CLASSIFIER_WEIGHT}
+    require_tensors(tensors, shapes, path)
+    if (folder / SHIM_FILE).is_file() and (folder / SHIM_FILE).file().size > _LONGEST_SHIM:
+        trace.log.note(f"This folder is standalone. An output of it is so only with {option('standalone')}.")
+    return Checkpoint(
+        origin=Origin(path=str(folder), format=MODEL_TYPE, era=str(document.get("format_version", FORMAT_VERSION))),
+        config=config,
+        tensors={name: tensors[name] for name in shapes},
+        trace=trace,
+        stored=stored,
+        dropped=dropped,
+        side_files=carried_files,
+        carried=parse_carried(document, path),
+    )
+
+
 def write(checkpoint: Checkpoint) -> Output:
     def arrange(tensors: Weights, max_bytes: int) -> Files:
         text = dump_json(stored_document(checkpoint.config, checkpoint.carried, main_dtype(tensors)))
@@ -80,31 +110,7 @@ class NativeFormat(Format):
 
     def read(self, folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         path = folder / CONFIG_FILE
-        document = read_document(path)
-        config = parse_config(document, path)
-        stored, used = read_hub_layout(folder)
-        shapes = {name: spec.shape for name, spec in config.tensors().items()}
-        trace = trace_native(config, str(path))
-        tensors = unwrap(stored, list(shapes)[:1], trace.log, path)
-        carried_files, dropped = side_files(folder, {CONFIG_FILE, SHIM_FILE, *used})
-        if document.get("architectures") == [CLASSIFIER] and CLASSIFIER_WEIGHT in tensors:
-            reason = "blockport converts the language model, and not the classifier on top of it."
-            trace.log.warn(f"Left out {CLASSIFIER_WEIGHT}. {reason}")
-            dropped += (Dropped(CLASSIFIER_WEIGHT, reason, tensors[CLASSIFIER_WEIGHT]),)
-            tensors = {name: tensor for name, tensor in tensors.items() if name != CLASSIFIER_WEIGHT}
-        require_tensors(tensors, shapes, path)
-        if SHIM_FILE in names and (folder / SHIM_FILE).file().size > _LONGEST_SHIM:
-            trace.log.note(f"This folder is standalone. An output of it is so only with {option('standalone')}.")
-        return Checkpoint(
-            origin=Origin(path=str(folder), format=MODEL_TYPE, era=str(document.get("format_version", FORMAT_VERSION))),
-            config=config,
-            tensors={name: tensors[name] for name in shapes},
-            trace=trace,
-            stored=stored,
-            dropped=dropped,
-            side_files=carried_files,
-            carried=parse_carried(document, path),
-        )
+        return interpret(folder, path, read_document(path), lambda: read_hub_layout(folder))
 
     def write(self, checkpoint: Checkpoint, target: str) -> Output:
         return write(checkpoint)

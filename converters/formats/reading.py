@@ -1,8 +1,10 @@
 """This module finds the format of a checkpoint and reads it."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from blockport.converters.containers import training_state
 from blockport.converters.containers.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, side_files
@@ -13,12 +15,23 @@ from blockport.converters.core.option_names import option
 from blockport.converters.core.options import ReadOptions, StrPath
 from blockport.converters.formats import native, registry
 from blockport.converters.formats.hub_files import locate
+from blockport.converters.formats.pytorch import format as pytorch
+from blockport.converters.io.documents import read_document
 from blockport.converters.io.hub import HubModel, is_hub_source
-from blockport.converters.io.source import Source
-from blockport.errors import CheckpointError, UsageError
+from blockport.converters.io.source import MappedSource, Source, as_source
+from blockport.errors import BlockportError, CheckpointError, UsageError
+from blockport.model.config import ModelConfig
 
+ConfigArgument = StrPath | Mapping[str, Any] | ModelConfig | None
 LONE_TOKENIZER = "This is a tokenizer without a model."
 _ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
+
+
+def config_document(config: ConfigArgument) -> dict[str, Any] | None:
+    """Return the content of a config that a caller on this machine gave, perhaps as the path of its file."""
+    if isinstance(config, ModelConfig):
+        return config.model_dump()
+    return None if config is None else dict(config) if isinstance(config, Mapping) else read_document(as_source(config))
 
 
 def read_checkpoint(
@@ -36,6 +49,9 @@ def read_checkpoint(
     # An adapter is small, so a wrong name shows before a long download.
     named = locate(adapter, lambda name: name in _ADAPTER_FILES) if adapter else None
     folder = locate(source, scratch=scratch)
+    if options and options.source_config is not None and folder.local and folder.is_file():
+        prefix = str(folder).removesuffix(folder.name)  # With its config given, a state dict needs no folder.
+        folder = MappedSource.of(str(folder), {folder.name: folder.local}, folder.local.parent, prefix=prefix)
     names, documents = folder.names(), []
     for name in names:
         if name.endswith((".json", ".yaml")):
@@ -106,10 +122,19 @@ def describe_lone_tokenizer(folder: Source) -> str | None:
 
 
 def _read_format(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
+    given = options.source_config is not None
     for each in registry.formats():
         if each.detect(folder, names):
-            return each.read(folder, names, options)
-    configs = " or a ".join(dict.fromkeys(each.config_files[0] for each in registry.formats()))
+            checkpoint = each.read(folder, names, options)
+            if given and checkpoint.origin.format != pytorch.NAME:
+                checkpoint.log.note(f"{folder} states its own architecture, so the given config was not used for it.")
+            return checkpoint
+    weights = pytorch.find_weights(names)
+    # Safetensors and transformers' names suggest a folder that has lost its config, rather than one that never had any.
+    lost = weights in pytorch.HUB_LAYOUTS or str(weights).endswith(".safetensors")
+    if weights and (given or not (lost or _suggest_subfolder(folder))):
+        return pytorch.PyTorchFormat().read(folder, names, options)
+    configs = " or a ".join(dict.fromkeys(name for each in registry.formats() for name in each.config_files[:1]))
     found = ", ".join(names[:5]) + (" and more" if len(names) > 5 else "") if names else "an empty folder"
     advice = (
         _suggest_subfolder(folder)
@@ -117,6 +142,18 @@ def _read_format(folder: Source, names: list[str], options: ReadOptions) -> Chec
         or "Name the folder that holds a model's config and weights."
     )
     raise CheckpointError(f"{folder}: expected a checkpoint, with a {configs}, found {found}. {advice}")
+
+
+def takes_config(folder: Source) -> bool:
+    """Tell whether the folder holds weights that store no architecture, which a given config would describe."""
+    names = folder.names()
+    detected = next((each for each in registry.formats() if each.detect(folder, names)), None)
+    return isinstance(detected, pytorch.PyTorchFormat | None) and pytorch.find_weights(names) is not None
+
+
+def is_part(name: str) -> bool:
+    """Tell whether a subfolder of this name belongs to the checkpoint around it, although it holds weights."""
+    return any(each.is_part(name) for each in registry.formats())
 
 
 def is_unfinished(folder: Source) -> bool:
@@ -128,7 +165,7 @@ def _suggest_subfolder(folder: Source) -> str | None:
     """Advise naming the last finished step, if this folder holds a training run or its steps."""
     children = _children([folder])
     steps = _children([*children, *_children([folder / "export"])], "[0-9].*")
-    inside = [each for each in (*children, *steps) if any((each / name).is_file() for name in registry.config_files())]
+    inside = [each for each in (*children, *steps) if _is_checkpoint(each)]
     if not inside:
         return None
 
@@ -139,6 +176,15 @@ def _suggest_subfolder(folder: Source) -> str | None:
         f"It has checkpoints inside it. Name one, such as {max(inside, key=recency)}, "
         "or convert them all with `blockport batch`."
     )
+
+
+def _is_checkpoint(folder: Source) -> bool:
+    with suppress(BlockportError):  # It is a file, or cannot be listed or read.
+        names = folder.names()
+        return any(name in names for name in registry.config_files()) or any(
+            each.detect(folder, names) for each in registry.formats()
+        )
+    return False
 
 
 def _children(folders: list[Source], pattern: str = ".*") -> list[Source]:

@@ -17,6 +17,8 @@ PLUGIN_GROUP = "blockport.formats"
 # Each line has a format's class, and its targets as `--help` lists them. The first to detect a folder reads it.
 _BUILT_IN = {
     "fast_llm.format:FastLLMFormat": "fast-llm (0.4), fast-llm-0.3, fast-llm-0.2-split, fast-llm-resume",
+    "megatron.format:MegatronFormat": "",
+    "pytorch.format:PyTorchFormat": "",
     "native:NativeFormat": "blockport",
     "huggingface.format:HuggingFaceFormat": "hf, hf:TYPE",
 }

@@ -7,7 +7,7 @@ from blockport.converters.core.option_names import option
 from blockport.converters.core.options import Progress, ReadOptions, StrPath
 from blockport.converters.core.report import Check, CheckName, ParityReport
 from blockport.converters.formats import native
-from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.formats.reading import ConfigArgument, config_document, read_checkpoint
 from blockport.converters.io.source import Source
 from blockport.converters.operations.checksums import hashing
 from blockport.converters.operations.environment import describe_environment
@@ -29,6 +29,7 @@ def verify(
     full_run: bool = False,
     checksums: bool = False,
     code_date: date | str | None = None,
+    config: ConfigArgument = None,
     adapter: StrPath | Source | None = None,
     progress: Progress | None = None,
 ) -> ParityReport:
@@ -42,7 +43,7 @@ def verify(
     A difference is a `failed` check in the report, and a comparison that could not be made is a `skipped` one.
     Either way the report is not `verified`. Only input that cannot be checked raises.
     """
-    options = ReadOptions.parse(code_date=code_date)
+    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config))
     place = str(device or "cpu")
     if other is None or reference or judge or kernels or full_run or place != "cpu":
         require_torch("Verifying")

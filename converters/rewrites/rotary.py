@@ -20,7 +20,9 @@ def deinterleave_rotary(tensors: Weights, config: ModelConfig, interleaved: Call
             size, groups = known(mixer.head_size), known(mixer.head_groups)
             rotated = 2 * len(mixer.rotary.frequencies(size))
             order = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, size)]
-            for layer, heads in {"query": mixer.heads, "key": groups, "convolution": mixer.heads + groups}.items():
+            layers = {"query": mixer.heads, "key": groups, "convolution": mixer.heads + groups}
+            norms = {f"{name}_norm": layers[name] if mixer.norm_across_heads else 1 for name in ("query", "key")}
+            for layer, heads in (layers | norms).items():
                 rows = [head * size + row for head in range(heads) for row in order]
                 for name in {
                     f"{use.path}.mixer.{prefix}{layer}.{leaf}" for leaf in ("weight", "bias")

@@ -1,6 +1,6 @@
 """This module reads a Hugging Face folder. Code that it holds is never run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, side_files
@@ -64,8 +64,26 @@ def check_config(config: Source) -> None:
 
 
 def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
-    path = folder / CONFIG_FILE
-    document = read_document(path)
+    def weights() -> tuple[Weights, list[str], Mapping[str, str]]:
+        stored, used = read_weights(folder, names)
+        header = read_container(folder / used[0]).metadata if SINGLE_FILE in names or INDEX_FILE in names else {}
+        return stored, used, header
+
+    return interpret(folder, folder / CONFIG_FILE, read_document(folder / CONFIG_FILE), weights, options)
+
+
+def embedding_names(family: Family) -> list[str]:
+    return [name for each in family.spellings for name in (each.words, each.words.removeprefix(each.root))]
+
+
+def interpret(
+    folder: Source,
+    path: Source,
+    document: dict[str, Any],
+    weights: Callable[[], tuple[Weights, list[str], Mapping[str, str]]],
+    options: ReadOptions,
+) -> Checkpoint:
+    """Read a model from its config, and from a function that returns its tensors, their files and their header."""
     family, keys = family_of(document, path), parse_keys(document, str(path))
     keys.require("transformers_weights", None, "only the usual names of weight files are read")
     quantised, blocks = bool(keys.plain().get("quantization_config")), fp8.read_blocks(keys)
@@ -74,16 +92,14 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         stated = family.read(keys)
     except ConfigError as error:
         # The metadata of an export may yet supply what the config lacks.
-        if INDEX_FILE not in names:
+        if not (folder / INDEX_FILE).is_file():
             raise
         stated = error
-    stored, used = read_weights(folder, names)
-    header = read_container(folder / used[0]).metadata if SINGLE_FILE in names or INDEX_FILE in names else {}
+    stored, used, header = weights()
     carried = parse_carried({"carried": parse_document(header.get(MODEL_TYPE, "{}"), folder / used[0])}, path)
 
     embedded = _embedded(folder, header, document, options, keys.log)
-    words = [name for each in family.spellings for name in (each.words, each.words.removeprefix(each.root))]
-    plain = unwrap(stored, words, keys.log, path)
+    plain = unwrap(stored, embedding_names(family), keys.log, path)
     wide = fp8.widen(plain, blocks, keys.log)
     restored, trace, faithful = _settle(family, stated, embedded, wide.tensors, keys.log, path)
     if family.name in STOCK and keys.get("auto_map"):

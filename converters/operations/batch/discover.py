@@ -12,7 +12,8 @@ from pathlib import Path, PurePosixPath
 from blockport.converters.containers.folder import is_weight_file
 from blockport.converters.containers.foreign import why_unreadable
 from blockport.converters.formats import registry
-from blockport.converters.formats.reading import is_unfinished
+from blockport.converters.formats.pytorch.format import find_weights
+from blockport.converters.formats.reading import is_part, is_unfinished
 from blockport.converters.io.files import unreadable
 from blockport.converters.io.litter import is_litter
 from blockport.converters.io.publish import STAGING_SUFFIX
@@ -45,6 +46,15 @@ class Found:
     """This text says what an unfinished step lacks, if it was looked into."""
     warnings: tuple[str, ...] = ()
 
+    @property
+    def lacks(self) -> str:
+        """This clause says how the trainer would have marked an unfinished step."""
+        return (
+            "it comes after the run's latest iteration"
+            if self.folder.name.startswith("iter_")
+            else "it has no `ok` file"
+        )
+
 
 def matches(path: PurePosixPath, pattern: str) -> bool:
     """A pattern matches a path, a folder above it, or, if it has no slash, any one name in it."""
@@ -57,8 +67,10 @@ def _is_checkpoint(folder: Path, names: list[str]) -> bool:
     """Tell a checkpoint, even one that lost its weights, from a data set or tool whose config has the same name."""
     configs = [(name, each.config_words) for each in registry.formats() for name in each.config_files if name in names]
     if not configs:
-        return any(each.detect(LocalSource(folder), names) for each in registry.formats())
-    if any(is_weight_file(name) or name.endswith(".index.json") for name in names):
+        return any(each.detect(LocalSource(folder), names) and not each.is_run(names) for each in registry.formats())
+    if any(each.is_run(names) and each.detect(LocalSource(folder), names) for each in registry.formats()):
+        return False
+    if any(is_weight_file(name) or name.endswith((".index.json", ".distcp")) or is_part(name) for name in names):
         return True
     for name, words in configs:
         with suppress(OSError):
@@ -70,9 +82,17 @@ def _is_checkpoint(folder: Path, names: list[str]) -> bool:
 
 
 def discover(
-    root: Path, skip: Collection[Path] = (), *, follow_links: bool = True, recordings: Recordings | None = None
+    root: Path,
+    skip: Collection[Path] = (),
+    *,
+    follow_links: bool = True,
+    recordings: Recordings | None = None,
+    with_config: bool = False,
 ) -> list[Found]:
-    """Each folder is visited once, and under its real path rather than a link's where both lie in the tree."""
+    """Each folder is visited once, and under its real path rather than a link's where both lie in the tree.
+
+    `with_config` says that the batch has a config for weights that store no architecture.
+    """
     LocalSource(root).names()  # This refuses a root that cannot be listed.
     seen = {(status.st_dev, status.st_ino) for status in (path.stat() for path in skip if path.exists())}
     real, links = deque([PurePosixPath()]), deque[PurePosixPath]()
@@ -95,13 +115,15 @@ def discover(
         entries = [each for each in entries if _is_folder(each) or not (recordings and recordings.matches(each.name))]
         names = [entry.name for entry in entries]
         files = [entry.name for entry in entries if not _is_folder(entry)]
-        if _is_checkpoint(folder, names):
+        if has_row := _is_checkpoint(folder, names) or (with_config and find_weights(names) is not None):
             found.append(Found(path, folder, path, unfinished))
         else:
-            bare_step, reason = unfinished and files == names, why_unreadable(files)
-            if bare_step or reason:
+            bare_step, reason = unfinished and files == names, why_unreadable([*files, *filter(is_part, names)])
+            if has_row := bool(bare_step or reason):
                 found.append(Found(path, folder, path, bare_step, unreadable=reason))
         for entry in entries:
+            if has_row and is_part(entry.name):
+                continue
             if not _is_folder(entry) or is_litter(entry.name, caches=False) or entry.name.endswith(STAGING_SUFFIX):
                 continue
             if not entry.is_symlink():
@@ -159,5 +181,8 @@ def _run_and_step(path: PurePosixPath) -> tuple[PurePosixPath, int] | None:
     """A run holds `checkpoint/<step>` and `export/<format>/<step>`, or just its steps."""
     if not (step := _STEP.fullmatch(path.name)):
         return None
-    holders = [parent for parent in path.parents[:2] if parent.name in ("checkpoint", "checkpoints", "export")]
+    above = path.parents[
+        : 2 if path.name.isdigit() else 1
+    ]  # `checkpoints/a/iter_1` and `checkpoints/b/iter_2` are two.
+    holders = [parent for parent in above if parent.name in ("checkpoint", "checkpoints", "export")]
     return (holders[0].parent if holders else path.parent), int(step[1])

@@ -6,7 +6,8 @@ from datetime import date
 
 from blockport.converters.core.format import WHOLE_WITHOUT_OK
 from blockport.converters.core.options import ReadOptions
-from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.formats.reading import read_checkpoint, takes_config
+from blockport.converters.io.source import LocalSource
 from blockport.converters.operations.batch.discover import Found, matches, select
 from blockport.converters.operations.options import ConvertOptions
 from blockport.errors import AmbiguousCheckpointError, BlockportError, UsageError
@@ -50,9 +51,18 @@ class Selection:
         return select(found, self.include, self.exclude, latest=self.latest)
 
     def options_for(self, found: Found, options: ConvertOptions) -> ConvertOptions:
+        if options.source_config is not None and not _takes_config(found):
+            options = options.model_copy(update={"source_config": None})
         patterns = [pattern for pattern in self.dates if pattern == "*" or matches(found.path, pattern)]
         best = max(patterns, key=lambda pattern: (pattern != "*", len(pattern)), default=None)
         return options if best is None else options.model_copy(update={"code_date": self.dates[best]})
+
+
+def _takes_config(found: Found) -> bool:
+    try:
+        return takes_config(LocalSource(found.folder))
+    except BlockportError:  # Its conversion reports the same fault.
+        return False
 
 
 def _if_whole(found: Found) -> Found:
@@ -64,5 +74,6 @@ def _if_whole(found: Found) -> Found:
     except AmbiguousCheckpointError:
         pass  # The files are whole, and the conversion needs a code date.
     except BlockportError as error:
-        return replace(found, damage=f"It has no `ok` file, and is not whole: {error}")
-    return replace(found, unfinished=False, warnings=(WHOLE_WITHOUT_OK,))
+        return replace(found, damage=f"{found.lacks.capitalize()}, and is not whole: {error}")
+    warning = WHOLE_WITHOUT_OK if "`ok`" in found.lacks else f"It is whole, although {found.lacks}."
+    return replace(found, unfinished=False, warnings=(warning,))

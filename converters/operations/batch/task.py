@@ -19,7 +19,7 @@ from blockport.converters.core.display import some
 from blockport.converters.core.option_names import option
 from blockport.converters.core.options import Progress
 from blockport.converters.core.report import REPORT_FILE, BatchItem, ConversionReport
-from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.formats.reading import is_part, read_checkpoint
 from blockport.converters.io.litter import is_litter
 from blockport.converters.operations.batch.discover import Found
 from blockport.converters.operations.batch.targets import targets_that_fit
@@ -72,7 +72,8 @@ def own_files(folder: Path) -> Iterator[Path]:
     """Yield the files in a checkpoint's folder, without those of the checkpoints inside it."""
     for directory, subfolders, names in os.walk(folder):
         subfolders[:] = [name for name in subfolders if not is_litter(name)]
-        if directory != str(folder) and any(map(is_weight_file, names)):
+        own = directory == str(folder) or (Path(directory).parent == folder and is_part(Path(directory).name))
+        if not own and any(is_weight_file(name) or name == ".metadata" for name in names):
             subfolders.clear()
             continue
         yield from (Path(directory, name) for name in names)
@@ -103,7 +104,7 @@ def triage(found: Found, options: ConvertOptions) -> tuple[BatchItem, str]:
     if found.unreadable:
         return BatchItem(path=path, status="unreadable", size=size, error=found.unreadable), fingerprint
     if found.unfinished:
-        error = f"The trainer never finished it: it has no `ok` file. {option('include_unfinished')} takes it if whole."
+        error = f"The trainer never finished it: {found.lacks}. {option('include_unfinished')} takes it if whole."
         return BatchItem(path=path, status="unfinished", size=size, error=found.damage or error), fingerprint
     return BatchItem(
         path=path, status="ready", size=size, target=options.to, warnings=list(found.warnings)

@@ -47,12 +47,11 @@ class _Upload:
         self._archive: str | None = None
 
     def take(self, part: Part) -> None:
-        if part.field in ReadOptions.model_fields:
+        if part.field == "code_date":
             text = as_file(part.content).read(64).decode(errors="replace")
-            self.options = ReadOptions.parse(**dict(self.options) | {part.field: text or None})
+            self.options = ReadOptions.parse(code_date=text or None)
         elif part.field != "files":
-            known = " and ".join(f"`{name}`" for name in ("files", *ReadOptions.model_fields))
-            raise UploadError(f"The form has an unknown field {part.field!r}. Send only {known}.")
+            raise UploadError(f"The form has an unknown field {part.field!r}. Send only `files` and `code_date`.")
         elif not part.filename:
             raise UploadError("A `files` part has no file name. With curl, put `@` before the path: `-F files=@PATH`.")
         elif self._archive is not None:

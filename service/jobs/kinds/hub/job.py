@@ -3,6 +3,7 @@
 from functools import partial
 
 from pydantic import BaseModel, Field
+from pydantic.json_schema import SkipJsonSchema
 from sqlalchemy.orm import Session
 
 from blockport.converters.core.options import ReadOptions, read_options
@@ -30,6 +31,8 @@ class ImportRequest(ReadOptions):
 
     source: str = Field(description="A model of the Hub: `owner/name[@revision]`, with or without `hf://`.")
     destination: Destination
+    source_config: SkipJsonSchema[None] = Field(default=None, exclude=True)
+    """A revision keeps no config apart from its files, so an import takes none."""
 
 
 class ImportResult(RevisionLink, Result):
