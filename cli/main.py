@@ -17,6 +17,7 @@ from blockport.cli.commands.edit import edit
 from blockport.cli.commands.generate import generate
 from blockport.cli.commands.init import init
 from blockport.cli.commands.inspect import inspect
+from blockport.cli.commands.job import job
 from blockport.cli.commands.migrate_config import migrate_config
 from blockport.cli.commands.migrate_run import migrate_run
 from blockport.cli.commands.pull import pull
@@ -58,6 +59,7 @@ for command in (
     pull,
 ):
     app.command(cls=Command)(command)
+app.add_typer(job)
 app.add_typer(token)
 app.add_typer(storage)
 app.add_typer(webhook)

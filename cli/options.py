@@ -79,6 +79,20 @@ CodeDate = Annotated[
         help="The date of the Fast-LLM commit that wrote the source, for files that cannot tell.",
     ),
 ]
+DropBlocks = Annotated[list[str] | None, typer.Option(metavar="BLOCKS", help="Remove these blocks, such as 3,7-9.")]
+Replace = Annotated[
+    list[str] | None, typer.Option(metavar="BLOCKS=TYPE", help="Give blocks another mixer, as in 1,3=mamba_2.")
+]
+Select = Annotated[
+    list[str] | None, typer.Option(metavar="BLOCKS=NAME", help="Keep one mixer of stochastic blocks: 0-5=gdn.")
+]
+VocabSize = Annotated[int | None, typer.Option(metavar="N", help="Pad or trim the vocabulary.")]
+EditConfig = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Build this model. `inspect --config` prints one to start from.")
+]
+Derive = Annotated[bool, typer.Option(help="Start a new mixer from the attention that it replaces.")]
+EditSeed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same new weights.")]
+EditCheck = Annotated[bool, typer.Option(help="Compare untouched blocks, and measure how far the logits moved.")]
 Device = Annotated[str, typer.Option("--device", metavar="D", help="cpu, cuda or cuda:N.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, alone on standard output.")]
 Server = Annotated[

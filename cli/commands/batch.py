@@ -94,7 +94,7 @@ def batch(
     with progress_bars() as progress, ExitStack() as stack:
         converter = None
         if server is not None and not dry_run:
-            from blockport.cli.remote_batch import connect
+            from blockport.service.client.batch import connect
 
             converter = stack.enter_context(connect(server, os.environ.get(options.TOKEN_VARIABLE), owner))
         elif (full_run or reference or judge) and not dry_run:

@@ -15,22 +15,14 @@ def edit(
     source: options.Source,
     destination: options.Destination,
     to: options.To = "blockport",
-    drop_blocks: Annotated[
-        list[str] | None, typer.Option(metavar="BLOCKS", help="Remove these blocks, such as 3,7-9.")
-    ] = None,
-    replace: Annotated[
-        list[str] | None, typer.Option(metavar="BLOCKS=TYPE", help="Give blocks another mixer, as in 1,3=mamba_2.")
-    ] = None,
-    select: Annotated[
-        list[str] | None, typer.Option(metavar="BLOCKS=NAME", help="Keep one mixer of stochastic blocks: 0-5=gdn.")
-    ] = None,
-    vocab_size: Annotated[int | None, typer.Option(metavar="N", help="Pad or trim the vocabulary.")] = None,
-    config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Build this model. `inspect --config` prints one to start from.")
-    ] = None,
-    derive: Annotated[bool, typer.Option(help="Start a new mixer from the attention that it replaces.")] = True,
-    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same new weights.")] = 0,
-    check: Annotated[bool, typer.Option(help="Compare untouched blocks, and measure how far the logits moved.")] = True,
+    drop_blocks: options.DropBlocks = None,
+    replace: options.Replace = None,
+    select: options.Select = None,
+    vocab_size: options.VocabSize = None,
+    config: options.EditConfig = None,
+    derive: options.Derive = True,
+    seed: options.EditSeed = 0,
+    check: options.EditCheck = True,
     device: options.Device = "cpu",
     dtype: options.DType = None,
     max_shard_size: options.MaxShardSize = None,

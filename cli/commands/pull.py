@@ -1,12 +1,12 @@
 """`blockport pull` downloads a revision from a server."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import blockport
 from blockport.cli import options
 from blockport.cli.progress import progress_bars
 from blockport.cli.render.text import print_json
@@ -21,11 +21,8 @@ def pull(
     as_json: options.Json = False,
 ) -> None:
     """Download a revision from a server. Run it again to resume."""
-    from blockport.service.client import transfer
-    from blockport.service.client.connection import Client
-
-    with Client(server, os.environ.get(options.TOKEN_VARIABLE)) as client, progress_bars() as progress:
-        done = transfer.pull(client, reference, destination, overwrite=overwrite, progress=progress)
+    with blockport.Client(server) as client, progress_bars() as progress:
+        done = client.pull(reference, destination, overwrite=overwrite, progress=progress)
     revision = done.revision
     ours = {file.path.partition("/")[0] for file in revision.files}
     if others := sorted(path.name for path in destination.glob("[!.]*") if path.name not in ours):

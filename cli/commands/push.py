@@ -1,6 +1,5 @@
 """`blockport push` uploads a checkpoint to a server."""
 
-import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -8,9 +7,10 @@ from typing import Annotated
 
 import typer
 
+import blockport
 from blockport.cli import options
 from blockport.cli.progress import progress_bars
-from blockport.cli.render.text import print_json
+from blockport.cli.render.text import print_json, printable
 from blockport.converters.core import display
 
 
@@ -27,16 +27,12 @@ def push(
     as_json: options.Json = False,
 ) -> None:
     """Upload a checkpoint to a server. Run it again to resume."""
-    from blockport.converters.core.options import ReadOptions
-    from blockport.service.client import transfer
-    from blockport.service.client.connection import Client
-    from blockport.service.zoo.names import ModelName
-
-    name, reading = ModelName.parse(model), ReadOptions.parse(code_date=code_date)
-    with Client(server, os.environ.get(options.TOKEN_VARIABLE)) as client, progress_bars() as progress:
-        done = transfer.push(client, source, name, options=reading, message=message, parent=parent, progress=progress)
+    with blockport.Client(server) as client, progress_bars() as progress:
+        done = client.push(source, model, message=message, code_date=code_date, parent=parent, progress=progress)
+    for warning in done.revision.warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
     if done.kept_card:
-        print(f"note: {name} keeps the card that it had, as README.md.", file=sys.stderr)
+        print(f"note: {model} keeps the card that it had, as README.md.", file=sys.stderr)
     if done.revision.lineage is None and _has_verified_report(source):
         print(
             "note: The folder's report gives no evidence, since it does not list the hashes of exactly these files. "

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,15 +13,18 @@ from pathlib import Path
 from urllib.parse import quote
 
 from blockport.converters.core.options import Progress, ReadOptions, read_options
-from blockport.converters.io.disk import EagerWriter, sync
+from blockport.converters.io.disk import sync
 from blockport.converters.io.litter import is_litter
-from blockport.errors import CheckpointError, OutputError, UsageError
-from blockport.service.client.connection import Client, RemoteError, TransferError
+from blockport.converters.tensors.stream import usable_cores
+from blockport.errors import CheckpointError, OutputError, RemoteError, UsageError
+from blockport.service.client.connection import Connection, TransferError
 from blockport.service.storage.blobs import BLOCK_SIZE, gather
+from blockport.service.storage.hashing import write_hashed
 from blockport.service.zoo.names import CARD, REVISION_ID, ModelName, clean_path
 from blockport.service.zoo.schemas import MAX_MESSAGE, CommitRequest, Content, File, MissingFile, MissingPart, Revision
 
 _THREADS = 4
+_FIRST_WAVE = 32 * 2**20
 _UNFINISHED = ".blockport-pull"
 
 
@@ -52,9 +55,14 @@ class _Meter:
             if self._progress:
                 self._progress(self._stage, self.done, self._total)
 
+    def counting(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        for block in blocks:
+            yield block
+            self.add(len(block))
+
     @contextmanager
-    def threads(self) -> Iterator[ThreadPoolExecutor]:
-        pool, self.abandoned = ThreadPoolExecutor(_THREADS), False
+    def threads(self, count: int = _THREADS) -> Iterator[ThreadPoolExecutor]:
+        pool, self.abandoned = ThreadPoolExecutor(count), False
         try:
             yield pool
         finally:
@@ -63,7 +71,7 @@ class _Meter:
 
 
 def push(
-    client: Client,
+    connection: Connection,
     folder: Path,
     model: ModelName,
     *,
@@ -91,21 +99,19 @@ def push(
         if not paths:
             raise CheckpointError(f"{folder}: expected a checkpoint, found no files. Name the checkpoint's folder.")
         paths.update(also or {})
-        client.begin_uploads(model, [])  # A wrong address or token should show before a terabyte is hashed.
-        contents = _hash_all(paths, progress)
-        sources = {contents[name].sha256: path for name, path in paths.items()}
-        distinct = list({content.sha256: content for content in contents.values()}.values())
-        meter = _Meter(progress, "uploading", sum(content.size for content in distinct))
-        client.retry(partial(_upload_missing, client, model, distinct, sources, meter), lambda: meter.done)
+        connection.begin_uploads(model, [])  # A wrong address or token should show before a terabyte is hashed.
+        with _hashing(paths.values(), progress) as contents:
+            meter = _Meter(progress, "uploading", sum(path.stat().st_size for path in contents))
+            connection.retry(partial(_upload_missing, connection, model, contents, meter), lambda: meter.done)
+            files = {name: contents[path].result().sha256 for name, path in paths.items()}
     except OSError as error:
         raise CheckpointError(
             f"Cannot read {error.filename or folder}: {error.strerror}. Check the path and its permissions."
         ) from None
-    files = {name: content.sha256 for name, content in contents.items()}
     request = CommitRequest(files=files, message=message, **read_options(options).stated())
     if parent is not None:  # An older server refuses a field that it does not know, even a null one.
         request.parent = parent
-    revision = client.commit(model, request)
+    revision = connection.commit(model, request)
     kept_card = any(file.path == CARD and file.sha256 != files.get(CARD) for file in revision.files)
     return Transfer(revision, meter.moved, kept_card)
 
@@ -132,8 +138,11 @@ def _named(root: Path, paths: Collection[Path]) -> Iterator[tuple[str, Path]]:
             yield name, path
 
 
-def _hash_all(paths: dict[str, Path], progress: Progress | None) -> dict[str, Content]:
-    meter = _Meter(progress, "hashing", sum(path.stat().st_size for path in paths.values()))
+@contextmanager
+def _hashing(paths: Iterable[Path], progress: Progress | None) -> Iterator[dict[Path, Future[Content]]]:
+    """Hash files in the background, the smallest first."""
+    sizes = {path: path.stat().st_size for path in paths}
+    meter = _Meter(progress, "hashing", sum(sizes.values()))
 
     def measure(path: Path) -> Content:
         digest, size = hashlib.sha256(), 0
@@ -144,35 +153,60 @@ def _hash_all(paths: dict[str, Path], progress: Progress | None) -> dict[str, Co
                 meter.add(len(block))
         return Content(size=size, sha256=digest.hexdigest())
 
-    with meter.threads() as pool:
-        return dict(zip(paths, pool.map(measure, paths.values()), strict=True))
+    # A core is left for sending, and more threads than cores would only make the first file later.
+    with meter.threads(min(max(usable_cores() - 1, 1), _THREADS)) as pool:
+        yield {path: pool.submit(measure, path) for path in sorted(sizes, key=sizes.__getitem__)}
+
+
+def _waves(contents: Mapping[Path, Future[Content]]) -> Iterator[dict[Path, Content]]:
+    """Yield the files as they are hashed, in groups that are each as large as all the earlier ones together."""
+    wave: dict[Path, Content] = {}
+    earlier = total = 0
+    for path, content in contents.items():
+        wave[path] = content.result()
+        total += wave[path].size
+        if total >= max(2 * earlier, _FIRST_WAVE):
+            yield wave
+            wave, earlier = {}, total
+    if wave:
+        yield wave
 
 
 def _upload_missing(
-    client: Client, model: ModelName, contents: list[Content], sources: dict[str, Path], meter: _Meter
+    connection: Connection, model: ModelName, contents: Mapping[Path, Future[Content]], meter: _Meter
 ) -> None:
+    """Send the parts that the server lacks, beginning while later files are still being hashed."""
+
     def send(path: Path, part: MissingPart) -> None:
-        client.send("PUT", part.url, content=_read(path, part, meter), headers={"Content-Length": str(part.size)})
+        connection.send("PUT", part.url, content=_read(path, part, meter), headers={"Content-Length": str(part.size)})
 
     def complete(file: MissingFile, parts: list[Future[None]]) -> None:
         for part in parts:
             part.result()
-        client.send("POST", file.complete_url)
+        connection.send("POST", f"{file.complete_url}&heartbeat=true")
 
-    missing = client.begin_uploads(model, contents).missing
-    meter.done = sum(each.size for each in contents) - sum(part.size for file in missing for part in file.parts)
+    meter.done = 0
+    announced: dict[str, Content] = {}
+    tasks: list[Future[None]] = []
     try:
         with meter.threads() as pool:
-            # The pool starts tasks in order, so a file's parts are under way before anything waits for them.
-            tasks: list[Future[None]] = []
-            for file in missing:
-                parts = [pool.submit(send, sources[file.sha256], part) for part in file.parts]
-                tasks += [*parts, pool.submit(complete, file, parts)]
+            for wave in _waves(contents):
+                new = {content.sha256: path for path, content in wave.items() if content.sha256 not in announced}
+                announced |= {content.sha256: content for content in wave.values()}
+                # The earlier files are announced again, so that the server holds the whole upload to its limits.
+                plan = connection.begin_uploads(model, list(announced.values()))
+                missing = [file for file in plan.missing if file.sha256 in new]
+                lacking = sum(part.size for file in missing for part in file.parts)
+                meter.add(sum(content.size for content in wave.values()) - lacking, moved=False)
+                # The pool starts tasks in order, so a file's parts are under way before anything waits for them.
+                for file in missing:
+                    parts = [pool.submit(send, new[file.sha256], part) for part in file.parts]
+                    tasks += [*parts, pool.submit(complete, file, parts)]
             for task in tasks:
                 task.result()
     except RemoteError as error:
         # The URLs have expired, or another client has finished the same file. Asking again settles both.
-        if error.problem.status in (401, 409):
+        if error.code in ("unauthorized", "conflict"):
             raise TransferError(str(error)) from None
         raise
 
@@ -192,17 +226,18 @@ def _read(path: Path, part: MissingPart, meter: _Meter) -> Iterator[bytes]:
 
 
 def pull(
-    client: Client, reference: str, folder: Path, *, overwrite: bool = False, progress: Progress | None = None
+    connection: Connection, reference: str, folder: Path, *, overwrite: bool = False, progress: Progress | None = None
 ) -> Transfer:
     """Put a revision's files into `folder`. None appears there until all have arrived and been checked."""
-    revision = client.revision(reference)
+    revision = connection.revision(reference)
     for file in revision.files:
         if clean_path(file.path) != file.path:
             raise UsageError(f"The server named a file {file.path!r}, which no revision can have. Check --server.")
     try:
         there = {file.path: folder / file.path for file in revision.files if os.path.lexists(folder / file.path)}
-        hashes = _hash_all({name: path for name, path in there.items() if path.is_file()}, progress)
-        wanted = [file for file in revision.files if file.path not in hashes or hashes[file.path].sha256 != file.sha256]
+        with _hashing(filter(Path.is_file, there.values()), progress) as contents:
+            hashes = {path: content.result().sha256 for path, content in contents.items()}
+        wanted = [file for file in revision.files if hashes.get(folder / file.path) != file.sha256]
         if not overwrite and (clash := next((there[file.path] for file in wanted if file.path in there), None)):
             raise OutputError(f"{clash} exists and differs from the revision's file. Pass --overwrite to replace it.")
 
@@ -212,7 +247,7 @@ def pull(
         partials = [waiting / name for name in names]
         meter = _Meter(progress, "downloading", sum(file.size for file in wanted))
         with meter.threads() as pool:
-            list(pool.map(partial(_download, client, revision, meter), wanted, partials))
+            list(pool.map(partial(_download, connection, revision, meter), wanted, partials))
         for file, path in zip(wanted, partials, strict=True):
             (folder / file.path).parent.mkdir(parents=True, exist_ok=True)
             path.replace(folder / file.path)
@@ -226,24 +261,20 @@ def pull(
     return Transfer(revision, meter.moved)
 
 
-def _download(client: Client, revision: Revision, meter: _Meter, file: File, path: Path) -> None:
+def _download(connection: Connection, revision: Revision, meter: _Meter, file: File, path: Path) -> None:
     with path.open("a+b") as output:
         output.seek(0)
         digest = hashlib.file_digest(output, "sha256")
         meter.add(output.tell(), moved=False)
-        writer = EagerWriter(output)
 
         def fetch_rest() -> None:
             if output.tell() >= file.size or meter.abandoned:
                 return
             url = f"{revision.url}/files/{quote(file.path)}"
-            with client.stream("GET", url, headers={"Range": f"bytes={output.tell()}-"}) as response:
-                for block in gather(response.iter_bytes()):
-                    digest.update(block)
-                    writer.write(block)
-                    meter.add(len(block))
+            with connection.stream("GET", url, headers={"Range": f"bytes={output.tell()}-"}) as response:
+                write_hashed(output, meter.counting(gather(response.iter_bytes())), digest)
 
-        client.retry(fetch_rest, output.tell)
+        connection.retry(fetch_rest, output.tell)
     meter.add(0)  # A file that was abandoned is kept for the next run.
     if digest.hexdigest() != file.sha256:
         path.unlink()

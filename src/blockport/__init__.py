@@ -10,6 +10,7 @@ from blockport.errors import (
     ConfigError,
     MissingDependencyError,
     OutputError,
+    RemoteError,
     UnavailableError,
     UnfinishedMigrationError,
     UnsupportedTargetError,
@@ -29,16 +30,21 @@ if TYPE_CHECKING:
     from blockport.converters.operations.runs.migrate import migrate_run
     from blockport.converters.operations.verification import verify
     from blockport.model.config import ModelConfig
+    from blockport.service.client.client import Client
+    from blockport.service.client.jobs import RemoteJob
 
 __version__ = "0.1.0"
 __all__ = [
     "AmbiguousCheckpointError",
     "BlockportError",
     "CheckpointError",
+    "Client",
     "ConfigError",
     "MissingDependencyError",
     "ModelConfig",
     "OutputError",
+    "RemoteError",
+    "RemoteJob",
     "UnavailableError",
     "UnfinishedMigrationError",
     "UnsupportedTargetError",
@@ -75,6 +81,8 @@ _HOMES = {
     "recording_script": "converters.operations.recording",
     "verify": "converters.operations.verification",
     "ModelConfig": "model.config",
+    "Client": "service.client.client",
+    "RemoteJob": "service.client.jobs",
 }
 
 

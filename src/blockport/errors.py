@@ -61,6 +61,14 @@ class UnavailableError(BlockportError):
     code = "unavailable"
 
 
+class RemoteError(BlockportError):
+    """A server refused or ended something for a reason that has no class of its own. `code` names the reason."""
+
+    def __init__(self, message: str, code: str = BlockportError.code) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class MissingDependencyError(BlockportError):
     """The command needs an optional package."""
 

@@ -3,22 +3,19 @@
 import hashlib
 import secrets
 import shutil
-from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from blockport.converters.io.disk import EagerWriter, sync
+from blockport.converters.io.disk import sync
 from blockport.converters.tensors.stream import write_files
 from blockport.converters.tensors.tasks import Content, content_size
 from blockport.errors import DiskFullError
 from blockport.service.infra.errors import lost_blob
-from blockport.service.storage.blobs import SMALL_FILE_SIZE, Blob, Blocks, StagedBlob, gather, git_hash
+from blockport.service.storage.blobs import SMALL_FILE_SIZE, Blob, Blocks, StagedBlob, git_hash
+from blockport.service.storage.hashing import write_hashed
 
-_HASH_BACKLOG = 4
-_SYNC_BLOCKS = 32
 # In a download, each chunk costs a hop to a thread and back.
 _CHUNK_SIZE = 4 * 2**20
 
@@ -39,22 +36,9 @@ class FileBlobs:
     root: Path
 
     def stage(self, area: Path, blocks: Blocks) -> StagedBlob:
-        """Write and hash the blocks in parallel, since the two take about equally long."""
         path, digest = _new_path(area), hashlib.sha256()
-        with path.open("xb") as file, ThreadPoolExecutor(1) as hasher, ThreadPoolExecutor(1) as syncer:
-            writer = EagerWriter(file)
-            pending: deque[Future[None]] = deque()
-            syncing: Future[None] | None = None
-            for number, block in enumerate(gather(blocks), start=1):
-                pending.append(hasher.submit(digest.update, block))
-                writer.write(block)
-                if len(pending) > _HASH_BACKLOG:
-                    pending.popleft().result()
-                # A disk empties its own cache only when told to, which would otherwise all happen at the end.
-                if number % _SYNC_BLOCKS == 0 and (syncing is None or (syncing.done() and not syncing.exception())):
-                    syncing = syncer.submit(sync, path)
-            if syncing is not None:
-                syncing.result()
+        with path.open("xb") as file:
+            write_hashed(file, blocks, digest)
         return staged_at(path, digest.hexdigest())
 
     def stage_content(self, area: Path, content: Content, advance: Callable[[int], None]) -> StagedBlob:

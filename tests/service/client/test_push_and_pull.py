@@ -10,10 +10,7 @@ import sys
 
 import pytest
 
-from blockport.errors import CheckpointError, OutputError, UsageError
-from blockport.service.client.connection import Client, RemoteError
-from blockport.service.client.transfer import pull, push
-from blockport.service.zoo.names import ModelName
+from blockport import CheckpointError, Client, OutputError, RemoteError, UnavailableError, UsageError
 from support.checkpoints import EXAMPLE
 
 SIZE = 5_000_000
@@ -70,8 +67,8 @@ def test_a_push_outlives_a_killed_server(start_server, folder, content, tmp_path
             lacking_after_restart.extend(server.start(port).announce("team/model", content))
 
     with Client(server.url) as client:
-        push(client, folder, ModelName("team", "model"), progress=restart_once)
-        pull(client, "team/model", tmp_path / "out")
+        client.push(folder, "team/model", progress=restart_once)
+        client.pull("team/model", tmp_path / "out")
 
     assert min(part["offset"] for part in lacking_after_restart[0]["parts"]) >= 2_000_000
     assert (tmp_path / "out" / "extra" / "é #1?.dat").read_bytes() == content
@@ -93,7 +90,7 @@ def test_parts_survive_a_broken_connection(server, owner, folder, content, refus
     assert "lacks 2" in refusal(server.http.post(file["complete_url"]), 409, "conflict")
 
     with Client(server.url) as client:
-        sent = push(client, folder, ModelName(owner, "model"))
+        sent = client.push(folder, f"{owner}/model")
     assert 1_000_000 <= sent.moved < 1_500_000
 
 
@@ -120,32 +117,35 @@ def test_a_pull_resumes_checks_and_does_not_overwrite(server, owner, folder, tmp
             raise StopError
 
     with Client(server.url) as client:
-        push(client, folder, ModelName.parse(reference))
+        client.push(folder, reference)
         with pytest.raises(StopError):
-            pull(client, reference, out, progress=stop_halfway)
+            client.pull(reference, out, progress=stop_halfway)
         assert [path.name for path in out.iterdir()] == [".blockport-pull"]
-        assert pull(client, reference, out).moved < 0.6 * SIZE
+        assert client.pull(reference, out).moved < 0.6 * SIZE
         assert contents(out) == contents(folder)
 
         (out / "empty").write_text("mine")
         with pytest.raises(OutputError, match="--overwrite"):
-            pull(client, reference, out)
-        assert pull(client, reference, out, overwrite=True).moved == 0
+            client.pull(reference, out)
+        assert client.pull(reference, out, overwrite=True).moved == 0
         assert contents(out) == contents(folder)
 
         with pytest.raises(StopError):
-            pull(client, reference, tmp_path / "spoilt", progress=stop_halfway)
+            client.pull(reference, tmp_path / "spoilt", progress=stop_halfway)
         max((tmp_path / "spoilt").glob("*/*"), key=lambda path: path.stat().st_size).write_bytes(b"rot")
         with pytest.raises(CheckpointError, match="sha256"):
-            pull(client, reference, tmp_path / "spoilt")
+            client.pull(reference, tmp_path / "spoilt")
         with pytest.raises(RemoteError, match="no revision or tag 'v9'"):
-            pull(client, f"{reference}@v9", out)
+            client.pull(f"{reference}@v9", out)
 
 
 def test_a_server_that_is_not_there():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        with Client(f"http://127.0.0.1:{deaf.getsockname()[1]}") as client, pytest.raises(UsageError, match="reach"):
+        with (
+            Client(f"http://127.0.0.1:{deaf.getsockname()[1]}") as client,
+            pytest.raises(UnavailableError, match="reach"),
+        ):
             client.job("any")
     with pytest.raises(UsageError, match="http://HOST"):
         Client("localhost:8000")

@@ -109,21 +109,15 @@ def converted(owner):
     from safetensors.torch import load_file
 
     import blockport
-    from blockport.service.client.connection import Client
-    from blockport.service.client.transfer import push
-    from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
-    from blockport.service.zoo.names import ModelName
     from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS, fixture
     from support.hub_models import INPUT_IDS, assert_close, build, logits_of, pretrained, write_tokenizer
 
     def through_the_zoo(folder, name, **options):
-        with Client(os.environ["HF_ENDPOINT"], os.environ["HF_TOKEN"]) as client:
-            source = push(client, folder, ModelName(owner, f"{name}-old")).revision.reference
-            request = ConversionRequest(source=source, destination=f"{owner}/{name}", to="hf", verify=False, **options)
-            job = client.wait(client.convert(request))
-            assert job.status == "succeeded", job.error
-            assert client.revision(request.destination).lineage.tokenizer == job.request.tokenizer
-        return pretrained(request.destination)
+        with blockport.Client(os.environ["HF_ENDPOINT"], os.environ["HF_TOKEN"]) as client:
+            source = client.push(folder, f"{owner}/{name}-old").revision.reference
+            job = client.convert(source, f"{owner}/{name}", to="hf", verify=False, **options)
+            assert client.revision(job.wait().reference).lineage.tokenizer == job.state.request["tokenizer"]
+        return pretrained(f"{owner}/{name}")
 
     def check(model, model_type, recorded):
         assert model.config.model_type == model_type
