@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from blockport.converters.core.checkpoint import Weights
-from blockport.model.config import AttentionConfig, ModelConfig
+from blockport.model.config import AttentionConfig, ModelConfig, VisionEncoderConfig
 from blockport.model.config.section import known
 
 
-def deinterleave_rotary(tensors: Weights, config: ModelConfig, interleaved: Callable[[str, str], bool]) -> Weights:
+def deinterleave_rotary(
+    tensors: Weights, config: ModelConfig | VisionEncoderConfig, interleaved: Callable[[str, str], bool]
+) -> Weights:
     """Reorder the rotated rows of each query and key head from neighbouring pairs to the evens and then the odds.
 
     `interleaved` chooses the mixers, by the name of their block and the prefix of their tensors within its mixer.

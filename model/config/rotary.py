@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from blockport.model.config.base import ByType, Positive, Probability, Size, Variant, reject
+from blockport.model.config.base import ByType, Positive, Probability, Size, Variant, omitted_while, reject
 
 
 class RotaryConfig(Variant):
@@ -52,10 +52,12 @@ class Rotary2DConfig(ThetaRotaryConfig):
     """
 
     type: Literal["default_2d"] = "default_2d"
+    shared_frequencies: bool = omitted_while(False)
+    """Both axes take the rows' frequencies, as in Fast-LLM's first vision encoder."""
 
     def frequencies(self, head_size: int) -> list[float]:
         usual = super().frequencies(head_size)
-        return usual[::2] + usual[1::2]
+        return usual[::2] + usual[0 if self.shared_frequencies else 1 :: 2]
 
 
 class ProportionalRotaryConfig(ThetaRotaryConfig):

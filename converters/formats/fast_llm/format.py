@@ -21,14 +21,16 @@ class FastLLMFormat(Format):
         "distributed": "Fast-LLM distributed",
     }
     targets: Mapping[str, Target] = {
-        "fast-llm": Target("What Fast-LLM 0.4 loads.", "optional", "Fast-LLM 0.4"),
+        "fast-llm": Target("What Fast-LLM 0.4 loads.", "optional", "Fast-LLM 0.4", vision=True),
         "fast-llm-0.3": Target(
             "What Fast-LLM 0.3.0 loads: the last with Mamba 1 and the discrete mixer.", "optional", "Fast-LLM 0.3.0"
         ),
         "fast-llm-0.2-split": Target(
             "The last 0.2 spelling with an `ssm` section.", "optional", "Fast-LLM from before 0.3.0"
         ),
-        _RESUME: Target("A checkpoint that Fast-LLM resumes training from.", "required", "Fast-LLM 0.4's trainer"),
+        _RESUME: Target(
+            "A checkpoint that Fast-LLM resumes training from.", "required", "Fast-LLM 0.4's trainer", vision=True
+        ),
     }
 
     def detect(self, folder: Source, names: list[str]) -> bool:

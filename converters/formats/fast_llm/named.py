@@ -1,5 +1,7 @@
 """This module turns Fast-LLM's named tensors into the native ones, with the steps that only reading needs."""
 
+import math
+
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.table import file_of, require_tensors
 from blockport.converters.formats.fast_llm.config_reading.read_config import Reading
@@ -8,13 +10,30 @@ from blockport.converters.io.files import ONE_SAVE
 from blockport.converters.rewrites.rotary import deinterleave_rotary
 from blockport.converters.tensors.lazy import concatenate
 from blockport.errors import CheckpointError
+from blockport.model.config.vision import ENCODER
 
 LORA_DOWN, LORA_UP = ".lora_0.weight", ".lora_1.weight"
 
 
 def to_native(stored: Weights, table: FastLLMTable, reading: Reading, where: object) -> Weights:
-    tensors = table.restore(_broadcast_skip_weights(stored, table), where)
+    tensors = table.restore(_broadcast_skip_weights(_without_patch_convolution(stored), table), where)
+    if vision := reading.config.vision_encoder:
+        tensors = deinterleave_rotary(
+            tensors, vision, lambda *mixer: mixer in reading.provenance.interleaved_in_encoder
+        )
     return deinterleave_rotary(tensors, reading.config, lambda *mixer: mixer in reading.provenance.interleaved)
+
+
+def _without_patch_convolution(stored: Weights) -> Weights:
+    """Make a linear layer of the convolution that embedded patches until December 2025. It holds the same values."""
+    result = {}
+    for name, tensor in stored.items():
+        if name.startswith(old := f"{ENCODER}.patch_convolution."):
+            name = f"{ENCODER}.embeddings.{name.removeprefix(old).replace('convolution.', 'patch_embeddings.')}"
+            if len(tensor.shape) == 4:
+                tensor = tensor.reshape((tensor.shape[0], math.prod(tensor.shape[1:])))
+        result[name] = tensor
+    return result
 
 
 def _broadcast_skip_weights(stored: Weights, table: FastLLMTable) -> Weights:

@@ -20,6 +20,7 @@ from blockport.model.config import (
 from blockport.model.config.initialization import Shape
 from blockport.model.config.mixer import MixerConfig
 from blockport.model.config.mlp import FeedForwardConfig, MLPBaseConfig
+from blockport.model.config.vision import ENCODER, VisionEncoderConfig
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,12 @@ class Parameter:
     native: str
     """The config of this native tensor decides the parameter's weight decay and learning rate."""
     layer: int
-    """Fast-LLM counts the embeddings, the blocks, the head, and then a block and a head for each extra prediction."""
+    """Fast-LLM counts the embeddings, the blocks, the head, and then a block and a head for each extra prediction.
+
+    The layers of a vision encoder come before the embeddings, so here they have negative numbers.
+    """
     owner: str
-    """This is the type of the mixer that holds it, or `mlp`, `block`, `embeddings` or `head`."""
+    """This is the type of the mixer that holds it, or `mlp`, `block`, `patches`, `embeddings` or `head`."""
     shape: Shape
     split: Split | None
 
@@ -84,11 +88,18 @@ SplitRule = Literal["rows", "columns"] | Sequence[int] | None
 """Tensor parallelism splits the rows of each piece, the columns, the runs of rows with these sizes, or nothing."""
 
 
+def count_layers(vision: VisionEncoderConfig | None) -> int:
+    """Count an encoder's layers as Fast-LLM does: the patch embeddings, the blocks and the adapter."""
+    return len(vision.layout) + 2 if vision else 0
+
+
 class FastLLMTable(Table):
     def __init__(self, config: ModelConfig, spelling: Spelling) -> None:
         super().__init__(config)
         self.parameters: list[Parameter] = []
         self.spelling = spelling
+        if config.vision_encoder:
+            self._encoder(config.vision_encoder)
         self._enter("layers.0" if spelling.numbered else "embeddings", "embeddings", 0, "embeddings")
         self._tensor("word_embeddings_weight", split="rows")
         self._tensor("position_embeddings_weight")
@@ -107,6 +118,15 @@ class FastLLMTable(Table):
             self._enter(f"layers.{layer}" if spelling.numbered else name, path, layer, "head")
             self._tensor("output_weights", split="rows")
             self._layer("final_norm")
+
+    def _encoder(self, vision: VisionEncoderConfig) -> None:
+        first = -count_layers(vision)
+        self._enter(f"{ENCODER}.embeddings", f"{ENCODER}.embeddings", first, "patches")
+        self._layer("patch_embeddings")
+        self._layer("normalization")
+        for use in vision.uses():
+            self._block(use.path, use.path, first + 1 + use.index, use.config)
+        self._mlp(f"{ENCODER}.adapter", f"{ENCODER}.adapter", -1, vision.adapter)
 
     def _enter(self, stored: str, native: str, layer: int, owner: str) -> None:
         self._stored, self._native, self._index, self._owner = f"{stored}.", f"{native}.", layer, owner

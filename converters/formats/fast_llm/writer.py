@@ -5,11 +5,13 @@ from typing import Any
 from blockport.converters.core.checkpoint import Checkpoint, Weights
 from blockport.converters.core.draft import Draft
 from blockport.converters.core.output import Files, Output, Shard, split_into_shards
+from blockport.converters.formats.fast_llm.config_reading.vision import MULTIMODAL
 from blockport.converters.formats.fast_llm.config_writing.write_config import Spelled, compute_dtype, write_config
 from blockport.converters.formats.fast_llm.metadata import CARRIED_KEY, METADATA_FILE, WEIGHTS, section
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Spelling
 from blockport.converters.formats.fast_llm.versions.dialects import SPLIT, V0_3, V0_4, Dialect
 from blockport.converters.io.documents import dump_yaml
+from blockport.model.config.vision import ENCODER
 
 VERSIONS = {V0_4.name: "0.4.0", V0_3.name: "0.3.0", SPLIT.name: "0.2.0"}
 _SPELLINGS = {
@@ -24,6 +26,8 @@ def dtype_key(dialect: Dialect) -> str:
 
 
 def model_type(base_model: Draft) -> str:
+    if ENCODER in base_model:
+        return MULTIMODAL
     return "hybrid_ssm" if "hybrid_block_layout" in base_model else "gpt"
 
 

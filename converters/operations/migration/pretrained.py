@@ -21,7 +21,17 @@ from blockport.model.config.model import MAX_BLOCKS
 
 FIXED_FORMATS = ("llama", "mistral", "qwen2", "mixtral", "mtp_llama", "dream", "diffusion_llama")
 """0.4 gives a model in one of these formats a decoder with a single `block`."""
-FORMATS = ("fast_llm", "distributed", "auto", "apriel_hybrid_ssm", "apriel2_text", "gemma4", *FIXED_FORMATS)
+_VISION_FORMATS = ("llava", "llava_hybrid_ssm", "apriel2")
+FORMATS = (
+    "fast_llm",
+    "distributed",
+    "auto",
+    "apriel_hybrid_ssm",
+    "apriel2_text",
+    "gemma4",
+    *FIXED_FORMATS,
+    *_VISION_FORMATS,
+)
 RENAMED_FORMATS = {
     "apriel_ssm_thinker_hybrid": "apriel_hybrid_ssm",
     "apriel_ssm_hybrid": "apriel_hybrid_ssm",

@@ -173,12 +173,12 @@ def test_a_bad_setting_is_named_as_the_source_spells_it(source, path, value, mes
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("fast_llm_version", "0.5.0"), ("model", "multimodal"), ("shards", ["grads"])]
+    ("key", "value"), [("fast_llm_version", "0.5.0"), ("model", "diffusion"), ("shards", ["grads"])]
 )
 def test_a_checkpoint_from_beyond_what_we_know(source, key, value):
     with edit_metadata(source) as document:
         document[key] = value
-    assert_refused(source, METADATA, "found .*(0.5.0|multimodal|grads)")
+    assert_refused(source, METADATA, "found .*(0.5.0|diffusion|grads)")
 
 
 @pytest.mark.parametrize("name", ["nothing", "source/metadata.yaml", "."])

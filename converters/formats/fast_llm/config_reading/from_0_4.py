@@ -10,6 +10,7 @@ from blockport.model.config.mixer import MixerConfig
 from blockport.model.config.mlp import MLPBaseConfig
 from blockport.model.config.model import MAX_BLOCKS
 from blockport.model.config.rotary import RotaryConfig
+from blockport.model.config.vision import ENCODER
 
 FUSED_LAYERS = {
     "attention": ("key_layer", "value_layer"),
@@ -33,10 +34,21 @@ def to_native(model: Draft, provenance: Provenance) -> Draft:
     model.default("hidden_size", 1024)
     model.default("embeddings.vocab_size", 49152)
     _name_blocks(model, provenance)
+    if vision := ENCODER in model and model.section(ENCODER):
+        vision.default("hidden_size", 1024)
+        _name_blocks(vision, provenance)
     for _, section in list(walk(model)):
         _drop_unset(section)
     extras = _take_extras(model)
-    named = model.section("blocks")
+    _blocks(model.section("blocks"), provenance, provenance.interleaved, only_causal=True)
+    if vision:
+        _blocks(vision.section("blocks"), provenance, provenance.interleaved_in_encoder, only_causal=False)
+        _mlp(vision.section("adapter"), provenance)
+    return extras
+
+
+def _blocks(named: Draft, provenance: Provenance, interleaved: set[tuple[str, str]], *, only_causal: bool) -> None:
+    """The mixers whose rotary pairs neighbouring channels are added to `interleaved`."""
     for name in named:
         block = named.child(name)
         if block.get("type", "decoder") != "decoder":
@@ -47,9 +59,16 @@ def to_native(model: Draft, provenance: Provenance) -> Draft:
             )
         block.drop("type", "There is only one type of block.")
         for prefix, mixer in parts(block.child("mixer")):
-            _mixer(mixer, (name, prefix), provenance)
+            _mixer(mixer, provenance)
+            if not is_attention(mixer):
+                continue
+            if mixer.typed("causal", bool, True):
+                mixer.drop("causal", "Attention is causal by default.")
+            elif only_causal:
+                raise mixer.refuse("causal", "only causal language models can be converted", UNSUPPORTED)
+            if _rotary(mixer.section("rotary"), provenance):
+                interleaved.add((name, prefix))
         _mlp(block.section("mlp"), provenance)
-    return extras
 
 
 def _name_blocks(model: Draft, provenance: Provenance) -> None:
@@ -130,7 +149,7 @@ def _guess_type(section: Draft, family: type[Variant], usual: str, provenance: P
     return section.typed("type", str, usual)
 
 
-def _mixer(mixer: Draft, place: tuple[str, str], provenance: Provenance) -> None:
+def _mixer(mixer: Draft, provenance: Provenance) -> None:
     kind = _guess_type(mixer, MixerConfig, "attention", provenance)
     for key, value in _SIZES.get(kind, {}).items():
         mixer.default(key, value)
@@ -143,14 +162,10 @@ def _mixer(mixer: Draft, place: tuple[str, str], provenance: Provenance) -> None
         mixer.set("z_layer.bias.enabled", True, "Without a fused bias, the gate has one of its own: z_bias.")
     if kind == "stochastic":
         provenance.mixer_names.append(list(mixer.section("mixers")))
-    if is_attention(mixer):
-        if not mixer.typed("causal", bool, True):
-            raise mixer.refuse("causal", "only causal language models can be converted", UNSUPPORTED)
-        mixer.drop("causal", "Attention is always causal.")
-        _rotary(mixer.section("rotary"), place, provenance)
 
 
-def _rotary(rotary: Draft, place: tuple[str, str], provenance: Provenance) -> None:
+def _rotary(rotary: Draft, provenance: Provenance) -> bool:
+    """Return whether the weights pair neighbouring channels."""
     interleaved = not rotary.typed("triton", bool, True) or rotary.typed("complex_format", bool, False)
     layout = rotary.sources("triton", "complex_format")
     rotary.drop(["triton", "complex_format"], DEFAULT)
@@ -158,14 +173,15 @@ def _rotary(rotary: Draft, place: tuple[str, str], provenance: Provenance) -> No
         known = {key for variant in RotaryConfig.variants.values() for key in variant.model_fields}
         rotary.drop(known - {"type"}, "There is no rotary.")
         rotary.log.drop(layout, "There is no rotary.")
-    elif interleaved:
+        return False
+    if interleaved:
         reason = "The query and key rows are reordered to the one rotary layout that remains."
         rotary.log.keep(layout, TENSORS, reason)
-        provenance.interleaved.add(place)
         rotary.log.note(
             "The source pairs neighbouring channels for rotary (`triton: false`). Its query and key rows are "
             "reordered, head by head, to pair each channel with the one half a head away, as every target does."
         )
+    return interleaved
 
 
 def _mlp(mlp: Draft, provenance: Provenance, usual: str = "mlp") -> None:

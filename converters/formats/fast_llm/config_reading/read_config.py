@@ -6,7 +6,14 @@ from typing import Any
 
 from blockport.converters.core.draft import Draft
 from blockport.converters.core.log import TENSORS, ConversionLog
-from blockport.converters.formats.fast_llm.config_reading import from_0_2, from_0_3, from_0_4, from_2024, layer_ranges
+from blockport.converters.formats.fast_llm.config_reading import (
+    from_0_2,
+    from_0_3,
+    from_0_4,
+    from_2024,
+    layer_ranges,
+    vision,
+)
 from blockport.converters.formats.fast_llm.versions import eras
 from blockport.converters.formats.fast_llm.versions.eras import Provenance
 from blockport.converters.formats.fast_llm.versions.shared_tables import (
@@ -17,7 +24,7 @@ from blockport.errors import ConfigError
 from blockport.model.config import ModelConfig, MoEConfig
 from blockport.model.config.base import InvalidConfigError
 
-_MODEL_TYPES = (None, "gpt", "hybrid_ssm")
+_MODEL_TYPES = (None, "gpt", "hybrid_ssm", vision.MULTIMODAL)
 
 
 @dataclass(frozen=True)
@@ -33,12 +40,14 @@ def read_config(base_model: Mapping[str, Any], provenance: Provenance, log: Conv
     """`prefix` is the path of `base_model` in its file, where messages should show it."""
     if provenance.model_type not in _MODEL_TYPES:
         raise ConfigError(
-            f"{provenance.name}: expected a text model, gpt or hybrid_ssm, found {provenance.model_type!r:.80}. "
-            "Name the checkpoint or config of a text model."
+            f"{provenance.name}: expected a model of type gpt, hybrid_ssm or multimodal, "
+            f"found {provenance.model_type!r:.80}. Name the checkpoint or config of such a model."
         )
     model = Draft.read(base_model, log, prefix)
     old_version = provenance.version is not None and not provenance.version.startswith(("0.3", "0.4"))
 
+    if has_encoder := vision.has_encoder(model, provenance):
+        vision.date_by_keys(model, provenance)
     if flat := from_2024.is_flat(model):
         from_2024.nest(model)
     if flat or old_version or from_0_2.is_0_2(model):
@@ -64,6 +73,13 @@ def read_config(base_model: Mapping[str, Any], provenance: Provenance, log: Conv
         from_0_3.settle_changed_defaults(model, provenance)
         if provenance.written_by_fast_llm:  # A training config stays as it is meant, and its target warns of the fault.
             share_within_stochastic_mixers(model, provenance)
+    if has_encoder:
+        if provenance.latest < eras.FIRST_VISION:
+            raise ConfigError(
+                f"{provenance.name}: expected a multimodal model in the keys of late 0.3 or 0.4, found those of "
+                f"{provenance.era}. Export it with the Fast-LLM that wrote it, and convert the export."
+            )
+        vision.settle_encoder(model, provenance)
     extras = from_0_4.to_native(model, provenance)
 
     try:

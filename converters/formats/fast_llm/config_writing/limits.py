@@ -112,6 +112,11 @@ def of_0_4(config: ModelConfig, flash: bool) -> Iterator[Limit]:
     yield from _everywhere(config)
     yield from _stochastic_parts_share_tables(config, flash)
     yield from _extra_heads_repeat_last_block(config, "Fast-LLM 0.4")
+    if vision := config.vision_encoder:
+        for name in (name for name, block in vision.blocks.items() if not (block.mixer and block.mlp)):
+            yield Limit(f"in the vision encoder, block `{name}` lacks a mixer or an MLP, and Fast-LLM needs both")
+        as_decoder = config.replace(blocks=vision.blocks, prediction_blocks=[], vision_encoder=None)
+        yield from (Limit(f"in the vision encoder, {each.text}", each.crashes) for each in of_0_4(as_decoder, flash))
     for name, mixer in mixers(config):
         if isinstance(mixer, GatedDeltaNetConfig) and mixer.key_heads == 1 < mixer.value_heads:
             yield Limit(f"block `{name}` has one key head for several value heads, which Fast-LLM cannot build", True)

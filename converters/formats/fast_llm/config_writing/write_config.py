@@ -16,6 +16,7 @@ from blockport.converters.formats.fast_llm.versions.dialects import SPLIT, V0_3,
 from blockport.converters.formats.fast_llm.versions.sections import EARLY_NAMES, blocks, mixers, walk
 from blockport.converters.formats.fast_llm.versions.shared_tables import may_flash
 from blockport.model.config import ModelConfig
+from blockport.model.config.vision import ENCODER
 
 DIALECTS = {"fast-llm": V0_4, "fast-llm-0.3": V0_3, "fast-llm-0.2-split": SPLIT}
 
@@ -57,6 +58,8 @@ def write_config(checkpoint: Checkpoint, dialect: Dialect, *, weights: bool = Tr
     _to_decoder(model, config)
     if dialect is V0_4:
         _finish_0_4(model)
+        if config.vision_encoder:
+            _finish_encoder(model, config.vision_encoder.block_pattern)
     else:
         _finish_0_3(model)
     if dialect is SPLIT:
@@ -104,19 +107,31 @@ def _respell_extras(extras: Draft, config: ModelConfig, dialect: Dialect, weight
 
 
 def _to_decoder(model: Draft, config: ModelConfig) -> None:
+    _gather_stack(model, config.block_pattern)
+    sources = model.sources("prediction_blocks")
+    model.set("head.prediction_heads", config.prediction_heads, None, [key for key in sources if "heads" in key])
+
+
+def _finish_encoder(model: Draft, pattern: list[str]) -> None:
+    vision = model.section(ENCODER)
+    _gather_stack(vision, pattern)
+    _finish_0_4(vision)
+    vision.move("decoder", "encoder")
+    vision.move("image_token_index", "image_token_index", model)
+
+
+def _gather_stack(model: Draft, pattern: list[str]) -> None:
     named = model.detach("blocks")
     decoder = model.section("decoder")
     if len(named.tree) == 1 and not model.sources("block_pattern"):
         decoder.set("type", "fixed")
-        decoder.put("block", named.child(config.block_pattern[0]))
+        decoder.put("block", named.child(pattern[0]))
         model.pop("block_pattern")
     else:
         decoder.set("type", "pattern")
         decoder.put("blocks", named)
         model.move("block_pattern", "pattern", decoder)
     model.move("num_blocks", "num_blocks", decoder)
-    sources = model.sources("prediction_blocks")
-    model.set("head.prediction_heads", config.prediction_heads, None, [key for key in sources if "heads" in key])
 
 
 def _drop_prediction_blocks(model: Draft, config: ModelConfig) -> None:

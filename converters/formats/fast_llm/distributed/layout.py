@@ -8,7 +8,7 @@ from blockport.converters.core.draft import Draft
 from blockport.converters.core.log import ConversionLog
 from blockport.converters.formats.fast_llm.distributed.revisions import SSMS, Revision, Rules
 from blockport.converters.formats.fast_llm.metadata import Metadata
-from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Parameter, Split
+from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Parameter, Split, count_layers
 from blockport.model.config import ModelConfig
 from blockport.model.config.initialization import Shape
 
@@ -16,7 +16,7 @@ PAD_MULTIPLE = 32
 MAX_RANKS = 1 << 16
 
 _EMBEDDINGS_WEIGHT = 1000
-"""In filling a stage, the embeddings count as this many layers, so they always get one of their own."""
+"""In filling a stage, the embeddings count as this many layers, so they always end one."""
 
 
 class IndivisibleError(Exception):
@@ -134,8 +134,10 @@ def _local_shape(parameter: Parameter, split: Split | None, ranks: int) -> Shape
 def make_layout(config: ModelConfig, rules: Rules, parallelism: Parallelism) -> Layout:
     """Work out the layout that one revision of the code gives this model."""
     depth, heads = len(config.layout), config.prediction_heads
-    stage_of = _stage_numbers(depth + 2 * heads, parallelism.layers_per_stage)
-    by_stage: list[dict[bool, list[Parameter]]] = [{False: [], True: []} for _ in range(stage_of[-1] + 1)]
+    stage_of = _stage_numbers(
+        range(-count_layers(config.vision_encoder), depth + 2 * heads), parallelism.layers_per_stage
+    )
+    by_stage: list[dict[bool, list[Parameter]]] = [{False: [], True: []} for _ in range(max(stage_of.values()) + 1)]
     for parameter in rules.parameters():
         by_stage[stage_of[parameter.layer]][rules.is_frozen(parameter)].append(parameter)
 
@@ -160,15 +162,15 @@ def make_layout(config: ModelConfig, rules: Rules, parallelism: Parallelism) -> 
         stages.append(Stage(groups, owner, frozenset([owner])))
 
     head_stages = [stage_of[depth + 1 + 2 * head] for head in range(heads)]
-    tied = 0 if config.tied_embedding_weight else head_stages[0]
+    tied = stage_of[0] if config.tied_embedding_weight else head_stages[0]
     stages[tied] = replace(stages[tied], holders=stages[tied].holders | {stages[head].owner for head in head_stages})
     return Layout(parallelism, rules.table, tuple(stages))
 
 
-def _stage_numbers(layers: int, layers_per_stage: float) -> list[int]:
-    numbers, stage, filled = [], 0, 0
-    for layer in range(layers):
-        numbers.append(stage)
+def _stage_numbers(layers: range, layers_per_stage: float) -> dict[int, int]:
+    numbers, stage, filled = {}, 0, 0
+    for layer in layers:
+        numbers[layer] = stage
         filled += 1 if layer else _EMBEDDINGS_WEIGHT
         if filled >= layers_per_stage:
             stage, filled = stage + 1, 0

@@ -11,6 +11,7 @@ from enum import IntEnum
 from itertools import chain, islice, permutations
 
 from blockport.converters.core.draft import Draft
+from blockport.converters.core.settings import sections
 from blockport.converters.formats.fast_llm.named import LORA_DOWN, LORA_UP
 from blockport.converters.formats.fast_llm.tensors import FastLLMTable, Parameter, Spelling
 from blockport.converters.formats.fast_llm.versions import eras
@@ -59,9 +60,8 @@ def possible_mixer_orders(config: ModelConfig, provenance: Provenance) -> list[t
 
     Until January 2026 the order was the training config's, which saving loses, because it sorts the keys.
     """
-    stochastic = [block.mixer for block in config.blocks.values() if isinstance(block.mixer, StochasticMixerConfig)]
     if (
-        not stochastic
+        not any(isinstance(section, StochasticMixerConfig) for _, section in sections(config))
         or (provenance.code_date or provenance.earliest) > eras.MAPPINGS_SORTED
         or provenance.era == "0.4"
     ):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from blockport.model import config as native
 from blockport.model.config import initialization as init
 from blockport.model.config import normalization as norm
-from blockport.model.config import rotary
+from blockport.model.config import rotary, vision
 from blockport.model.config.base import Config
 
 OLD_LOSS_KEYS = (
@@ -110,12 +110,18 @@ V0_4 = Dialect(
     _extend(
         _COMMON,
         {
-            native.ModelConfig: "lr_scale",
+            native.ModelConfig: "lr_scale vision_encoder",
+            native.VisionEncoderConfig: "lr_scale hidden_size embeddings blocks block_pattern num_blocks adapter "
+            "image_token_index normalization",
+            vision.PatchEmbeddingsConfig: "lr_scale patch_height patch_width patch_embeddings normalization "
+            "full_precision_residual",
+            vision.ImageNormalizationConfig: "scale mean std",
+            rotary.Rotary2DConfig: "type theta",
             native.EmbeddingsConfig: "embedding_scale",
             native.HeadConfig: "final_logit_softcap losses loss_implementation loss_logits_scale",
             native.BlockConfig: "pre_mixer_normalization pre_mlp_normalization post_mixer_normalization "
             "post_mlp_normalization output_scale distillation_model distillation_loss_weight",
-            native.AttentionConfig: "query_norm key_norm value_norm shared_key_value implementation",
+            native.AttentionConfig: "query_norm key_norm value_norm shared_key_value implementation causal",
             native.Mamba2Config: "cross_document_attention",
             native.GatedDeltaNetConfig: f"{_DELTA} key_heads value_heads key_head_dim value_head_dim "
             "qkv_projection_layer ba_projection_layer output_layer",

@@ -19,6 +19,9 @@ PARALLEL_SSM = date(2025, 9, 17)
 SPLIT_CONFIG = date(2025, 9, 18)
 SECTIONS_RENAMED = date(2025, 10, 3)
 HIDDEN_SIZE_MOVED = date(2025, 10, 6)
+FIRST_VISION = date(2025, 11, 24)
+PATCHES_LINEAR = date(2025, 12, 1)
+AXES_APART = date(2025, 12, 4)
 KDA_GATE_SILU = date(2025, 12, 11)
 MAMBA_1_REMOVED = date(2025, 12, 13)
 LOGITS_UNSCALED = date(2026, 1, 22)
@@ -50,6 +53,7 @@ class Provenance:
     latest: date = date.max
     interleaved: set[tuple[str, str]] = field(default_factory=set)
     """These mixers store query and key rows as neighbouring pairs. Each is a block and a prefix in its mixer."""
+    interleaved_in_encoder: set[tuple[str, str]] = field(default_factory=set)
     heads_own_blocks: bool = False
     """It is true for late 0.3's multi-token prediction, in which the first head holds the last block."""
     mixer_names: list[list[str]] = field(default_factory=list)
