@@ -367,12 +367,22 @@ class BatchReport(Record):
         return any(row.status == "failed" for rows in (self.items, self.configs) for row in rows)
 
 
+class BlockPart(Record):
+    """This describes one mixer or MLP of a block."""
+
+    path: str = Field(description="Its key in the block's native config, such as `mixer.mixers.attention`.")
+    kind: Literal["mixer", "mlp"]
+    type: str
+    settings: dict[str, JsonValue] = Field(description="Its main settings, by their native keys.")
+
+
 class BlockSummary(Record):
     mixer: str | None
     mlp: str | None
     shared: bool = Field(description="Whether all its uses have the same weights, or the same input block.")
     input_block: bool = Field(default=False, description="Whether a transformer feeds its mixer, as in Zamba2.")
     parameters: int = Field(description="In one use of the block.")
+    parts: list[BlockPart] = Field(default=[], description="Its mixers and MLPs, each followed by those inside it.")
 
 
 class TargetFit(Record):

@@ -12,6 +12,7 @@ from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.formats.writing import fit_targets
 from blockport.converters.io.hub import is_hub_source
 from blockport.converters.io.source import Source
+from blockport.converters.operations.block_parts import parts_of
 from blockport.converters.operations.editing.short_config import shorten
 
 T = TypeVar("T")
@@ -55,6 +56,7 @@ def describe(checkpoint: Checkpoint) -> Inspection:
                 shared=block.share_weights or bool(block.input_block and block.input_block.share_weights),
                 input_block=block.input_block is not None,
                 parameters=sum(spec.size for spec in block.tensors(config.hidden_size).values()),
+                parts=parts_of(block),
             )
             for name, block in config.blocks.items()
         },

@@ -94,6 +94,7 @@ def _read(source: Source, options: ReadOptions, pretrained: Pretrained | None) -
             "multi_stage": model.multi_stage,
         }
         runtime = Draft.read({key: value for key, value in sections.items() if value}, log, source.prefix)
+        training_keys.check_data_types(runtime)
         config, trace, era = reading.config, reading.trace, reading.provenance.era
         carried = {CARRIED_KEY: {"settings": reading.extras.plain(), "compute_dtype": model.compute_dtype}}
     tensors = {key: LazyTensor.constant(spec.shape, FLOAT32) for key, spec in config.tensors().items()}

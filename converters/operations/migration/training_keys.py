@@ -1,5 +1,6 @@
 """This module knows the keys that each Fast-LLM version accepts in a training config, outside `model.base_model`."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,6 +61,16 @@ _LAYERS = {
 }
 
 _RUNTIME_ONLY_IN_0_4 = ("backend", "use_cuda", "force_cpu_initialization", "inference_seed_shift")
+_DATA_TYPE = re.compile(r"([\w.]+\.)?(b?float16|float(32|64)|bf16|fp(16|32|64)|u?int(8|16|32|64))|\$\{.+\}")
+"""These are the names that Fast-LLM takes, and a template's placeholder, which passes through."""
+
+
+def check_data_types(model: Draft) -> None:
+    """Refuse a type in the `distributed` section that no Fast-LLM knows."""
+    for key in ("training_dtype", "compute_dtype", "optimization_dtype"):
+        path = f"distributed.{key}"
+        if (name := model.get(path)) is not None and not _DATA_TYPE.fullmatch(str(name)):
+            raise model.refuse(path, f"expected a data type, found {name!r:.40}", "Write bf16, fp16 or fp32")
 
 
 def migrate_runtime(model: Draft, dialect: Dialect) -> None:
@@ -87,7 +98,9 @@ def obsolete_keys(document: dict[str, Any], dialect: Dialect) -> dict[str, str]:
         named = shape == "training.evaluators"
         for key, value in section.items() if isinstance(section, dict) else ():
             child, child_shape = f"{path}.{key}".lstrip("."), f"{shape}.{'*' if named else key}".lstrip(".")
-            if named or key in known.get(shape, ()) or (child == "batch" and isinstance(value, dict) and value):
+            if child == "training.export.data_type" and value and not _DATA_TYPE.fullmatch(str(value)):
+                yield child, f"{dialect.name} has no such data type. Write bf16, fp16 or fp32."
+            elif named or key in known.get(shape, ()) or (child == "batch" and isinstance(value, dict) and value):
                 if child_shape in (*known, "training.evaluators", "batch"):
                     yield from visit(value, child, child_shape)
             else:
