@@ -18,10 +18,10 @@ from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, fi
 from blockport.service.zoo.examining import examine
 from blockport.service.zoo.inspections import record_architecture
 from blockport.service.zoo.maintenance import retention
-from blockport.service.zoo.names import CARD, ModelName
+from blockport.service.zoo.names import CARD, SHORT_REVISION_ID, ModelName
 from blockport.service.zoo.publishing import Draft, add_revision, changed_paths, ensure_model
 from blockport.service.zoo.schemas import Revision
-from blockport.service.zoo.tables import RevisionRow
+from blockport.service.zoo.tables import ModelRow, RevisionRow
 from blockport.service.zoo.uploaded_reports import reported_derivation
 
 Edit = Callable[[str | None, dict[str, Blob]], Mapping[str, Blob]]
@@ -88,13 +88,15 @@ def commit(
 
 
 def _files_of(session: Session, model: ModelName, revision_id: str) -> dict[str, Blob]:
-    row = session.scalar(select(RevisionRow).filter_by(id=revision_id))
-    if row is None or row.model.key != model.key:
+    """A tag may have moved since the sender read the card, so only an id or its first digits will do."""
+    query = select(RevisionRow).join(RevisionRow.model).where(ModelRow.key == model.key)
+    found = session.scalars(query.where(RevisionRow.id.startswith(revision_id, autoescape=True)).limit(2)).all()
+    if len(found) != 1 or not (found[0].id == revision_id or SHORT_REVISION_ID.fullmatch(revision_id)):
         raise ConflictError(
             f"{model} has no revision {revision_id}, so nothing was saved. Read the card of its newest revision, and "
             "give that as `parent`."
         )
-    return blobs_of(row)
+    return blobs_of(found[0])
 
 
 def _examine(

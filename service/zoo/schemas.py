@@ -25,7 +25,7 @@ _NO_NUL = r"^[^\x00]*$"
 
 Parity = Literal["passed", "failed", "unverified"]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-RevisionId = Annotated[str, Field(pattern="^[0-9a-f]{40}$")]
+RevisionId = Annotated[str, Field(pattern="^[0-9a-f]{7,40}$")]
 Amount = Annotated[int, Field(ge=0, le=_MAX_AMOUNT)]
 SizeBound = Annotated[Size, Field(le=_MAX_AMOUNT)]
 Term = Annotated[str, Field(max_length=200, pattern=_NO_NUL)]

@@ -25,6 +25,7 @@ def record_job(session: Session, row: JobRow, action: Action) -> None:
         [each.owner_key for each in writes or row.owners if NAME.fullmatch(each.owner_key)],
         kind=row.kind,
         created_by=row.created_by,
+        destination=row.request.get("destination"),
         parent=row.parent_serial and session.get_one(JobRow, row.parent_serial).id,
         revision=f"{result['model']}@{result['revision']}" if {"model", "revision"} <= result.keys() else None,
         error=error.get("type"),

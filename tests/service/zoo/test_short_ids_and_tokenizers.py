@@ -20,13 +20,15 @@ def test_a_short_id_names_a_revision_wherever_a_whole_one_does(server, owner, re
     assert server.http.get(f"/{model}/resolve/{short}/metadata.yaml").headers["x-repo-commit"] == first
     job = server.finished(server.convert(f"{model}@{short}", f"{owner}/new").json()["id"])
     assert job["request"]["source"] == f"{model}@{first}"
+    cards = [server.http.put(f"/v1/models/{model}/card?parent={each[:8]}", content="Mine") for each in (first, second)]
+    assert [each.status_code for each in cards] == [409, 200]
     for missing in (f"{url}/{first[:6]}", f"/v1/models/{owner}/new/revisions/{short}"):
         refusal(server.http.get(missing), 404, "not-found")
 
     with server.database() as database, database.write() as session:
         session.execute(update(RevisionRow).filter_by(id=second).values(id=short + second[8:]))
     assert "Several revisions" in refusal(server.http.delete(f"{url}/{short}"), 404, "not-found")
-    server.http.put(f"/v1/models/{model}/tags/{short}", json={"revision": "main"})
+    server.http.put(f"/v1/models/{model}/tags/{short}", json={"revision": short + second[8:]})
     assert server.http.get(f"{url}/{short}").json()["revision"] == short + second[8:]
 
 
