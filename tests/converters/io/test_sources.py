@@ -13,7 +13,7 @@ from blockport.converters.io.source import LocalSource, MappedSource
 from blockport.converters.runtime.weights import to_torch
 from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS
 
-FILES = {"a.json": b"{}", "empty": b"", "iter_1/.metadata": b"hidden", "iter_1/deep/b.txt": b"text", "w.bin": b"12"}
+FILES = {"a.json": b"{}", "empty": b"", "inner/.metadata": b"hidden", "inner/deep/b.txt": b"text", "w.bin": b"12"}
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ def source(request, tmp_path):
 
 
 def test_every_source_shows_the_same_tree(source):
-    assert source.names() == ["a.json", "empty", "iter_1", "w.bin"]
+    assert source.names() == ["a.json", "empty", "inner", "w.bin"]
     assert {name: each.file().read(0, 100) for name, each in source.walk()} == FILES
-    assert (source / "iter_1/deep" / "b.txt").file().read(1, 2) == b"ex"
-    assert list(side_files(source, {"a.json"})[0]) == ["empty", "iter_1/.metadata", "iter_1/deep/b.txt"]
-    with pytest.raises(blockport.CheckpointError, match="iter_1/none: expected this file"):
-        (source / "iter_1" / "none").file()
+    assert (source / "inner/deep" / "b.txt").file().read(1, 2) == b"ex"
+    assert list(side_files(source, {"a.json"})[0]) == ["empty", "inner/.metadata", "inner/deep/b.txt"]
+    with pytest.raises(blockport.CheckpointError, match="inner/none: expected this file"):
+        (source / "inner" / "none").file()
 
 
 def test_a_local_copy_has_the_wanted_files_and_no_empty_stand_ins(source):

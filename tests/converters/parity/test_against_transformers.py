@@ -84,7 +84,7 @@ def test_a_mistake_of_our_reader_is_caught(written_by_transformers, loading, mon
     checkpoint = read_checkpoint(folder)
     tensor = checkpoint.tensors[name]
     wrong = checkpoint.replace(tensors={**checkpoint.tensors, name: tensor.take(range(tensor.shape[0])[::-1])})
-    monkeypatch.setattr("blockport.converters.operations.verification.read_checkpoint", lambda *_: wrong)
+    monkeypatch.setattr("blockport.converters.operations.verification.read_checkpoint", lambda *_, **__: wrong)
     checks = blockport.verify(folder, folder).checks
     assert (checks["logits"].status, checks["independent"].status) == ("passed", "failed")
     assert (checks["independent"].first_block, checks["independent"].sublayer) == (block, sublayer)
@@ -99,7 +99,7 @@ def test_a_tensor_that_transformers_misses_fails(written_by_transformers, loadin
     stored = {"misspelt" if key == name else key: tensor for key, tensor in checkpoint.stored.items()}
     monkeypatch.setattr(
         "blockport.converters.operations.verification.read_checkpoint",
-        lambda *_: checkpoint.replace(folder=as_source(tmp_path), stored=stored),
+        lambda *_, **__: checkpoint.replace(folder=as_source(tmp_path), stored=stored),
     )
     check = blockport.verify(folder).checks["independent"]
     assert (check.status, set(check.tensors)) == ("failed", {name, "misspelt"})

@@ -108,7 +108,8 @@ def test_a_tensor_that_the_reader_skipped_fails_the_tensors_check(source, monkey
     checkpoint = read_checkpoint(source)
     forgetful = {**checkpoint.tensors, "head.final_norm.bias": checkpoint.tensors["head.final_norm.weight"]}
     monkeypatch.setattr(
-        "blockport.converters.operations.verification.read_checkpoint", lambda *_: checkpoint.replace(tensors=forgetful)
+        "blockport.converters.operations.verification.read_checkpoint",
+        lambda *_, **__: checkpoint.replace(tensors=forgetful),
     )
     report = blockport.verify(source, source)
     assert (report.checks["tensors"].status, report.verified) == ("failed", False)
