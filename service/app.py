@@ -15,6 +15,7 @@ from blockport.service.http.requesters import tracking_requesters
 from blockport.service.hub import read_routes, write_routes
 from blockport.service.jobs import routes as job_routes
 from blockport.service.jobs.engine.engine import Engine
+from blockport.service.jobs.watch import Watch
 from blockport.service.web.site import add_pages
 from blockport.service.zoo import routes as zoo_routes
 from blockport.service.zoo.catalogue import Zoo
@@ -61,6 +62,7 @@ def create_app(zoo: Zoo, engine: Engine, gate: Gate, public_url: str | None = No
     )
     app.state.zoo = zoo
     app.state.engine = engine
+    app.state.watch = Watch(zoo.data.database)
     app.state.gate = gate
     app.state.public_url = public_url
     app.add_middleware(BodyGuard, zoo.limits, guard)

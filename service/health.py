@@ -28,7 +28,7 @@ async def check_health() -> Health:
 @router.get("/readyz", responses=declared({503: "The database or the store cannot be used."}))
 @Access(public=True)
 def check_readiness(zoo: TheZoo) -> Health:
-    """The database and the store answer."""
+    """The database and the store answer, and a data directory's disk is not full."""
     with zoo.data.database.read() as session:
         session.execute(select(ModelRow.serial).limit(1))
     zoo.data.probe()

@@ -11,6 +11,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from blockport.errors import UsageError
+from blockport.service.http.connections import connection_protocol
 from blockport.service.http.heartbeat import Heartbeat
 from blockport.service.http.traffic import Traffic
 
@@ -50,6 +51,7 @@ class HttpServer(uvicorn.Server):
                 log_config=None,
                 access_log=False,
                 lifespan="off",
+                http=connection_protocol(),
                 ws="none",
                 proxy_headers=False,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,

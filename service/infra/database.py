@@ -40,6 +40,7 @@ Document = dict[str, Any]
 
 _logger = logging.getLogger(__name__)
 _BATCH = 500
+_WRITER_PATIENCE_SECONDS = 120
 _OLDEST_SQLITE = (3, 35)
 """This is the first version with RETURNING, which the queue and the freeing of files use."""
 _MIGRATION_LOCK = int.from_bytes(b"blockprt")
@@ -127,10 +128,14 @@ class Database:
 
     @classmethod
     def in_file(cls, path: Path) -> Self:
-        engine = create_engine(URL.create("sqlite", database=str(path)), max_overflow=-1)
-        event.listen(engine, "connect", _configure_sqlite)
-        event.listen(engine, "begin", _begin_sqlite)
-        return cls(engine, engine, engine.execution_options(writes=True))
+        url = URL.create("sqlite", database=str(path))
+        reader = create_engine(url, max_overflow=-1)
+        # Writers queue for one connection. SQLite has no queue: its writers sleep and try again, and some never get in.
+        writer = create_engine(url, pool_size=1, max_overflow=0, pool_timeout=_WRITER_PATIENCE_SECONDS)
+        for engine in (reader, writer):
+            event.listen(engine, "connect", _configure_sqlite)
+            event.listen(engine, "begin", _begin_sqlite)
+        return cls(reader, reader, writer.execution_options(writes=True))
 
     @classmethod
     def on_server(cls, url: URL, timeout_seconds: float) -> Self:
@@ -181,6 +186,7 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+        self._writer.dispose()
 
 
 @contextmanager

@@ -17,12 +17,12 @@ from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.schemas import UNFINISHED, Status
 from blockport.service.jobs.kinds.registry import KINDS
 from blockport.service.jobs.schemas import AnyKind, Job
+from blockport.service.jobs.watch import Stamp, Watch
 from blockport.service.zoo.answers import InSummary, streamed_json
 from blockport.service.zoo.schemas import Term
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
-_EVENT_POLL_SECONDS = 0.2
 _MISSING = declared({404: "No such job."})
 _REFUSALS: dict[int | str, str] = {404: "No such source.", 422: "The request cannot work.", 429: "The queue is full."}
 
@@ -85,7 +85,7 @@ def get_job(engine: TheEngine, job: TheJob, summary: InSummary = False) -> Respo
 
 @router.get("/jobs/{id}/events", response_class=EventSourceResponse, responses=_MISSING)
 async def follow_job(
-    engine: TheEngine, gate: TheGate, caller: TheCaller, job: TheJob, summary: InSummary = False
+    request: Request, engine: TheEngine, gate: TheGate, caller: TheCaller, job: TheJob, summary: InSummary = False
 ) -> AsyncIterable[Job]:
     """Send the whole job as a server-sent event: now, and again whenever it changes, until it has ended."""
 
@@ -93,8 +93,10 @@ async def follow_job(
         return ServerSentEvent(raw_data=b"".join(jobs_json(engine.store, [job], summary=summary)).decode())
 
     yield await anyio.to_thread.run_sync(event, job)
+    watch: Watch = request.app.state.watch
+    stamp: Stamp = ()
     while job.status in UNFINISHED:
-        await anyio.sleep(_EVENT_POLL_SECONDS)
+        stamp = await watch.changed(job.id, stamp)
         try:
             caller = await anyio.to_thread.run_sync(gate.readmit, caller.token_id)
         except UnauthorizedError:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +31,10 @@ class Storage(ABC):
     def staging(self) -> AbstractContextManager[Workspace]:
         """Open a workspace in which blobs can be staged. Those that the catalogue has not taken are deleted with it."""
         return self.workspace()
+
+    def freeing_space(self) -> AbstractContextManager[None]:
+        """Within this block, the database can be written even if it shares a full disk with the store."""
+        return nullcontext()
 
     @abstractmethod
     def adopt(self, session: Session, blobs: Collection[StagedBlob], replaced: Collection[Blob]) -> None:

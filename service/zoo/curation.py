@@ -1,6 +1,7 @@
 """This module creates models, sets their tags, and deletes models and revisions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
@@ -49,21 +50,19 @@ def delete_tag(zoo: Zoo, name: ModelName, tag: str) -> None:
 
 def delete_revision(zoo: Zoo, name: ModelName, revision: str) -> None:
     """Delete a revision with its tags, and point `main` at the newest revision that is left."""
-    with zoo.data.database.write() as session:
+    with _deleting(zoo) as session:
         row = find_revision(session, name, revision, lock=True)
         delete_revisions(session, row.model, row.reference, RevisionRow.serial == row.serial)
         if newest := find_newest(session, name):
             session.merge(TagRow(model_serial=newest.model_serial, name=MAIN, revision_serial=newest.serial))
-    retention.free_unused(zoo.data)
 
 
 def delete_model(zoo: Zoo, name: ModelName) -> None:
-    with zoo.data.database.write() as session:
+    with _deleting(zoo) as session:
         model = find_model(session, name, lock=True)
         delete_revisions(session, model, str(name), RevisionRow.model_serial == model.serial)
         record(session, "model.deleted", model.id, [name.owner])
         session.execute(delete(ModelRow).filter_by(serial=model.serial))
-    retention.free_unused(zoo.data)
 
 
 def pin(session: Session, job_id: str, references: Iterable[str]) -> None:
@@ -80,8 +79,18 @@ def sweep(zoo: Zoo) -> None:
     """Free the files of abandoned uploads and ended jobs, and renew inspections that another release made."""
     if zoo.data.presence.takes_a_turn():
         zoo.data.parts.discard_idle(zoo.limits.upload_seconds)
-        retention.free_unused(zoo.data)
+        with zoo.data.freeing_space():
+            retention.free_unused(zoo.data)
         zoo.inspector.refresh_tagged()
+
+
+@contextmanager
+def _deleting(zoo: Zoo) -> Iterator[Session]:
+    """Yield a session that can write even on a full disk, and afterwards free the files that it has left unused."""
+    with zoo.data.freeing_space():
+        with zoo.data.database.write() as session:
+            yield session
+        retention.free_unused(zoo.data)
 
 
 def _check_tag(tag: str) -> None:

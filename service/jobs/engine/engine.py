@@ -44,11 +44,12 @@ class Engine:
     def cancel(self, caller: Caller, job_id: str) -> JobState:
         """Cancel a job. Its process and files are gone on return if it ran here, and within a second otherwise."""
         queued, running = self.store.tickets("queued", job_id), self.store.tickets("running", job_id)
-        job = self.store.cancel(caller, job_id)
-        queue.withdraw(queued.values())
-        # DBOS cannot interrupt a run, so each run watches its job's row.
-        self._executor.wait_until(lambda active: active.isdisjoint([*queued, *running]), _CLEANUP_SECONDS)
-        free_unused(self._data)
+        with self._data.freeing_space():  # A job's inputs cannot be deleted until it has ended.
+            job = self.store.cancel(caller, job_id)
+            queue.withdraw(queued.values())
+            # DBOS cannot interrupt a run, so each run watches its job's row.
+            self._executor.wait_until(lambda active: active.isdisjoint([*queued, *running]), _CLEANUP_SECONDS)
+            free_unused(self._data)
         return job
 
     def _announce(self, job: JobState) -> JobState:

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from blockport.service.storage.blobs import Blob, StagedBlob
 from blockport.service.storage.disk.blobs import FileBlobs
 from blockport.service.storage.disk.journal import Journal
 from blockport.service.storage.disk.parts import FileParts
+from blockport.service.storage.disk.reserve import Reserve
 from blockport.service.storage.tables import BlobRow
 
 DATABASE_FILE = "blockport.db"
@@ -34,6 +35,10 @@ _ELSEWHERE = "Correct that, or use another --data-dir."
 class DataDir(Storage):
     blobs: FileBlobs
     journal: Journal
+    reserve: Reserve
+
+    def freeing_space(self) -> AbstractContextManager[None]:
+        return self.reserve.lent()
 
     def adopt(self, session: Session, blobs: Collection[StagedBlob], replaced: Collection[Blob]) -> None:
         hashes = {blob.sha256 for blob in blobs}
@@ -48,6 +53,7 @@ class DataDir(Storage):
 
     def tidy(self) -> None:
         self.settle(_RETRY_SECONDS)
+        self.reserve.fill()
 
     def settle(self, grace_seconds: float | None = None) -> None:
         """Remove the journal's files that have no row."""
@@ -63,6 +69,8 @@ class DataDir(Storage):
     def probe(self) -> None:
         if not all(os.access(folder, os.W_OK) for folder in (self.blobs.root, self.scratch)):
             raise UnavailableError("The data directory cannot be written. Check its permissions and its mount.")
+        if self.reserve.disk_is_full():
+            raise UnavailableError("The data directory's disk is full. Delete models, or free some space there.")
 
 
 @contextmanager
@@ -109,14 +117,15 @@ def open_data_dir_database(path: Path, *, create: bool) -> Iterator[Database]:
 @contextmanager
 def open_shared_data_dir(path: Path) -> Iterator[DataDir]:
     """Open the folder without its lock. The database's write lock orders changes to the blobs between processes too."""
-    with open_data_dir_database(path, create=False) as database:
-        yield _assemble(path.expanduser().resolve(), database)
+    with open_data_dir_database(path, create=False) as database, ExitStack() as stack:
+        yield _assemble(path.expanduser().resolve(), database, stack)
 
 
-def _assemble(root: Path, database: Database) -> DataDir:
+def _assemble(root: Path, database: Database, stack: ExitStack) -> DataDir:
     blobs, uploads, scratch, journal = (root / name for name in _FOLDERS)
     presence = Presence(database, alone=True)
-    return DataDir(database, FileBlobs(blobs), FileParts(uploads), scratch, presence, Journal(journal))
+    reserve = stack.enter_context(closing(Reserve(root)))
+    return DataDir(database, FileBlobs(blobs), FileParts(uploads), scratch, presence, Journal(journal), reserve)
 
 
 def require_data_dir(path: Path) -> None:
@@ -153,6 +162,7 @@ def _open(root: Path, stack: ExitStack) -> DataDir:
     uploads.mkdir(exist_ok=True)
     journal.mkdir(exist_ok=True)
     sync(root)
-    data = _assemble(root, database)
+    data = _assemble(root, database, stack)
     data.settle()
+    data.reserve.fill()
     return data
