@@ -75,9 +75,11 @@ class Server:
 
 
 @contextmanager
-def running(*arguments: str | Path) -> Iterator[tuple[int, str]]:
+def running(*arguments: str | Path, open_files: int | None = None) -> Iterator[tuple[int, str]]:
     """Start a command that keeps running, and yield its process id and the first line that it prints."""
     command = [*BLOCKPORT, *map(str, arguments)]
+    if open_files is not None:
+        command = ["sh", "-c", f'ulimit -n {open_files} && exec "$@"', "sh", *command]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
             assert process.stdout
@@ -87,8 +89,8 @@ def running(*arguments: str | Path) -> Iterator[tuple[int, str]]:
 
 
 @contextmanager
-def serving(data_dir: Path, *options: str) -> Iterator[Server]:
-    with running("serve", "--port", "0", "--data-dir", data_dir, *options) as (pid, line):
+def serving(data_dir: Path, *options: str, open_files: int | None = None) -> Iterator[Server]:
+    with running("serve", "--port", "0", "--data-dir", data_dir, *options, open_files=open_files) as (pid, line):
         yield Server(re.findall(r"http://\S+", line)[0], pid)
 
 
