@@ -192,13 +192,19 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def write_files(files: Mapping[Path, Content], advance: Callable[[int], None]) -> None:
-    """Create these files, and call `advance` with each finished piece's size. The caller must do the final sync."""
+def write_files(
+    files: Mapping[Path, Content], advance: Callable[[int], None], settle: Callable[[Path, int], None] = lambda *_: None
+) -> None:
+    """Create these files, and call `advance` with each finished piece's size. The caller must do the final sync.
+
+    Several threads may call `settle` at once, each with a file and an offset before which it will not change again.
+    """
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("xb") as stream:
             stream.truncate(content_size(content))
-    tasks = ((path, *task) for path, content in files.items() for task in cut(content, _COPY_BYTES))
+    tasks = enumerate((path, *task) for path, content in files.items() for task in cut(content, _COPY_BYTES))
+    begun: dict[int, tuple[Path, int]] = {}  # The unfinished tasks are here in order, each with where its rows start.
     touched: set[Path] = set()
     cores = usable_cores()
     threads = min(max(cores + 1, _FEWEST_THREADS), _MOST_THREADS)
@@ -209,16 +215,22 @@ def write_files(files: Mapping[Path, Content], advance: Callable[[int], None]) -
         try:
             while not stop.is_set():
                 with lock:
-                    task = next(tasks, None)
-                if task is None:
-                    return
-                path, _, piece = task
-                size = worker.run(*task)
+                    if (task := next(tasks, None)) is None:
+                        return
+                    number, (path, offset, piece) = task
+                    begun[number] = (
+                        path,
+                        offset - (piece.column * piece.node.dtype.size if isinstance(piece, Tile) else 0),
+                    )
+                size = worker.run(path, offset, piece)
                 with lock:
                     # Syncing rows that are only partly written would cost thousands of small writes.
                     if not isinstance(piece, Tile) or piece.ends_its_rows:
                         touched.add(path)
                     advance(size)
+                    earliest = next(iter(begun.values()))
+                    del begun[number]
+                settle(*earliest)
         finally:
             worker.close()
 

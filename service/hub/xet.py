@@ -8,14 +8,16 @@ joined into blobs. Joining waits for the commit, because that request has no tim
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Self
 
+from blockport.converters.tensors.sequence import in_order
 from blockport.service.http.bodies import as_file
-from blockport.service.hub.xet_format import WITHOUT_XET, Segment, chunk_offsets, read_chunk, read_shard, unusable
+from blockport.service.hub.xet_format import WITHOUT_XET, Chunk, Segment, read_chunks, read_shard, unpack, unusable
 from blockport.service.infra.errors import TooLargeError, UploadError
-from blockport.service.storage.blobs import Blob
+from blockport.service.storage.blobs import BLOCK_SIZE, Blob, PartStore
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.uploads.resumable import keep
@@ -24,6 +26,7 @@ PURPOSE = "xet"
 # Clients keep both xorbs and shards to about 64 MiB.
 _MAX_BODY_SIZE = 80 * 2**20
 _FILE = "file-"
+_THREADS = 3
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Session:
             segments = [Segment(*fields) for fields in json.load(file)]
         with zoo.data.staging() as workspace:
             try:
-                return keep(zoo, model, workspace.stage(self._chunks(zoo, segments)), sha256)
+                return keep(zoo, model, workspace.stage(self.read(zoo.data.parts, segments)), sha256)
             except UploadError:
                 self.forget(zoo, sha256)  # A later, sound upload must not find this one.
                 raise
@@ -72,22 +75,32 @@ class Session:
         if not any(name.startswith(_FILE) for name in zoo.data.parts.pieces(self.name)):
             zoo.data.parts.discard(self.name)
 
-    def _chunks(self, zoo: Zoo, segments: list[Segment]) -> Iterator[bytes]:
-        @functools.lru_cache(64)
-        def offsets(xorb: str) -> list[int]:
-            with zoo.data.parts.open(self.name, xorb) as file:
-                return chunk_offsets(file)
+    def read(self, parts: PartStore, segments: list[Segment]) -> Iterator[bytes]:
+        """Yield a file's bytes. They are unpacked on other threads, while this one reads on."""
+        return in_order(lambda batch: b"".join(map(unpack, batch)), _batches(self._chunks(parts, segments)), _THREADS)
 
-        for segment in segments:
-            left = segment.size
-            with zoo.data.parts.open(self.name, segment.xorb) as file:
-                for offset in offsets(segment.xorb)[segment.first_chunk : segment.end_chunk]:
-                    chunk = read_chunk(file, offset)
-                    if (left := left - len(chunk)) < 0:
-                        break
-                    yield chunk
-            if left:
-                raise unusable("A file's chunks do not have the size that the Xet shard gives.")
+    def _chunks(self, parts: PartStore, segments: list[Segment]) -> Iterator[Chunk]:
+        offsets: Callable[[str], list[int]] = functools.lru_cache(64)(lambda _: [0])
+        for xorb, run in groupby(segments, lambda segment: segment.xorb):
+            with parts.open(self.name, xorb) as file:
+                for segment in run:
+                    left = segment.size
+                    for chunk in read_chunks(file, offsets(xorb), segment.first_chunk, segment.end_chunk):
+                        if (left := left - chunk.size) < 0:
+                            break
+                        yield chunk
+                    if left:
+                        raise unusable("A file's chunks do not have the size that the Xet shard gives.")
+
+
+def _batches(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+    batch, size = [], 0
+    for chunk in chunks:
+        batch.append(chunk)
+        if (size := size + max(chunk.size, len(chunk.data), 1)) >= BLOCK_SIZE:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def _prefix(model: ModelName) -> str:

@@ -3,7 +3,6 @@
 A xorb is a run of compressed chunks. A shard says which chunks of which xorbs make up each file.
 """
 
-import os
 import struct
 from collections.abc import Iterator
 from typing import IO, NamedTuple
@@ -31,6 +30,13 @@ class Segment(NamedTuple):
     size: int
     first_chunk: int
     end_chunk: int
+
+
+class Chunk(NamedTuple):
+    scheme: int
+    size: int
+    """The chunk has this many bytes once it is unpacked."""
+    data: bytes
 
 
 def unusable(cause: str) -> UploadError:
@@ -64,22 +70,24 @@ def _hex(digest: bytes) -> str:
     return "".join(f"{word:016x}" for word in struct.unpack("<4Q", digest))
 
 
-def chunk_offsets(xorb: IO[bytes]) -> list[int]:
-    offsets: list[int] = []
+def read_chunks(xorb: IO[bytes], offsets: list[int], first: int, end: int) -> Iterator[Chunk]:
+    """Yield a range of chunks, in one pass. `offsets` starts as [0], and gains the place of each chunk that is met."""
+    number = min(first, len(offsets) - 1)
+    position = xorb.seek(offsets[number])
     # A chunk's header starts with its version, 0. Anything else is the xorb's footer.
-    while len(header := xorb.read(_CHUNK_HEADER_SIZE)) == _CHUNK_HEADER_SIZE and header[0] == 0:
-        if len(offsets) == _MAX_CHUNKS:
+    while number < end and len(header := xorb.read(_CHUNK_HEADER_SIZE)) == _CHUNK_HEADER_SIZE and header[0] == 0:
+        if number == _MAX_CHUNKS:
             raise unusable(f"A xorb has more than {_MAX_CHUNKS:,} chunks.")
-        offsets.append(xorb.tell() - _CHUNK_HEADER_SIZE)
-        xorb.seek(int.from_bytes(header[1:4], "little"), os.SEEK_CUR)
-    return offsets
+        data = xorb.read(int.from_bytes(header[1:4], "little"))
+        if number >= first:
+            yield Chunk(header[4], int.from_bytes(header[5:], "little"), data)
+        number, position = number + 1, position + _CHUNK_HEADER_SIZE + len(data)
+        if number == len(offsets):
+            offsets.append(position)
 
 
-def read_chunk(xorb: IO[bytes], offset: int) -> bytes:
-    xorb.seek(offset)
-    header = xorb.read(_CHUNK_HEADER_SIZE)
-    scheme, size = header[4], int.from_bytes(header[5:], "little")
-    data = xorb.read(int.from_bytes(header[1:4], "little"))
+def unpack(chunk: Chunk) -> bytes:
+    scheme, size, data = chunk
     if scheme in (_LZ4, _GROUPED_LZ4):
         try:
             data = lz4.frame.LZ4FrameDecompressor().decompress(data, max_length=size + 1)

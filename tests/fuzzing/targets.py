@@ -215,8 +215,8 @@ def xet(choices, scratch):
     chunks = [(0, plain), (1, lz4.frame.compress(plain)), (2, lz4.frame.compress(plain))]
     sound = b"".join(struct.pack("<II", len(data) << 8, len(plain) << 8 | scheme) + data for scheme, data in chunks)
     xorb = io.BytesIO(damage_bytes(sound, choices))
-    for offset in xet_format.chunk_offsets(xorb):
-        xet_format.read_chunk(xorb, offset)
+    for chunk in xet_format.read_chunks(xorb, [0], 0, len(chunks)):
+        xet_format.unpack(chunk)
 
 
 TARGETS = {

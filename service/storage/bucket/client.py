@@ -23,6 +23,7 @@ from blockport.converters.tensors.sequence import in_order
 from blockport.errors import UnavailableError
 from blockport.service.infra.errors import lost_blob
 from blockport.service.storage.blobs import Blocks
+from blockport.service.storage.bucket.read_ahead import BLOCK_SIZE, ReadAhead
 
 SEGMENT_SIZE = 16 * 2**20
 """This size is part of the stored format, so it cannot change."""
@@ -41,6 +42,7 @@ _ADDRESS_VARIABLES = {
 
 _logger = logging.getLogger(__name__)
 _environment_lock = threading.Lock()
+_read_ahead = ReadAhead()
 
 
 @dataclass(frozen=True)
@@ -195,23 +197,29 @@ class BucketFile:
     key: str
     size: int
 
+    def fetch(self, offset: int, length: int) -> memoryview:
+        return self.bucket.get_range(self.key, offset, length)
+
     def read(self, offset: int, into: memoryview) -> None:
-        # Headers and small tensors lie side by side, so their neighbours are fetched with them.
-        small = len(into) < _CACHED_SIZE
-        for start, length in _aligned(offset, offset + len(into), _CACHED_SIZE if small else SEGMENT_SIZE):
-            if small:
-                data = _cached_block(self, start // _CACHED_SIZE)[start % _CACHED_SIZE :][:length]
+        short = len(into) <= BLOCK_SIZE // 2
+        for start, length in _aligned(offset, offset + len(into), BLOCK_SIZE if short else SEGMENT_SIZE):
+            place = into[start - offset :][:length]
+            if short and (block := _read_ahead.block_at(self, start - start % _CACHED_SIZE)) is not None:
+                place[:] = block[start % BLOCK_SIZE :][:length]
+            elif length < _CACHED_SIZE:
+                # Headers and small tensors lie side by side, so their neighbours are fetched with them.
+                for at, count in _aligned(start, start + length, _CACHED_SIZE):
+                    place[at - start :][:count] = _cached_block(self, at // _CACHED_SIZE)[at % _CACHED_SIZE :][:count]
             else:
-                data = self.bucket.get_range(self.key, start, length)
-            into[start - offset : start - offset + length] = data
+                place[:] = self.fetch(start, length)
 
     def stream(self, start: int, end: int) -> Iterator[bytes]:
         spans = _aligned(start, end, _STREAM_SIZE)
         # An abandoned download is closed on the event loop, which must not wait for a stalled store.
-        return in_order(lambda span: bytes(self.bucket.get_range(self.key, *span)), spans, _THREADS, wait=False)
+        return in_order(lambda span: bytes(self.fetch(*span)), spans, _THREADS, wait=False)
 
 
 @functools.lru_cache(64)
 def _cached_block(file: BucketFile, number: int) -> memoryview:
     start = number * _CACHED_SIZE
-    return file.bucket.get_range(file.key, start, min(_CACHED_SIZE, file.size - start))
+    return file.fetch(start, min(_CACHED_SIZE, file.size - start))

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from blockport.converters.io.disk import sync
@@ -13,8 +14,8 @@ from blockport.converters.tensors.stream import write_files
 from blockport.converters.tensors.tasks import Content, content_size
 from blockport.errors import DiskFullError
 from blockport.service.infra.errors import lost_blob
-from blockport.service.storage.blobs import SMALL_FILE_SIZE, Blob, Blocks, StagedBlob, git_hash
-from blockport.service.storage.hashing import write_hashed
+from blockport.service.storage.blobs import BLOCK_SIZE, SMALL_FILE_SIZE, Blob, Blocks, StagedBlob, git_hash
+from blockport.service.storage.hashing import TrailingHash, write_hashed
 
 # In a download, each chunk costs a hop to a thread and back.
 _CHUNK_SIZE = 4 * 2**20
@@ -45,8 +46,10 @@ class FileBlobs:
         # The database is on this disk too, so it is not filled to find out.
         if shutil.disk_usage(area).free < content_size(content):
             raise DiskFullError
-        write_files({(path := _new_path(area)): content}, advance)
-        return staged_at(path)
+        path, digest = _new_path(area), TrailingHash()
+        write_files({path: content}, advance, partial(_hash_up_to, digest))
+        with path.open("rb") as file:
+            return staged_at(path, digest.finish(file.fileno()))
 
     def stage_file(self, area: Path, path: Path) -> StagedBlob:
         return staged_at(path.rename(_new_path(area)))
@@ -92,6 +95,13 @@ class FileBlobs:
 
     def _path(self, sha256: str) -> Path:
         return self.root / sha256[:2] / sha256
+
+
+def _hash_up_to(digest: TrailingHash, path: Path, offset: int) -> None:
+    if offset >= digest.final + BLOCK_SIZE:
+        digest.final = offset
+        with path.open("rb") as file:
+            digest.catch_up(file.fileno())
 
 
 def _new_path(area: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 
 import pytest
@@ -90,6 +91,23 @@ def test_an_export_whose_job_was_cancelled_unnoticed_commits_nothing(local, guar
 
     local.wait_for(lambda: is_gone(child))
     assert guarded.history(f"upstream/{owner}") == []
+
+
+@pytest.mark.parametrize("hub_moves_on", [False, True])
+def test_a_retried_import_keeps_the_files_of_the_same_commit(local, guarded, owner, example_files, hub_moves_on):
+    source = f"upstream/{owner}"
+    guarded.upload(source, [*example_files, ("README.md", b"First")]).raise_for_status()
+    local.arm(shards=4)  # Its first question is about earlier runs, and then there is one for each file.
+    job_id = local.http.post("/v1/imports", json={"source": source, "destination": f"{owner}/copy"}).json()["id"]
+    child = local.frozen_child()
+    if hub_moves_on:
+        guarded.upload(source, [*example_files, ("README.md", b"Second")]).raise_for_status()
+    child.kill()
+
+    assert local.finished(job_id)["status"] == "succeeded"
+    assert local.files(f"{owner}/copy") == guarded.files(source)
+    downloads = re.findall(rf"GET /{source}/resolve/\w+/\S+\.safetensors ", guarded.log)
+    assert len(downloads) == 1 + hub_moves_on
 
 
 def test_a_request_cannot_choose_the_hub(local, server, guarded, refusal):

@@ -1,4 +1,4 @@
-"""A conversion records each shard that it has finished, so that any worker can resume it."""
+"""A conversion, an edit or an import records each file that it has finished, so that any worker can resume it."""
 
 import logging
 
@@ -16,7 +16,7 @@ def finished_shards(run: Run, recipe: str) -> dict[str, Blob]:
         rows = session.scalars(select(ShardRow).filter_by(job_id=run.job.id, recipe=recipe))
         shards = {row.path: row.blob.content for row in rows}
     if shards:
-        logging.getLogger(__name__).info("The conversion resumes after %d finished shards", len(shards))
+        logging.getLogger(__name__).info("The job resumes after %d finished shards", len(shards))
     return shards
 
 

@@ -16,9 +16,11 @@ from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.run import Publish, Run
 from blockport.service.jobs.engine.schemas import Result, Summary
+from blockport.service.jobs.kinds.conversion.shards import finished_shards, keep_shard
 from blockport.service.jobs.kinds.hub.work import Hub, fetch, send
 from blockport.service.jobs.kinds.planning import digest, readable
 from blockport.service.jobs.kinds.requests import Destination, Source, Text, request_config
+from blockport.service.storage.blobs import Blob, StagedBlob
 from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, find_newest
 from blockport.service.zoo.names import ModelName, parse_reference
 from blockport.service.zoo.publishing import Draft, ensure_model, publish
@@ -85,10 +87,16 @@ def _plan_import(_: Zoo, settings: Settings, caller: Caller, request: ImportRequ
     return Submission(request, inputs=[], writes=[destination.owner], key=key)
 
 
+def _resume_or_keep(run: Run, commit: str, file: tuple[str, StagedBlob] | None = None) -> Blob | dict[str, Blob]:
+    recipe = digest(["import", commit])
+    return finished_shards(run, recipe) if file is None else keep_shard(run, recipe, *file)
+
+
 def _run_import(run: Run, request: ImportRequest) -> Publish:
     limits = Limits.model_construct(**{name: getattr(run.zoo.limits, name) for name in Limits.model_fields})
     fetched = run.in_child(
-        partial(fetch, _require_hub(run.settings), request.source, read_options(request), limits, run.workspace)
+        partial(fetch, _require_hub(run.settings), request.source, read_options(request), limits, run.workspace),
+        partial(_resume_or_keep, run),
     )
     origin = str(fetched.model)
     model = ModelName.parse(request.destination)

@@ -13,7 +13,7 @@ from blockport.converters.io.processes.child import Parent
 from blockport.converters.io.source import Source
 from blockport.errors import BlockportError, CheckpointError
 from blockport.service.infra.limits import Limits
-from blockport.service.storage.blobs import StagedBlob
+from blockport.service.storage.blobs import Blob
 from blockport.service.storage.tensor_lists import Survey
 from blockport.service.storage.workspace import Workspace
 
@@ -32,7 +32,7 @@ class Hub:
 class Fetched:
     model: hub.HubModel
     """Its revision is the commit that was fetched."""
-    files: dict[str, StagedBlob]
+    files: dict[str, Blob]
     architecture: Survey | str
 
 
@@ -50,21 +50,30 @@ def fetch(
     workspace: Workspace,
     parent: Parent,
 ) -> Fetched:
-    """Each file goes to the store as it arrives, so scratch space holds one at a time."""
-    files: dict[str, StagedBlob] = {}
+    """Each file goes to the store as it arrives, so scratch space holds one at a time.
+
+    The parent is asked for the files that earlier runs fetched from the same commit, and then to keep each new one.
+    """
+    files: dict[str, Blob] = {}
     model, downloads = hub.HubModel.parse(source), workspace.root / "downloads"
     parent.report("downloading", 0, 0)
     with _client(remote, workspace) as token, hub_requests(model, CheckpointError):
         commit = hub.HubCommit(model, remote.endpoint, token)
         names = needed_files(commit, downloads)
         limits.check("max_files", len(names))
+        fetched = replace(commit.model, revision=commit.id)
+        finished: dict[str, Blob] = parent.ask(str(fetched))
         for name in names:
-            files[name] = workspace.blobs.stage_file(workspace.root, commit.fetch(name, downloads))
+            if name in finished:
+                files[name] = finished[name]
+            else:
+                blob = workspace.blobs.stage_file(workspace.root, commit.fetch(name, downloads))
+                files[name] = parent.ask(str(fetched), (name, blob))
             limits.check("max_unpacked_size", sum(blob.size for blob in files.values()))
             parent.report("downloading", len(files), len(names))
     folder = workspace.assemble(source, files)
     limits.check_documents(folder)
-    return Fetched(replace(commit.model, revision=commit.id), files, workspace.describe(folder, options))
+    return Fetched(fetched, files, workspace.describe(folder, options))
 
 
 def send(
