@@ -93,6 +93,10 @@ EditConfig = Annotated[
 Derive = Annotated[bool, typer.Option(help="Start a new mixer from the attention that it replaces.")]
 EditSeed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same new weights.")]
 EditCheck = Annotated[bool, typer.Option(help="Compare untouched blocks, and measure how far the logits moved.")]
+_CONFIG = "A Hugging Face or native config, for weights that store no architecture."
+Config = Annotated[str | None, typer.Option("--config", metavar="FILE", help=_CONFIG)]
+SourceConfig = Annotated[str | None, typer.Option("--source-config", metavar="FILE", help=_CONFIG)]
+"""This is `--config` in a command where that flag has another meaning."""
 Device = Annotated[str, typer.Option("--device", metavar="D", help="cpu, cuda or cuda:N.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, alone on standard output.")]
 Server = Annotated[

@@ -63,6 +63,7 @@ def batch(
             help="The date of the Fast-LLM commit that wrote the matching runs, or all. May be repeated.",
         ),
     ] = None,
+    config: options.Config = None,
     server: Annotated[
         str | None,
         typer.Option(metavar="URL", help=f"Convert on this server. Its token is read from {options.TOKEN_VARIABLE}."),
@@ -71,6 +72,7 @@ def batch(
     as_json: options.Json = False,
 ) -> None:
     """Convert every checkpoint under a folder. A rerun skips what is finished and unchanged."""
+    from blockport.converters.formats.reading import config_document
     from blockport.converters.operations.batch.run import run_batch
     from blockport.converters.operations.batch.selection import Selection
     from blockport.converters.operations.batch.targets import parse_targets
@@ -89,6 +91,7 @@ def batch(
         max_shard_size=max_shard_size,
         keep_optimizer=keep_optimizer,
         standalone=standalone,
+        source_config=config_document(config),
     )
     selection = Selection.of(include or (), exclude or (), latest, dates, include_unfinished)
     with progress_bars() as progress, ExitStack() as stack:

@@ -24,6 +24,7 @@ def generate(
     device: options.Device = "cpu",
     dtype: Annotated[str, typer.Option(metavar="D", help="The type to compute in.")] = "float32",
     code_date: options.CodeDate = None,
+    config: options.Config = None,
 ) -> None:
     """Continue a text, using the checkpoint's tokenizer."""
     require_torch("Generating")
@@ -32,9 +33,10 @@ def generate(
     if not is_text(prompt):
         raise UsageError("The prompt has bytes that are not Unicode. Retype it, or set the terminal to UTF-8.")
     from blockport.converters.core.options import ReadOptions
+    from blockport.converters.formats.reading import config_document
     from blockport.converters.runtime.text import TextModel
 
-    reading = ReadOptions.parse(code_date=code_date)
+    reading = ReadOptions.parse(code_date=code_date, source_config=config_document(config))
     model = TextModel.open(source, tokenizer=tokenizer, adapter=adapter, device=device, dtype=dtype, reading=reading)
     pieces = model.stream(
         prompt, chat=chat, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed

@@ -20,6 +20,7 @@ def push(
     server: options.Server = options.DEFAULT_SERVER,
     message: Annotated[str | None, typer.Option("--message", "-m", help="A note to store with the revision.")] = None,
     code_date: options.CodeDate = None,
+    config: options.Config = None,
     parent: Annotated[
         str | None,
         typer.Option(metavar="REVISION", help="The id that SRC was pulled from. A card edited since is not replaced."),
@@ -28,7 +29,9 @@ def push(
 ) -> None:
     """Upload a checkpoint to a server. Run it again to resume."""
     with blockport.Client(server) as client, progress_bars() as progress:
-        done = client.push(source, model, message=message, code_date=code_date, parent=parent, progress=progress)
+        done = client.push(
+            source, model, message=message, code_date=code_date, config=config, parent=parent, progress=progress
+        )
     for warning in done.revision.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
     if done.kept_card:

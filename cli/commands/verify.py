@@ -26,6 +26,7 @@ def verify(
     full_run: options.FullRun = False,
     checksums: options.Checksums = False,
     code_date: options.CodeDate = None,
+    config: options.Config = None,
     adapter: options.Adapter = None,
     as_json: options.Json = False,
 ) -> None:
@@ -44,6 +45,7 @@ def verify(
             full_run=full_run,
             checksums=checksums,
             code_date=code_date,
+            config=config,
             adapter=adapter,
             progress=progress,
         )

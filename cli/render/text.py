@@ -66,5 +66,11 @@ def remarks(notes: Sequence[str], warnings: Sequence[str]) -> list[str]:
 
 
 def describe_origin(origin: "Origin") -> str:
-    word = {"blockport": "version", "native": "version", "huggingface": "type"}.get(origin.format, "era")
+    word = {
+        "blockport": "version",
+        "native": "version",
+        "huggingface": "type",
+        "megatron": "layout",
+        "pytorch": "as a",
+    }.get(origin.format, "era")
     return f"{origin.format}, {word} {origin.era}"

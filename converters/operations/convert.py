@@ -1,5 +1,6 @@
 """A conversion reads a checkpoint, plans the output, streams it, checks it and publishes it."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,10 +18,10 @@ from blockport.converters.core.option_names import option
 from blockport.converters.core.options import Progress, StrPath
 from blockport.converters.core.report import Check, CheckName, Checksums, ConversionReport, DroppedItem
 from blockport.converters.formats import native
-from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.formats.reading import ConfigArgument, config_document, read_checkpoint
 from blockport.converters.io.files import SourceFile
 from blockport.converters.io.hub import is_hub_source
-from blockport.converters.io.source import Source
+from blockport.converters.io.source import Source, as_source
 from blockport.converters.operations.checksums import hashing
 from blockport.converters.operations.destination import Destination, Folder
 from blockport.converters.operations.environment import describe_environment
@@ -60,6 +61,7 @@ def convert(
     dry_run: bool = False,
     overwrite: bool = False,
     code_date: date | str | None = None,
+    config: ConfigArgument = None,
     keep_optimizer: bool = False,
     standalone: bool = False,
     tokenizer: StrPath | None = None,
@@ -79,6 +81,8 @@ def convert(
 
     `adapter` is the folder or Hub name of a PEFT LoRA adapter, which is merged into the weights.
 
+    `config` is a Hugging Face or native config, or its file, for weights that store no architecture.
+
     `standalone` adds the model's code to a native output, so that transformers loads it without blockport.
 
     A refusal raises a `BlockportError` and a failed check a `VerificationError`. Neither leaves anything behind.
@@ -91,13 +95,17 @@ def convert(
         dtype=dtype,
         max_shard_size=max_shard_size,
         code_date=code_date,
+        source_config=config_document(config),
         keep_optimizer=keep_optimizer,
         standalone=standalone,
         context_length=context_length,
     )
+    folder = Folder(Path(destination), overwrite)
+    if isinstance(config, str | os.PathLike):
+        folder.check(as_source(config), 0)  # The output must not replace the config's file.
     return run_conversion(
         source,
-        Folder(Path(destination), overwrite),
+        folder,
         options,
         dry_run=dry_run,
         progress=progress,

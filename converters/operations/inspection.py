@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import ReadOptions, StrPath
 from blockport.converters.core.report import BlockSummary, Inspection
-from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.formats.reading import ConfigArgument, config_document, read_checkpoint
 from blockport.converters.formats.writing import fit_targets
 from blockport.converters.io.hub import is_hub_source
 from blockport.converters.io.source import Source
@@ -18,18 +18,24 @@ from blockport.converters.operations.editing.short_config import shorten
 T = TypeVar("T")
 
 
-def inspect(source: StrPath | Source, *, code_date: date | str | None = None) -> Inspection:
+def inspect(
+    source: StrPath | Source, *, code_date: date | str | None = None, config: ConfigArgument = None
+) -> Inspection:
     """Describe a folder or a Hub model: its format and era, its blocks and sizes, and the targets that fit it."""
-    return _from_headers(source, code_date, describe)
+    return _from_headers(source, code_date, config, describe)
 
 
-def short_config(source: StrPath | Source, *, code_date: date | str | None = None) -> dict[str, Any]:
+def short_config(
+    source: StrPath | Source, *, code_date: date | str | None = None, config: ConfigArgument = None
+) -> dict[str, Any]:
     """Return a model's native config without its defaults, for a person to edit."""
-    return shorten(_from_headers(source, code_date, lambda checkpoint: checkpoint.config))
+    return shorten(_from_headers(source, code_date, config, lambda checkpoint: checkpoint.config))
 
 
-def _from_headers(source: StrPath | Source, code_date: date | str | None, use: Callable[[Checkpoint], T]) -> T:
-    options = ReadOptions.parse(code_date=code_date)
+def _from_headers(
+    source: StrPath | Source, code_date: date | str | None, config: ConfigArgument, use: Callable[[Checkpoint], T]
+) -> T:
+    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config))
     if not is_hub_source(source):
         return use(read_checkpoint(source, options))
     from tempfile import TemporaryDirectory

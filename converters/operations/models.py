@@ -12,8 +12,7 @@ from blockport.converters.core.report import ConversionReport, Origin
 from blockport.converters.core.settings import trace_native
 from blockport.converters.core.table import require_tensors
 from blockport.converters.formats import native
-from blockport.converters.formats.reading import read_checkpoint
-from blockport.converters.io.documents import read_document
+from blockport.converters.formats.reading import ConfigArgument, config_document, read_checkpoint
 from blockport.converters.io.source import as_source
 from blockport.converters.operations.attachments import attached, read_attachments
 from blockport.converters.operations.convert import write_checkpoint
@@ -36,6 +35,7 @@ def load(
     dtype: "torch.dtype | None" = None,
     backend: str | None = None,
     code_date: date | str | None = None,
+    config: ConfigArgument = None,
     adapter: StrPath | None = None,
 ) -> "LanguageModel":
     """Open a checkpoint in any readable format as a torch module in eval mode, by default in float32.
@@ -43,7 +43,8 @@ def load(
     Tensors that transformers keeps in float32 stay so. `adapter` names a PEFT LoRA adapter to merge.
     """
     require_torch("Loading a model")
-    checkpoint = read_checkpoint(source, ReadOptions.parse(code_date=code_date), adapter=adapter)
+    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config))
+    checkpoint = read_checkpoint(source, options, adapter=adapter)
     from blockport.converters.runtime.weights import load_model
 
     model = load_model(checkpoint, device, dtype, backend)
@@ -98,13 +99,10 @@ def init(
 
 def read_config(config: StrPath | Mapping[str, Any] | ModelConfig, destination: Folder) -> tuple[dict[str, Any], str]:
     """Return a config as plain data, and its name in messages. The destination must not replace its file."""
-    if isinstance(config, ModelConfig):
-        return config.model_dump(), "the config"
-    if isinstance(config, Mapping):
-        return dict(config), "the config"
-    source = as_source(config)
-    document = read_document(source)
-    destination.check(source, 0)
+    document = config_document(config) or {}
+    if isinstance(config, ModelConfig | Mapping):
+        return document, "the config"
+    destination.check(as_source(config), 0)
     return document, str(config)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from blockport.converters.core.options import Progress, ReadOptions, StrPath, dtype_name
+from blockport.converters.formats.reading import config_document
 from blockport.converters.io.documents import read_document
 from blockport.converters.io.source import LocalSource
 from blockport.service.client import transfer
@@ -60,11 +61,16 @@ class Client:
         *,
         message: str | None = None,
         code_date: Date | None = None,
+        config: "ModelConfig | Mapping[str, Any] | StrPath | None" = None,
         parent: str | None = None,
         progress: Progress | None = None,
     ) -> Transfer:
-        """Make the checkpoint in a folder the model's newest revision. Call it again to resume."""
-        name, options = ModelName.parse(model), ReadOptions.parse(code_date=code_date)
+        """Make the checkpoint in a folder the model's newest revision. Call it again to resume.
+
+        `config` describes weights that store no architecture, and becomes the revision's config.json.
+        """
+        name = ModelName.parse(model)
+        options = ReadOptions.parse(code_date=code_date, source_config=config_document(config))
         return transfer.push(
             self._connection, Path(source), name, options=options, message=message, parent=parent, progress=progress
         )
@@ -97,8 +103,10 @@ class Client:
         tokenizer: str | None = None,
         context_length: int | None = None,
         adapter: str | None = None,
+        source_config: "ModelConfig | Mapping[str, Any] | StrPath | None" = None,
     ) -> "RemoteJob[ConversionResult]":
         """Start a conversion, whose output becomes a revision of `destination`. A server verifies by default."""
+        source_config = config_document(source_config)
         return self._start("conversions", locals())
 
     def edit(

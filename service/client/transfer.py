@@ -1,6 +1,7 @@
 """This module pushes and pulls folders. Only what the other side lacks is sent, and every file's hash is checked."""
 
 import hashlib
+import json
 import os
 import shutil
 import threading
@@ -10,11 +11,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 from urllib.parse import quote
 
 from blockport.converters.core.options import Progress, ReadOptions, read_options
 from blockport.converters.io.disk import sync
 from blockport.converters.io.litter import is_litter
+from blockport.converters.io.source import LocalSource
 from blockport.converters.tensors.stream import usable_cores
 from blockport.errors import CheckpointError, OutputError, RemoteError, UsageError
 from blockport.service.client.connection import Connection, TransferError
@@ -84,8 +88,23 @@ def push(
 ) -> Transfer:
     """Make the checkpoint in `folder` the model's newest revision: all its files, or `only` these.
 
-    `also` adds files from elsewhere, by the names that they get in the revision.
+    `also` adds files from elsewhere, by the names that they get in the revision. A config among the `options` becomes
+    its config.json.
     """
+    if options and options.source_config is not None:
+        with _config_file(folder, options.source_config) as config:
+            rest, also = ReadOptions(code_date=options.code_date), {**(also or {}), config.name: config}
+            return push(
+                connection,
+                folder,
+                model,
+                options=rest,
+                message=message,
+                parent=parent,
+                only=only,
+                also=also,
+                progress=progress,
+            )
     if message is not None and (len(message) > MAX_MESSAGE or not message.replace("\n", "").isprintable()):
         raise UsageError(f"A message has at most {MAX_MESSAGE:,} printable characters. Shorten or reword it.")
     if parent is not None and not REVISION_ID.fullmatch(parent):
@@ -114,6 +133,22 @@ def push(
     revision = connection.commit(model, request)
     kept_card = any(file.path == CARD and file.sha256 != files.get(CARD) for file in revision.files)
     return Transfer(revision, meter.moved, kept_card)
+
+
+@contextmanager
+def _config_file(folder: Path, config: dict[str, Any]) -> Iterator[Path]:
+    from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE
+    from blockport.converters.formats.pytorch.format import is_native
+    from blockport.converters.formats.reading import takes_config
+
+    if not takes_config(LocalSource(folder)):
+        raise UsageError(
+            f"{folder} has no weights that lack their architecture, so it needs no config. Leave that out."
+        )
+    with TemporaryDirectory(prefix="blockport-") as scratch:
+        path = Path(scratch, CONFIG_FILE)
+        path.write_text(json.dumps(config | {"model_type": MODEL_TYPE} if is_native(config) else config, indent=2))
+        yield path
 
 
 def _walk(root: Path, folder: Path) -> Iterator[tuple[str, Path]]:

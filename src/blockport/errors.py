@@ -31,7 +31,7 @@ class CheckpointError(BlockportError):
 
 
 class AmbiguousCheckpointError(CheckpointError):
-    """The files can be read in several ways, and only the date of the code that wrote them can choose."""
+    """The files can be read in several ways, and only a config, or the date of the code that wrote them, can choose."""
 
     code = "ambiguous-checkpoint"
 

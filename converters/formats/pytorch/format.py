@@ -10,7 +10,7 @@ from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.format import Format, Target
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.output import Output, UnfitError
-from blockport.converters.formats.native import CONFIG_FILE
+from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE
 from blockport.converters.io.source import Source
 
 NAME = "pytorch"
@@ -26,6 +26,11 @@ def find_weights(names: Collection[str]) -> str | None:
         return known
     files = [name for name in possible_weights(names) if len(names) == 1 or not training_state.is_state_file(name)]
     return files[0] if len(files) == 1 and _STATE_DICT.fullmatch(files[0]) and files[0] not in ADAPTER_WEIGHTS else None
+
+
+def is_native(config: Mapping[str, object]) -> bool:
+    """A native config that a person wrote names no type. Neither does one of mamba-ssm, which has a `d_model`."""
+    return config.get("model_type") == MODEL_TYPE or not {"model_type", "d_model"} & config.keys()
 
 
 class PyTorchFormat(Format):

@@ -9,7 +9,7 @@ from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Origin
 from blockport.converters.formats import native
 from blockport.converters.formats.huggingface import reader as huggingface
-from blockport.converters.formats.pytorch.format import NAME, find_weights
+from blockport.converters.formats.pytorch.format import NAME, find_weights, is_native
 from blockport.converters.formats.pytorch.state import NOT_THE_MODEL, open_state, pick_model
 from blockport.converters.io.documents import read_document
 from blockport.converters.io.source import MappedSource, Source
@@ -32,10 +32,9 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
             f"architecture. Put the model's {native.CONFIG_FILE} beside it, or give a Hugging Face or native config "
             f"with {option('source_config')}."
         )
-    is_native = document.get("model_type") == native.MODEL_TYPE or not {"model_type", "d_model"} & document.keys()
-    words = [WORDS] if is_native else huggingface.embedding_names(huggingface.family_of(document, path))
+    words = [WORDS] if is_native(document) else huggingface.embedding_names(huggingface.family_of(document, path))
     stored, dropped = pick_model(state, words, folder / weights)
-    if is_native:
+    if is_native(document):
         checkpoint = native.interpret(folder, path, document, lambda: (stored, state.files))
     else:
         checkpoint = huggingface.interpret(folder, path, document, lambda: (stored, state.files, {}), options)

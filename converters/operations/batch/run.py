@@ -11,6 +11,7 @@ from pathlib import Path
 
 from blockport.converters.core.options import Progress, StrPath
 from blockport.converters.core.report import BatchItem, BatchReport
+from blockport.converters.formats.reading import ConfigArgument, config_document
 from blockport.converters.operations.batch.configs import Step, migrate_configs
 from blockport.converters.operations.batch.discover import Found, discover
 from blockport.converters.operations.batch.prepare import Preparer
@@ -53,6 +54,7 @@ def batch(
     standalone: bool = False,
     overwrite: bool = False,
     code_date: CodeDates = None,
+    config: ConfigArgument = None,
     progress: Progress | None = None,
 ) -> BatchReport:
     """Convert every checkpoint under `root`. One that fails is an item of the report, and does not stop the rest.
@@ -61,6 +63,7 @@ def batch(
     `include_unfinished` also takes whole steps that lack an `ok` file, and `configs` migrates each run's config too.
     The report has this run's rows. blockport_batch.json in `out` keeps those of earlier runs too.
     `code_date` is one date, or a mapping from path patterns to dates in which the longest matching pattern wins.
+    `config` describes all the weights that store no architecture. Other checkpoints keep their own.
     `reference` is the file name of each checkpoint's recording, in its folder or next to it, and `{name}` in it stands
     for the folder's name. It implies `verify`. `full_run`, `judge` and `checksums` are as in `convert`.
     """
@@ -74,6 +77,7 @@ def batch(
         max_shard_size=max_shard_size,
         keep_optimizer=keep_optimizer,
         standalone=standalone,
+        source_config=config_document(config),
     )
     if (full_run or reference or judge) and not dry_run:
         require_torch("Verifying")
@@ -125,7 +129,8 @@ def run_batch(
 
     recordings = None if reference is None else Recordings(os.fspath(reference))
     python = None if judge is None else find_interpreter(judge)
-    found = discover(root, [] if root.resolve().is_relative_to(out.resolve()) else [out], recordings=recordings)
+    skip = [] if root.resolve().is_relative_to(out.resolve()) else [out]
+    found = discover(root, skip, recordings=recordings, with_config=options.source_config is not None)
     preparer = Preparer(root, out, Sources(found), recordings, python, checksums, dry_run, overwrite)
     chosen = selection.choose(found, f"under {root}")
 

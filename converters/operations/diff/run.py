@@ -8,7 +8,7 @@ from datetime import date
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import Progress, ReadOptions, StrPath
 from blockport.converters.core.settings import SettingPath
-from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.formats.reading import ConfigArgument, config_document, read_checkpoint
 from blockport.converters.io.source import Source
 from blockport.converters.operations.diff import settings
 from blockport.converters.operations.diff.distances import Distance
@@ -34,13 +34,14 @@ def diff(
     second: StrPath | Source,
     *,
     code_date: date | str | None = None,
+    config: ConfigArgument = None,
     progress: Progress | None = None,
 ) -> DiffReport:
     """List every setting and tensor that differs between two checkpoints of any formats. This needs no torch.
 
     The report's `differs` is false if they are one model stored in two ways. Only input that cannot be read raises.
     """
-    options = ReadOptions.parse(code_date=code_date)
+    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config))
     return diff_checkpoints(read_checkpoint(first, options), read_checkpoint(second, options), progress)
 
 

@@ -46,6 +46,7 @@ def edit(
     dry_run: bool = False,
     overwrite: bool = False,
     code_date: date | str | None = None,
+    source_config: StrPath | Mapping[str, Any] | ModelConfig | None = None,
     standalone: bool = False,
     checksums: bool = False,
     tokenizer: StrPath | None = None,
@@ -57,6 +58,7 @@ def edit(
 
     Blocks are counted from 0 in the source: `drop_blocks="3,7-9"`, `replace={1: "gdn"}`, `select="0-5=kda"`.
     A native `config` states any other change, and takes each tensor from the source where it fits.
+    `source_config` describes a source that stores no architecture, as `config` does in `convert`.
 
     The report is never `verified`. Its `edit` check compares the untouched blocks and measures the logits.
     """
@@ -76,6 +78,7 @@ def edit(
         dtype=dtype,
         max_shard_size=max_shard_size,
         code_date=code_date,
+        source_config=None if source_config is None else read_config(source_config, folder)[0],
         standalone=standalone,
         context_length=context_length,
     )

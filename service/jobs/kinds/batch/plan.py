@@ -122,7 +122,8 @@ def plan_children(zoo: Zoo, settings: Settings, request: BatchRequest, warnings:
         return (_plan_model(zoo, settings, request, reference, warnings) for reference in request.models or ())
     roots = Roots.of(settings)
     root = roots.folder(request.folder)
-    found = _selection(request).choose(discover(root, [roots.data_dir], follow_links=False), f"under {root}")
+    found = discover(root, [roots.data_dir], follow_links=False, with_config=request.source_config is not None)
+    found = _selection(request).choose(found, f"under {root}")
     return (_plan_folder(zoo, settings, request, each, warnings) for each in found)
 
 

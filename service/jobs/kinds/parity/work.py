@@ -28,7 +28,8 @@ def compare(
         device=device,
         checksums=True,
         progress=parent.report,
-        **options.stated(),
+        code_date=options.code_date,
+        config=options.source_config,
     )
     return pack(report)
 
