@@ -46,7 +46,7 @@ def _check_rows(name: str, check: "Check") -> list[tuple[str, str, str]]:
         )
 
     lines = []
-    if wrong := [str(block.block) for block in check.blocks if not block.passed]:
+    if wrong := [block.label for block in check.blocks if not block.passed]:
         lines.append(f"Blocks that differ: {', '.join(wrong)}.")
     if name == "edit" and check.top1_agreement is not None:
         lines.append(f"Mean KL divergence from the source: {_figure(check.kl_divergence)} nats.")

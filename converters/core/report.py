@@ -69,6 +69,9 @@ class DroppedItem(Record):
     reason: str
 
 
+Stack = Literal["decoder", "vision_encoder"]
+
+
 class BlockResult(Record):
     """Both sides ran this block on the same input. The figures are those of its sublayer nearest to failing."""
 
@@ -80,6 +83,11 @@ class BlockResult(Record):
     relative_error: Measure = Field(description="The largest difference, as a share of its token's largest value.")
     tolerance: Measure = Field(description="For `relative_error`, from the rounding noise measured in this block.")
     identical: bool = Field(default=False, description="Whether its settings and bits are the same, so it was not run.")
+    stack: Stack = Field(default="decoder", description="A vision encoder's blocks are counted by themselves.")
+
+    @property
+    def label(self) -> str:
+        return str(self.block) if self.stack == "decoder" else f"vision {self.block}"
 
 
 class Drift(Record):
@@ -141,6 +149,7 @@ class Check(Record):
     )
     max_error: Measure = Field(default=None, description="The largest absolute difference of a logit.")
     tolerance: Measure = Field(default=None, description="For `max_error`, from measured rounding noise.")
+    stack: Stack | None = Field(default=None, description="The stack that `first_block` and `sublayer` belong to.")
     first_block: int | None = Field(default=None, description="The first block at fault, counted from 0.")
     sublayer: str | None = Field(default=None, description="Where the fault is: `embeddings`, `mixer`, `mlp`, `head`.")
     tensors: list[str] = Field(default=[], description="The tensors that differ there, by their native names.")

@@ -4,6 +4,7 @@ import os
 import sys
 from datetime import date
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import ReadOptions, StrPath, dtype_name
@@ -16,6 +17,9 @@ from blockport.converters.parity.outside.interpreter import run_script, script
 from blockport.converters.parity.outside.request import find_interpreter
 from blockport.errors import CheckpointError, MissingDependencyError, OutputError, UsageError, require_torch
 from blockport.model.config.section import known
+
+if TYPE_CHECKING:
+    from blockport.converters.parity.execution.inputs import Tokens
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _DEVICES = ("cpu", "cuda")
@@ -37,22 +41,22 @@ def record(
     """
     interpreter, settings = find_interpreter(sys.executable if python is None else python), _settings(device, dtype)
     checkpoint, file = _read(source, code_date), Path(output)
-    tokens, described = _choose_tokens(checkpoint)
+    tokens = _choose_tokens(checkpoint)
     folder = known(checkpoint.folder)
     if folder.local and lies_in(Path(os.path.realpath(file)), folder.local):
         raise OutputError(f"{file} lies in the checkpoint, {UNCHANGED}. Name a file beside its folder.")
     if file.is_dir():
         raise OutputError(f"{file} is a folder. Name a file, such as {file / 'logits.safetensors'}.")
-    size = 4 * len(tokens) * checkpoint.config.embeddings.vocab_size * checkpoint.config.prediction_heads
+    size = 4 * tokens.ids.numel() * checkpoint.config.embeddings.vocab_size * checkpoint.config.prediction_heads
     check_destination(file, folder.local, overwrite=overwrite, size=size)
 
-    with run_script(interpreter, folder, {"tokens": tokens, **settings}) as (outcome, recorded):
+    with run_script(interpreter, folder, {**tokens.for_script, **settings}) as (outcome, recorded):
         if outcome.problem:
             error = CheckpointError if outcome.refused else MissingDependencyError
             raise error(outcome.explain(str(python or interpreter), str(source)))
         publish_file(file, recorded.read_bytes(), overwrite=overwrite)
     about = outcome.model_dump(exclude={"problem", "refused"})
-    return RecordingReport(source=checkpoint.origin, output=str(output), inputs=described, **about)
+    return RecordingReport(source=checkpoint.origin, output=str(output), inputs=tokens.description, **about)
 
 
 def recording_script(
@@ -71,7 +75,7 @@ def recording_script(
     if source is not None:
         checkpoint = _read(source, code_date)
         folder = known(checkpoint.folder).local
-        given |= {"checkpoint": folder and str(folder.absolute()), "tokens": _choose_tokens(checkpoint)[0]}
+        given |= {"checkpoint": folder and str(folder.absolute()), **_choose_tokens(checkpoint).for_script}
     return script(**given)
 
 
@@ -98,9 +102,8 @@ def _read(source: StrPath, code_date: date | str | None) -> Checkpoint:
     return checkpoint
 
 
-def _choose_tokens(checkpoint: Checkpoint) -> tuple[list[int], str]:
+def _choose_tokens(checkpoint: Checkpoint) -> "Tokens":
     require_torch("Choosing the tokens to record")
     from blockport.converters.parity.execution.inputs import choose_tokens
 
-    tokens = choose_tokens([checkpoint], windows=True)
-    return tokens.ids[0].tolist(), tokens.description
+    return choose_tokens([checkpoint], windows=True, images=True)

@@ -18,10 +18,9 @@ def check_judge(checkpoint: Checkpoint, role: str, judge: Judge, session: Sessio
 
     The `logits` check ties our reading of an output to its source, and allows for a cast, which a judge could not.
     """
-    tokens = inputs.choose_tokens([checkpoint], windows=True)
+    tokens = inputs.choose_tokens([checkpoint], windows=True, images=True)
     tick = partial(session.progress, "verifying", session.done, session.total)
-    given = {"tokens": tokens.ids[0].tolist()}
-    with run_script(judge.python, known(checkpoint.folder), given, tick) as (outcome, file):
+    with run_script(judge.python, known(checkpoint.folder), tokens.for_script, tick) as (outcome, file):
         about = outcome.model_dump(include={"code", "version", "device", "dtype"}, exclude_none=True)
         if outcome.problem:
             status = "failed" if outcome.refused else "skipped"

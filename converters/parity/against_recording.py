@@ -1,7 +1,7 @@
 """This form of the `independent` check compares our model's logits with those that other code recorded."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -14,14 +14,16 @@ from blockport.converters.io.source import Source
 from blockport.converters.parity.comparison.end_to_end import NoisyPass, conclude_end_to_end, unexercised
 from blockport.converters.parity.comparison.findings import Findings, Location
 from blockport.converters.parity.execution import inputs, parts
-from blockport.converters.parity.execution.forward import CHUNK_VALUES, embed, logit_chunks
+from blockport.converters.parity.execution.forward import CHUNK_VALUES, logit_chunks
+from blockport.converters.parity.execution.images import ShownImages
 from blockport.converters.parity.execution.session import Session
 from blockport.converters.rewrites.common import WORDS
 from blockport.converters.runtime.weights import read_rows, row_ranges, to_torch
 from blockport.converters.tensors import algebra
 from blockport.converters.tensors.dtypes import WEIGHT_TYPES
 from blockport.converters.tensors.lazy import LazyTensor
-from blockport.errors import CheckpointError
+from blockport.errors import CheckpointError, UsageError
+from blockport.model.layers.vision import Images, find_image_tokens
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Recording:
     """Each entry holds the number of a head and its logits, of shape [token, vocabulary]."""
     about: dict[str, str]
     """The file may name the `code`, `version`, `device` and `dtype` that made it."""
+    shown: ShownImages | None = None
 
     @property
     def maker(self) -> str | None:
@@ -52,7 +55,9 @@ def read_recording(path: Source, checkpoint: Checkpoint) -> Recording:
             f"found {stored.dtype} of shape {list(stored.shape)}. Save the tokens as the model was given them."
         )
     ids, embeddings = to_torch(stored).long(), checkpoint.config.embeddings
-    if (outside := ids[(ids < 0) | (ids >= embeddings.vocab_size)]).numel():
+    shown = _read_images(path, tensors, ids, checkpoint)
+    words = ids[~shown.places] if shown else ids
+    if (outside := words[(words < 0) | (words >= embeddings.vocab_size)]).numel():
         raise CheckpointError(
             f"{path}: expected token ids from 0 to {embeddings.vocab_size - 1}, found {int(outside[0])}. "
             "Name a file that was recorded from this model."
@@ -81,7 +86,25 @@ def read_recording(path: Source, checkpoint: Checkpoint) -> Recording:
         else:
             logits.append((int(match[1] or 0), rows))
     stated = {key: contents.metadata.get(key, "")[:80] for key in ("code", "version", "device", "dtype")}
-    return Recording(ids, logits, {key: text for key, text in stated.items() if text and text.isprintable()})
+    return Recording(ids, logits, {key: text for key, text in stated.items() if text and text.isprintable()}, shown)
+
+
+def _read_images(
+    path: Source, tensors: Mapping[str, LazyTensor], ids: Tensor, checkpoint: Checkpoint
+) -> ShownImages | None:
+    if "pixel_values" not in tensors:
+        return None
+    if (vision := checkpoint.config.vision_encoder) is None:
+        raise CheckpointError(
+            f"{path}: expected only text, since the model has no vision encoder, found pixel_values. "
+            "Name a file that was recorded from this model, without images."
+        )
+    images = Images(**{name: to_torch(tensors[name]) for name in Images._fields if name in tensors})
+    try:
+        places = find_image_tokens(vision, images.unpadded(), ids)
+    except UsageError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+    return ShownImages(images, places) if places.any() else None
 
 
 def _precision(logits: LazyTensor) -> torch.dtype:
@@ -110,7 +133,7 @@ def check_recording(checkpoint: Checkpoint, recording: Recording, session: Sessi
         return findings.conclude("")
 
     dtype = _precision(recording.logits[0][1])
-    noisy = NoisyPass(checkpoint, embed(parts.embeddings(checkpoint), ids, session.device), session, dtype)
+    noisy = NoisyPass.from_tokens(checkpoint, ids, recording.shown, session, dtype)
     for branch in parts.branches(checkpoint):
         for sublayer in branch:
             noisy.step(sublayer)
@@ -137,6 +160,10 @@ def check_recording(checkpoint: Checkpoint, recording: Recording, session: Sessi
     if dtype != torch.float32:
         detail += f", as closely as their {str(dtype).removeprefix('torch.')} allows"
     described = f"The recording's {len(ids)} x {ids.size(1)} tokens"
+    if recording.shown:
+        described += f" and its images, {len(recording.shown.images.unpadded())} in all"
+    elif config.vision_encoder:
+        findings.not_exercised.append("The vision encoder, since the recording has no images.")
     check = conclude_end_to_end(findings, noisy, (chunks(*each) for each in recording.logits), f"{detail}.", described)
     if check.status == "failed" and not judged and check.max_error is not None:
         return check.model_copy(update={"detail": " ".join([check.detail, *_other_causes(checkpoint, dtype)])})

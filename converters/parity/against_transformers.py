@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any
 
 import torch
@@ -21,8 +22,9 @@ from blockport.converters.parity.comparison.error_metrics import EPSILON, OTHER_
 from blockport.converters.parity.comparison.findings import Findings, Location, some
 from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.deferred_weights import Deferred, materialize, rows_of
-from blockport.converters.parity.execution.forward import LoadedSublayer, embed, logit_chunks
-from blockport.converters.parity.execution.parts import Sublayer
+from blockport.converters.parity.execution.forward import LoadedSublayer, context_for, logit_chunks
+from blockport.converters.parity.execution.images import ShownImages
+from blockport.converters.parity.execution.parts import Part, Sublayer
 from blockport.converters.parity.execution.plain_transformers import (
     quiet,
     without_hub_kernels,
@@ -32,6 +34,7 @@ from blockport.converters.parity.execution.session import Session, is_out_of_mem
 from blockport.converters.runtime.weights import to_torch
 from blockport.errors import UnavailableError
 from blockport.model.config.section import known
+from blockport.model.context import Context
 
 WHOLE_MODEL_BYTES = 256 << 20
 """Up to this size in float32, transformers loads a model as it would for a user. A larger one loads layer by layer."""
@@ -104,7 +107,7 @@ def _their_code(ours: Callable[[], bool] = lambda: False, quote: Callable[[Excep
 
 
 def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
 
     with (
         known(checkpoint.folder).local_copy(lambda name: not is_weight_file(name)) as copy,
@@ -119,7 +122,8 @@ def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]
             weights = {name: Deferred.of(tensor) for name, tensor in checkpoint.stored.items()}
         if checkpoint.adapter:  # Given the folder, transformers would apply an adapter in it by itself.
             weights = {name: to_torch(tensor) for name, tensor in checkpoint.adapter.base.items()}
-        model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        sees = checkpoint.config.vision_encoder is not None
+        model_class: Any = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
         with without_installed_kernels(model_class):  # Some layers choose their kernels as they are built.
             model, loading = model_class.from_pretrained(
                 folder if weights is None else None,
@@ -153,27 +157,32 @@ def _apply_adapter(model: Any, folder: Source, vocabulary: int) -> None:
         adapted.merge_and_unload()
 
 
+def _layers_of(stack: nn.Module) -> list[nn.Module]:
+    lists = (each for each in stack.modules() if isinstance(each, nn.ModuleList))
+    return list(max(lists, key=lambda each: sum(map(Tensor.numel, each.parameters())), default=nn.ModuleList()))
+
+
+def _blocks(sublayers: list[Sublayer]) -> list[list[Sublayer]]:
+    return [list(group) for _, group in groupby(sublayers, lambda each: each.block)]
+
+
 class _Comparison:
     """transformers runs its own forward pass. After each of its layers, ours runs on that input and on our stream."""
 
     def __init__(self, checkpoint: Checkpoint, model: Any, session: Session, findings: Findings) -> None:
         self.checkpoint, self.model, self.session = checkpoint, model, session
         self.findings = findings
-        self.tokens = inputs.choose_tokens([checkpoint], windows=True)
+        self.tokens = inputs.choose_tokens([checkpoint], windows=True, images=True)
         self.ids = self.tokens.ids.to(session.device)
-        self.embeddings = embed(parts.embeddings(checkpoint), self.ids, session.device)
-        self.stream = self._start(self.embeddings)
+        self.stream = NoisyPass.from_tokens(checkpoint, self.ids, self.tokens.shown, session, torch.float32)
+        self.context = context_for(self.stream.main.hidden, session.backend)
         self.last_output: Tensor | None = None
         self.in_hook = False
 
-    def _start(self, hidden: Tensor) -> NoisyPass:
-        return NoisyPass(self.checkpoint, hidden, self.session, torch.float32, self.embeddings)
-
     def run(self, success: str) -> Check:
         model, sublayers = self.model, parts.branches(self.checkpoint)[0]
-        lists = (each for each in model.base_model.modules() if isinstance(each, nn.ModuleList))
-        layers = list(max(lists, key=lambda each: sum(map(Tensor.numel, each.parameters())), default=nn.ModuleList()))
-        groups = [list(group) for _, group in groupby(sublayers, lambda each: each.block)]
+        layers, groups = _layers_of(getattr(model.base_model, "language_model", model.base_model)), _blocks(sublayers)
+        tower = _layers_of(model.base_model.vision_tower) if self.tokens.shown else []
         if len(layers) != len(groups):
             groups = [[each] for each in sublayers] if len(layers) == len(sublayers) else []
         if not groups:
@@ -183,15 +192,16 @@ class _Comparison:
                 self.session.advance()
 
         large = {model.get_input_embeddings(), model.get_output_embeddings()}
-        inner = {module for layer in layers for module in layer.modules()}
+        inner = {module for layer in layers + tower for module in layer.modules()}
         whole = not isinstance(model.get_input_embeddings().weight, Deferred)
         materialize(
             [each for each in model.modules() if each not in inner and (whole or each not in large)], self.ids.device
         )
         for index, layer in enumerate(layers):
-            layer.forward = partial(self._layer, layer, layer.forward, groups[index] if groups else [], index)
+            self._watch(layer, partial(self._compare_block, groups[index], index) if groups else None)
+        images = self._watch_encoder(tower, self.tokens.shown) if self.tokens.shown else {}
         with _their_code(lambda: self.in_hook):
-            decoded = model.base_model(input_ids=self.ids, use_cache=False)
+            decoded = model.base_model(input_ids=self.ids, use_cache=False, **images)
         self.stream.end_branch()
         # What transformers does after its output matrix runs again for each range of the vocabulary.
         model.base_model.forward = lambda *_arguments, **_keywords: decoded
@@ -201,39 +211,75 @@ class _Comparison:
             self.findings.not_exercised.append("The extra prediction heads, which transformers does not run.")
         return conclude_end_to_end(self.findings, self.stream, [self._logits()], success, self.tokens.description)
 
-    def _layer(
-        self, layer: nn.Module, forward: Any, group: list[Sublayer], index: int, *arguments: Any, **keywords: Any
-    ) -> Any:
-        before = (arguments[0] if arguments else keywords["hidden_states"]).clone()
-        self.in_hook = True
-        drop = materialize(list(layer.modules()), self.ids.device)
-        self.in_hook = False
-        result = forward(*arguments, **keywords)
-        self.in_hook = True
-        drop()
-        if group:
-            self.last_output = (result if isinstance(result, Tensor) else result[0]).clone()
-            if not index:
-                difference = Difference.between(self.stream.main.hidden, before)
-                self.findings.compare(Location("embeddings"), difference, OTHER_CODE_MARGIN * EPSILON)
-            self._compare(group, before, self.last_output)
-        self.in_hook = False
-        return result
+    def _watch(self, layer: nn.Module, compare: Callable[[Tensor, Tensor], None] | None) -> None:
+        """Have a layer's weights loaded only while it runs, and then give its input and its output to `compare`."""
+        forward = layer.forward
 
-    def _compare(self, group: list[Sublayer], before: Tensor, after: Tensor) -> None:
-        local = self._start(before)
-        for sublayer in group:
-            loaded = LoadedSublayer(sublayer, self.session.device)
-            local.step(sublayer, loaded)
-            self.stream.step(sublayer, loaded)
+        def watched(*arguments: Any, **keywords: Any) -> Any:
+            before = (arguments[0] if arguments else keywords["hidden_states"]).clone()
+            self.in_hook = True
+            drop = materialize(list(layer.modules()), self.ids.device)
+            self.in_hook = False
+            result = forward(*arguments, **keywords)
+            self.in_hook = True
+            drop()
+            if compare:
+                compare(before, (result if isinstance(result, Tensor) else result[0]).clone())
+            self.in_hook = False
+            return result
+
+        layer.forward = watched
+
+    def _watch_encoder(self, tower: list[nn.Module], shown: ShownImages) -> dict[str, Tensor]:
+        """Watch the vision tower and the projector, and return the arguments that give transformers the images."""
+        patches, context = shown.start(known(self.checkpoint.config.vision_encoder), self.session)
+        first, *others = parts.encoder(self.checkpoint)
+        ends, blocks = (
+            [each for each in others if each.block is None],
+            _blocks([each for each in others if each.block is not None]),
+        )
+
+        def compare_block(group: list[Sublayer], before: Tensor, after: Tensor) -> None:
+            if group[0].block == 0:
+                self._compare([first], context, patches, before)
+            self._compare(group, context, before, after)
+
+        def compare_ends(before: Tensor, after: Tensor) -> None:
+            self._compare(ends, context, *(each.flatten(0, -2)[None] for each in (before, after)))
+
+        # transformers also runs the layers after the one whose output it takes.
+        for layer, group in zip_longest(tower, blocks[: len(tower)]):
+            self._watch(layer, group and partial(compare_block, group))
+        self._watch(self.model.base_model.multi_modal_projector, compare_ends)
+        return {name: torch.as_tensor(each).to(self.ids.device) for name, each in shown.images._asdict().items()}
+
+    def _compare_block(self, group: list[Sublayer], index: int, before: Tensor, after: Tensor) -> None:
+        self.last_output = after
+        if not index:
+            difference = Difference.between(self.stream.main.hidden, before)
+            if shown := self.tokens.shown:
+                difference = difference.only(~shown.places.flatten().to(before.device))
+            self.findings.compare(Location("embeddings"), difference, OTHER_CODE_MARGIN * EPSILON)
+        self._compare(group, self.context, before, after)
+
+    def _compare(self, group: list[Part[Any]], context: Context, before: Tensor, after: Tensor) -> None:
+        local, last = NoisyPass(self.checkpoint, before, self.session, torch.float32, context), group[-1]
+        for part in group:
+            loaded = None if part.block is None else LoadedSublayer(part, self.session.device)
+            local.step(part, loaded)
+            if part.stack == "decoder":
+                self.stream.step(part, loaded)
+                self.session.advance()
             del loaded
-            self.session.advance()
-        update = local.main.hidden - before
-        tolerance = OTHER_CODE_MARGIN * Difference.between(update, local.perturbed.hidden - before).relative_noise
-        difference = Difference.between(update, after - before)
-        flipped = local.near_ties.flatten() & (difference.relative_errors > tolerance)
-        location = Location(group[0].kind if len(group) == 1 else "block", group[0].block, group[0].block_name)
-        self.findings.compare(location, difference if flipped.all() else difference.only(~flipped), tolerance)
+        residual = 0 if last.block is None else before
+        update = local.main.hidden - residual
+        tolerance = OTHER_CODE_MARGIN * Difference.between(update, local.perturbed.hidden - residual).relative_noise
+        difference, location = Difference.between(update, after - residual), Location.of(last)
+        if last.block is not None:
+            flipped = local.near_ties.flatten() & (difference.relative_errors > tolerance)
+            difference = difference if flipped.all() else difference.only(~flipped)
+            location = location if len(group) == 1 else replace(location, sublayer="block")
+        self.findings.compare(location, difference, tolerance)
 
     def _logits(self) -> Iterator[list[Tensor]]:
         layer = self.model.get_output_embeddings()

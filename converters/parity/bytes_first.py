@@ -11,7 +11,7 @@ from blockport.converters.formats.reading import read_checkpoint
 from blockport.converters.io.source import Source
 from blockport.converters.parity.comparison.configs import check_configs, check_sizes
 from blockport.converters.parity.comparison.findings import Findings
-from blockport.converters.parity.comparison.identity import Identity, Pairing, find_identical
+from blockport.converters.parity.comparison.identity import Identity, Pairing, all_blocks, find_identical
 from blockport.converters.parity.optimizer import check_optimizer
 from blockport.converters.parity.outside.request import NO_OUTSIDE_CODE, OutsideCode
 from blockport.converters.parity.written import find_miswritten
@@ -63,7 +63,7 @@ def compare_checkpoints(
         skipped = missing and check_configs(first, second, identity, findings, Check(status="skipped", detail=missing))
         outcome = _finish(first, second, skipped or identity, request, roles)
     else:
-        outcome = _finish(first, second, identity.conclude(findings, len(first.config.uses())), request, roles)
+        outcome = _finish(first, second, identity.conclude(findings, all_blocks(first.config)), request, roles)
     proven = [second.tensors[name] for name in identity.matched()]
     if first.moments and second.moments:
         outcome.checks["optimizer"], moments = check_optimizer(first, second, identity.pairings)

@@ -45,7 +45,7 @@ def run_checks(
     stock = [(side, role) for side, role in zip(sides, roles, strict=False) if side.stock]
     unsettled = isinstance(logits, Identity)
     passes = unsettled + (recording is not None) + (outside.judge is not None) + len(stock) + kernels
-    session.total = 1 + passes * sum(map(len, parts.branches(first)))
+    session.total = 1 + passes * sum(map(len, [parts.encoder(first), *parts.branches(first)]))
     session.progress("verifying", 0, session.total)
 
     if isinstance(logits, Identity):

@@ -83,6 +83,7 @@ class _Comparison:
         names = [backend.name for backend in self.backends]
         absent = [f"The {name} back end, which cannot run here." for name in backend_names() if name not in names]
         self.findings.not_exercised += tokens.not_exercised + absent
+        self.findings.not_exercised += ["The vision encoder."] * bool(self.checkpoint.config.vision_encoder)
         results = [
             BackendResult(
                 backend=name,

@@ -1,6 +1,7 @@
 """The `logits` check runs what differs between two checkpoints side by side in our model, a sublayer at a time."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +20,13 @@ from blockport.converters.parity.comparison.error_metrics import (
     summarize,
 )
 from blockport.converters.parity.comparison.findings import Causes, Findings, Location
-from blockport.converters.parity.comparison.identity import Identity
+from blockport.converters.parity.comparison.identity import Identity, all_blocks
 from blockport.converters.parity.comparison.settings import differing_settings
 from blockport.converters.parity.comparison.thresholds import differing_thresholds
 from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.forward import (
     CHUNK_VALUES,
+    LoadedEnd,
     LoadedSublayer,
     ResidualStream,
     SublayerResult,
@@ -37,6 +39,8 @@ from blockport.converters.parity.execution.session import Session
 from blockport.converters.runtime.weights import read_rows, row_ranges
 from blockport.converters.tensors.dtypes import DType
 from blockport.model.config import HeadConfig
+from blockport.model.config.section import known
+from blockport.model.layers.vision import ImageFeatures
 
 
 def check_logits(
@@ -58,7 +62,8 @@ class _Comparison:
     ) -> None:
         self.sides, self.identity, self.session = (first, second), identity, session
         self.passed_by = 0
-        self.tokens = inputs.choose_tokens(self.sides, windows=False)
+        images = any(each.location.stack != "decoder" for each in identity.to_run)
+        self.tokens = inputs.choose_tokens(self.sides, windows=False, images=images)
         self.findings = Findings("The two", {roles[0]: first.tensors, roles[1]: second.tensors})
         self.findings.not_exercised += self.tokens.not_exercised
         self.cast_dtypes: set[DType] = set()
@@ -69,7 +74,7 @@ class _Comparison:
 
     def run(self) -> Check:
         first, second = self.sides
-        self._embeddings()
+        self._embeddings(self._encoder())
         branches = parts.branches(first), parts.branches(second)
         for mine, theirs in zip(*branches, strict=False):
             for pair in parts.align(mine, theirs):
@@ -87,7 +92,7 @@ class _Comparison:
         self.findings.compare_logits(figures["max_error"], tolerance)
         drift = self._drift(heads) if self.cast_dtypes else None
 
-        detail = f"The two agree in all {len(first.config.uses())} blocks and in their logits"
+        detail = f"The two agree in {all_blocks(first.config)} and in their logits"
         if drift:
             if drift.max_error is None:
                 self.findings.fail_not_finite(Location("logits"), "after the cast")
@@ -109,7 +114,46 @@ class _Comparison:
 
         return mine, theirs, causes
 
-    def _embeddings(self) -> None:
+    def _encoder(self) -> list[ImageFeatures | None]:
+        """Compare the vision encoders, and return the features of `main`, `other` and `perturbed`."""
+        pairs, shown = parts.align_encoders(*self.sides), self.tokens.shown
+        if shown is None:
+            unsettled = {each.location for each in self.identity.to_run}
+            for location in (each.location for each in self.identity.pairings if each.location.stack != "decoder"):
+                if location in unsettled:
+                    self.findings.fail(location, "it is not identical, and no image fits into the model")
+                else:
+                    self.identity.record(self.findings, location)
+            return [None] * 3
+        config = self.sides[0].config
+        patches, self.context = shown.start(known(config.vision_encoder), self.session)
+        self.other_context = self.context
+        self.main, self.other, self.perturbed = streams = [ResidualStream(config, patches) for _ in range(3)]
+        for first, second in pairs:
+            if first and second and first.block is None:
+                self._end(first, second)
+            else:
+                self._step(first, second)
+            self.session.advance()
+        return [shown.place(each.hidden) for each in streams]
+
+    def _end(self, first: Part[Any], second: Part[Any]) -> None:
+        """Compare two patch embeddings, mergers or adapters. They change the width, so even identical ones run."""
+        first, second, causes = self._undo_cast(first, second)
+        location, hidden, context = Location.of(first), self.main.hidden, self.context
+        mine, theirs = (LoadedEnd(side, self.session.device) for side in (first, second))
+        noise = 0.0
+        trials = [inputs.Trial("", hidden), inputs.tiny_input(hidden, hidden.size(1))]
+        for trial in [] if self.identity.skips(location) else trials:
+            expected, noisy = (mine(x, context) * first.embedding_scale for x in (trial.hidden, jitter(trial.hidden)))
+            noise = max(noise, Difference.between(expected, noisy).relative_noise)
+            difference = Difference.between(expected, theirs(trial.hidden, context) * second.embedding_scale)
+            self.findings.compare(location, difference, BLOCK_MARGIN * noise, trial.label, causes)
+        self.identity.record(self.findings, location)
+        self.main.hidden, self.other.hidden = mine(hidden, context), theirs(self.other.hidden, context)
+        self.perturbed.hidden = mine(jitter(self.perturbed.hidden), context)
+
+    def _embeddings(self, features: list[ImageFeatures | None]) -> None:
         *sides, causes = self._undo_cast(*map(parts.embeddings, self.sides))
         location = Location("embeddings")
         for name in () if self.identity.skips(location) else sides[0].tensors | sides[1].tensors:
@@ -124,9 +168,11 @@ class _Comparison:
                 # A single product, so its rounding error is known.
                 self.findings.compare(location, Difference.between(mine, theirs), BLOCK_MARGIN * EPSILON, "", causes)
         self.identity.record(self.findings, location)
-        mine, theirs = (embed(side, self.tokens.ids, self.session.device) for side in sides)
+        ids, device = self.tokens.ids, self.session.device
+        mine, theirs = (embed(side, ids, device, images) for side, images in zip(sides, features, strict=False))
+        noisy = embed(sides[0], ids, device, features[2]) if features[2] else mine
         self.main, self.other = ResidualStream(self.sides[0].config, mine), ResidualStream(self.sides[1].config, theirs)
-        self.perturbed = ResidualStream(self.sides[0].config, mine if torch.equal(mine, theirs) else jitter(mine))
+        self.perturbed = ResidualStream(self.sides[0].config, noisy if torch.equal(mine, theirs) else jitter(noisy))
         self.context, self.other_context = (context_for(each, self.session.backend) for each in (mine, theirs))
 
     def _step(self, first: Sublayer | None, second: Sublayer | None) -> None:
@@ -237,7 +283,7 @@ class _Comparison:
             self.findings.not_exercised.append(f"The end of a window of {window:,} tokens; only its size was compared.")
             if len(set(windows)) > 1:
                 self.findings.fail(location, "their attention windows differ", causes)
-        key = (location.sublayer, *(each.block_name for each in sublayers))
+        key = (location.stack, location.sublayer, *(each.block_name for each in sublayers))
         trials = [
             each
             for each in inputs.long_range_trials(self.main.hidden, sublayers)
@@ -275,7 +321,7 @@ class _Comparison:
     def _drift(self, heads: list[tuple[Part[HeadConfig], Part[HeadConfig]]]) -> Drift:
         """Measure what the cast changes, by running both models exactly as they are stored."""
         ids = self.tokens.ids
-        finals = [final_states(side, ids, self.session) for side in self.sides]
+        finals = [final_states(side, ids, self.session, self.tokens.shown) for side in self.sides]
         agreements = [Agreement() for _ in heads]
         for index, pair in enumerate(heads):
             chunks = (

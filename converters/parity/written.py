@@ -55,6 +55,7 @@ def find_miswritten(
                 status="failed",
                 detail=f"{detail} Check the disk and the memory, and convert again.",
                 side="other",
+                stack=location and location.stack,
                 first_block=location and location.block,
                 sublayer=location and location.sublayer,
                 tensors=names,

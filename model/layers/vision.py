@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from blockport.errors import UsageError
+from blockport.model.config.section import known
 from blockport.model.config.vision import CHANNELS, PatchEmbeddingsConfig, PatchMergerConfig, VisionEncoderConfig
 from blockport.model.context import Context
 from blockport.model.kernels import Backend
@@ -103,7 +104,9 @@ class PatchMerger(nn.Module):
         self.normalization = optional_norm(config.normalization, hidden_size)
         self.merging_layer = config.merging_layer.get_layer(hidden_size * config.size**2, hidden_size)
 
-    def forward(self, hidden: Tensor, shapes: Sequence[Shape]) -> Tensor:
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        # An image's last patch has its last row and column.
+        shapes = (known(context.grid)[known(context.packing).starts.roll(-1, 1)] + 1).tolist()
         images = torch.split(normalize(self.normalization, hidden)[0], [rows * columns for rows, columns in shapes])
         grids = (image.T.reshape(-1, *shape) for image, shape in zip(images, shapes, strict=True))
         squares = torch.cat([_squares(grid, self.size, self.size).flatten(0, 1) for grid in grids])
@@ -130,8 +133,27 @@ class VisionEncoder(nn.Module):
         context = replace(patch_context(shapes, text.kernels, hidden.device), losses=text.losses)
         for use in self.uses:
             hidden = self.get_submodule(use.owner)(hidden, context.enter(f"vision_encoder.{use.path}", None))
-        features: Tensor = self.adapter(hidden if self.merger is None else self.merger(hidden, shapes), context)
+        features: Tensor = self.adapter(hidden if self.merger is None else self.merger(hidden, context), context)
         return features[0]
+
+
+def find_image_tokens(
+    config: VisionEncoderConfig, unpadded: Sequence[Tensor], input_ids: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    """Mark the image tokens, and check that there are as many as these images need."""
+    counts = [config.count_tokens(image.size(1), image.size(2)) for image in unpadded]
+    if 0 in counts:
+        _, height, width = unpadded[counts.index(0)].shape
+        raise UsageError(f"An image of {height} by {width} pixels is too small to give one token. Enlarge it.")
+    places = input_ids == config.image_token
+    if mask is not None:
+        places = places & mask
+    if (found := int(places.sum())) != sum(counts):
+        raise UsageError(
+            f"The images need {sum(counts)} image tokens ({counts!s:.80}), but input_ids has id {config.image_token} "
+            f"{found} times. Repeat that id as often as each image needs, as the model's processor does."
+        )
+    return places
 
 
 def encode_images(
@@ -147,19 +169,8 @@ def encode_images(
         return input_ids, None
     if encoder is None:
         raise UsageError("This model has no vision encoder, so it cannot read pixel_values. Call it with text alone.")
-    config, unpadded = encoder.config, images.unpadded()
-    counts = [config.count_tokens(image.size(1), image.size(2)) for image in unpadded]
-    if 0 in counts:
-        _, height, width = unpadded[counts.index(0)].shape
-        raise UsageError(f"An image of {height} by {width} pixels is too small to give one token. Enlarge it.")
-    places = input_ids == config.image_token
-    if context.mask is not None:
-        places = places & context.mask
-    if (found := int(places.sum())) != sum(counts):
-        raise UsageError(
-            f"The images need {sum(counts)} image tokens ({counts!s:.80}), but input_ids has id {config.image_token} "
-            f"{found} times. Repeat that id as often as each image needs, as the model's processor does."
-        )
+    unpadded = images.unpadded()
+    places = find_image_tokens(encoder.config, unpadded, input_ids, context.mask)
     if not unpadded:
         return input_ids, None
     return input_ids.masked_fill(places, 0), ImageFeatures(places, encoder(unpadded, context))

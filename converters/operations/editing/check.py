@@ -27,7 +27,8 @@ def check_edit(
         return replace(outcome, checks={"edit": written})
 
     blocks = edited.summary.blocks
-    results = [each for each in written.blocks if each.block < len(blocks) and blocks[each.block].untouched]
+    decoder = (each for each in written.blocks if each.stack == "decoder")
+    results = [each for each in decoder if each.block < len(blocks) and blocks[each.block].untouched]
     untouched, identical = sum(block.untouched for block in blocks), sum(each.identical for each in results)
     detail = f"{untouched} of {len(blocks)} blocks are untouched"
     if identical < untouched:

@@ -1,6 +1,7 @@
 """This module runs one model from its tokens to its heads, and compares its logits with those of other code."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,19 +19,25 @@ from blockport.converters.parity.comparison.error_metrics import (
 from blockport.converters.parity.comparison.findings import Findings
 from blockport.converters.parity.execution import inputs, parts
 from blockport.converters.parity.execution.forward import (
+    LoadedEnd,
     LoadedSublayer,
     ResidualStream,
     context_for,
     embed,
     with_position_noise,
 )
-from blockport.converters.parity.execution.parts import Sublayer
+from blockport.converters.parity.execution.images import ShownImages
+from blockport.converters.parity.execution.parts import Part, Sublayer
 from blockport.converters.parity.execution.session import Session
+from blockport.model.config.section import known
+from blockport.model.context import Context
 
 
-def final_states(checkpoint: Checkpoint, ids: Tensor, session: Session) -> list[Tensor]:
+def final_states(
+    checkpoint: Checkpoint, ids: Tensor, session: Session, shown: ShownImages | None = None
+) -> list[Tensor]:
     """Run the model as it is stored, and return the hidden states that each head reads."""
-    stream = ResidualStream(checkpoint.config, embed(parts.embeddings(checkpoint), ids, session.device))
+    stream = NoisyPass.from_tokens(checkpoint, ids, shown, session, torch.float32).main
     context = context_for(stream.hidden, session.backend)
     for branch in parts.branches(checkpoint):
         for sublayer in branch:
@@ -53,9 +60,9 @@ class NoisyPass:
         hidden: Tensor,
         session: Session,
         dtype: torch.dtype,
-        embeddings: Tensor | None = None,
+        context: Context | None = None,
     ) -> None:
-        """A pass that starts in the middle of the model needs the `embeddings` beside its `hidden` state."""
+        """A pass that does not start from the embeddings needs a `context`."""
         self.dtype = dtype
         self.margin = OTHER_CODE_MARGIN if dtype == torch.float32 else HALF_PRECISION_MARGIN
         self.main, self.perturbed = (
@@ -65,11 +72,39 @@ class NoisyPass:
         self.near_ties = torch.zeros(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
         """This mask marks the tokens that other correct code may have routed to other experts."""
         self.idle_experts = False
-        self._context = context_for(hidden if embeddings is None else embeddings, session.backend)
+        self._context = context or context_for(hidden, session.backend)
         self._perturbed_context = with_position_noise(self._context)
 
+    @classmethod
+    def from_tokens(
+        cls, checkpoint: Checkpoint, ids: Tensor, shown: ShownImages | None, session: Session, dtype: torch.dtype
+    ) -> "NoisyPass":
+        """Start at the first block of the decoder. Both streams have then passed through the vision encoder."""
+        table = parts.embeddings(checkpoint)
+        if shown is None:
+            return cls(checkpoint, embed(table, ids, session.device), session, dtype)
+        patches, context = shown.start(known(checkpoint.config.vision_encoder), session)
+        seeing = cls(checkpoint, patches, session, dtype, context)
+        for part in parts.encoder(checkpoint):
+            seeing.step(part)
+            session.advance()
+        streams = seeing.main, seeing.perturbed
+        main, perturbed = (embed(table, ids, session.device, shown.place(each.hidden)) for each in streams)
+        noisy = cls(checkpoint, main, session, dtype)
+        noisy.perturbed.hidden, noisy.idle_experts = perturbed.to(dtype), seeing.idle_experts
+        return noisy
+
+    def _step_end(self, part: Part[Any]) -> None:
+        main, perturbed = self.main, self.perturbed
+        main.hidden = LoadedEnd(part, main.hidden.device)(main.hidden, self._context)
+        hidden = jitter(perturbed.hidden) if self.dtype == torch.float32 else perturbed.hidden
+        perturbed.hidden = LoadedEnd(part, hidden.device, self.dtype)(hidden, self._context)
+
     def step(self, sublayer: Sublayer, loaded: LoadedSublayer | None = None) -> None:
-        """Advance both streams by one sublayer. Pass `loaded` if the sublayer is already loaded in float32."""
+        """Advance both streams by one part. Pass `loaded` if it is a sublayer that is already loaded in float32."""
+        if sublayer.block is None:
+            self._step_end(sublayer)
+            return
         device = self.main.hidden.device
         loaded = loaded or LoadedSublayer(sublayer, device)
         outcome, router = loaded(self.main.hidden, self._context), loaded.router

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from blockport.converters.core.checkpoint import Weights
-from blockport.converters.core.report import BlockResult, Check
+from blockport.converters.core.report import BlockResult, Check, Stack
 from blockport.converters.parity.comparison.not_finite import explain_not_finite
 from blockport.converters.parity.execution.parts import Part
 
@@ -21,19 +21,26 @@ class Location:
     sublayer: str
     block: int | None = None
     block_name: str = ""
+    stack: Stack = "decoder"
 
     @classmethod
     def of(cls, part: Part[Any]) -> "Location":
-        return cls(part.kind, part.block, part.block_name)
+        return cls(part.kind, part.block, part.block_name, part.stack)
 
     @classmethod
     def of_head(cls, index: int) -> "Location":
         return cls(f"head {index}" if index else "head")
 
+    @property
+    def block_key(self) -> tuple[bool, int]:
+        """All places in one block have this key. It sorts the vision encoder's blocks before the decoder's."""
+        return self.stack == "decoder", -1 if self.block is None else self.block
+
     def __str__(self) -> str:
+        owner = "" if self.stack == "decoder" else " of the vision encoder"
         if self.block is None:
-            return f"the {self.sublayer}"
-        return f"block {self.block} (`{self.block_name}`)" + f", {self.sublayer}" * (self.sublayer != "block")
+            return f"the {'patch embeddings' if self.sublayer == 'patches' else self.sublayer}{owner}"
+        return f"block {self.block} (`{self.block_name}`){owner}" + f", {self.sublayer}" * (self.sublayer != "block")
 
 
 Causes = Callable[[], tuple[list[str], list[str]]]
@@ -49,8 +56,8 @@ class Findings:
         `inputs` maps a name such as "the source" to its tensors, which are searched if a result is not finite.
         """
         self._sides, self._inputs = sides, inputs
-        self._blocks: dict[int, tuple[float, BlockResult]] = {}
-        self._failed_blocks: set[int | None] = set()
+        self._blocks: dict[tuple[bool, int], tuple[float, BlockResult]] = {}
+        self._failed_blocks: set[tuple[bool, int]] = set()
         self._failure: dict[str, Any] | None = None
         self.not_exercised: list[str] = []
 
@@ -70,17 +77,18 @@ class Findings:
         error = difference.relative
         passed, finite = within(error, tolerance), math.isfinite(error + tolerance)
         severity = error / tolerance if finite else math.inf
-        if location.block is not None and severity > self._blocks.get(location.block, (-1, None))[0]:
+        if location.block is not None and severity > self._blocks.get(location.block_key, (-1, None))[0]:
             result = BlockResult(
                 block=location.block,
                 name=location.block_name,
+                stack=location.stack,
                 sublayer=location.sublayer,
                 passed=passed,
                 max_error=difference.absolute,
                 relative_error=error,
                 tolerance=tolerance,
             )
-            self._blocks[location.block] = severity, result
+            self._blocks[location.block_key] = severity, result
         if not finite:
             self.fail_not_finite(location, when, causes)
         elif not passed:
@@ -89,13 +97,14 @@ class Findings:
 
     def add_identical(self, location: Location, finite: bool) -> None:
         """Record a part that both sides have bit for bit. The figures of any part that was run take precedence."""
-        if location.block is not None and (not finite or location.block not in self._blocks):
+        if location.block is not None and (not finite or location.block_key not in self._blocks):
             error = 0.0 if finite else None
-            self._blocks[location.block] = (
+            self._blocks[location.block_key] = (
                 -0.5 if finite else math.inf,
                 BlockResult(
                     block=location.block,
                     name=location.block_name,
+                    stack=location.stack,
                     sublayer=location.sublayer,
                     passed=True,
                     identical=True,
@@ -119,13 +128,13 @@ class Findings:
         self._record(location, lambda: explain_not_finite(self._inputs, problem), causes)
 
     def _record(self, location: Location, describe: Callable[[], str], causes: Causes | None) -> None:
-        self._failed_blocks.add(location.block)
+        self._failed_blocks.add(location.block_key)
         if self._failure is None:
             tensors, settings = causes() if causes else ([], [])
             detail = describe()
             detail += f" Tensors that differ there: {some(tensors)}." if tensors else ""
             detail += f" Settings that differ there: {some(settings, '; ')}." if settings else ""
-            where = {"first_block": location.block, "sublayer": location.sublayer}
+            where = {"stack": location.stack, "first_block": location.block, "sublayer": location.sublayer}
             self._failure = {"detail": detail, "tensors": tensors, "settings": settings, **where}
 
     def compare_logits(self, error: float, tolerance: float) -> None:

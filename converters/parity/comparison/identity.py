@@ -25,6 +25,7 @@ from blockport.converters.tensors.compare import Comparison, Pair, compare_bits,
 from blockport.converters.tensors.dtypes import common_type
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.errors import UsageError
+from blockport.model.config import ModelConfig
 from blockport.model.config.section import known
 
 _IN_PARTS = {
@@ -35,6 +36,7 @@ _IN_PARTS = {
     "prediction_blocks",
     "head",
     "tied_embedding_weight",
+    "vision_encoder",
 }
 """Cutting a model into parts accounts for these fields of its config. Any other field may affect every part."""
 _FEWEST_UNSCALED = 4
@@ -90,9 +92,18 @@ class Pairing:
         return complete and lossless and (self.same_settings or bool(self.rescaled))
 
 
+def all_blocks(config: ModelConfig) -> str:
+    """Count a model's blocks, for a sentence about all of them."""
+    vision = config.vision_encoder
+    return f"all {len(config.uses())} blocks" + (
+        f", the vision encoder with its {len(vision.layout)}," if vision else ""
+    )
+
+
 def pair_parts(first: Checkpoint, second: Checkpoint) -> list[Pairing]:
-    """Pair the embeddings, every sublayer and the heads, in the order in which they run."""
-    pairings = [Pairing(Location("embeddings"), parts.embeddings(first), parts.embeddings(second))]
+    """Pair the vision encoder's parts, the embeddings, every sublayer and the heads, in the order in which they run."""
+    pairings = [each for pair in parts.align_encoders(first, second) for each in _with_inactive_mixers(*pair)]
+    pairings.append(Pairing(Location("embeddings"), parts.embeddings(first), parts.embeddings(second)))
     for branches in zip_longest(parts.branches(first), parts.branches(second)):
         for mine, theirs in parts.align(branches[0] or [], branches[1] or []):
             pairings += _with_inactive_mixers(mine, theirs)
@@ -118,9 +129,12 @@ def same_frame(first: Checkpoint, second: Checkpoint, pairings: list[Pairing]) -
         settings = {name: value for name, value in vars(outline).items() if name not in _IN_PARTS}
         # The extra heads read the input of the last decoder block, so it matters where that block begins.
         last = len(config.layout) - 1 if config.prediction_blocks else -1
-        fork = next((index for index, part in enumerate(own) if part and part.block == last), None)
+        fork = next(
+            (index for index, part in enumerate(own) if part and (part.stack, part.block) == ("decoder", last)), None
+        )
         return (
             settings,
+            config.vision_encoder and config.vision_encoder.image_token,
             fork,
             checkpoint.tensors.keys() - {name for part in own if part for name in part.names.values()},
         )
@@ -169,7 +183,7 @@ class Identity:
         for location in self._paired:
             self.record(findings, location)
 
-    def conclude(self, findings: Findings, blocks: int) -> Check:
+    def conclude(self, findings: Findings, blocks: str) -> Check:
         """Build the `logits` check of two models that have nothing to run."""
         self.record_all(findings)
         if findings.failed:
@@ -177,7 +191,7 @@ class Identity:
         inputs = "nothing, since the stored values settle every input"
         if any(each.rescaled for each in self.pairings):
             return findings.conclude(
-                f"The embeddings, all {blocks} blocks and the output matrix are identical, and the final norm has "
+                f"The embeddings, {blocks} and the output matrix are identical, and the final norm has "
                 "absorbed the logit scale, exactly as float32 rounds it. So nothing had to be run. "
                 "No value is NaN or infinite.",
                 inputs=inputs,
@@ -185,7 +199,7 @@ class Identity:
         widened = any(a.dtype != b.dtype for each in self.pairings for a, b in each.tensors.values())
         values = "the same values, some in a wider type" if widened else "the same tensors, bit for bit"
         detail = (
-            f"The two are identical: the embeddings, all {blocks} blocks and the head have the same settings and "
+            f"The two are identical: the embeddings, {blocks} and the head have the same settings and "
             f"{values}. They compute the same logits for every input, so nothing was run. No value is NaN or infinite."
         )
         return findings.conclude(

@@ -17,7 +17,8 @@ def flat_settings(part: Part[C]) -> dict[str, Any]:
                 yield from flatten(inner, f"{prefix}{key}.") if isinstance(inner, dict) else [(prefix + key, value)]
 
     # `model_dump` would leave out the fields that are stored only if they are not at their defaults.
-    return dict(flatten(vars(architecture(part.config)), ""))
+    outside = {"embedding_scale": part.embedding_scale} if part.kind == "adapter" else {}
+    return dict(flatten(vars(architecture(part.config)), "")) | outside
 
 
 def differing_settings(first: Part[C], second: Part[C]) -> list[str]:
@@ -38,4 +39,5 @@ def _essence(part: Part[C]) -> tuple[object, ...]:
     # Two spellings of a routing go through other code, and the writers rely on their being equal, so they are run.
     mixtures = (each for _, each in sections(part.config) if isinstance(each, MoEConfig))
     routings = [(each.routing, each.normalize_weights) for each in mixtures]
-    return part.hidden_size, transform(architecture(to_canonical_spelling(part.config)), unshare), routings
+    config = transform(architecture(to_canonical_spelling(part.config)), unshare)
+    return part.hidden_size, part.embedding_scale, config, routings

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,11 @@ from blockport.converters.runtime.weights import assign, read_rows, row_ranges
 from blockport.model.config import EmbeddingsConfig, HeadConfig, ModelConfig
 from blockport.model.context import Context
 from blockport.model.kernels import Backend
+from blockport.model.layers.mlp import MLP
+from blockport.model.layers.vision import ImageFeatures, PatchEmbeddings, PatchMerger
 
 CHUNK_VALUES = 1 << 21
+_GRID_WIDTH = 3
 
 
 @dataclass(frozen=True)
@@ -63,13 +67,40 @@ class LoadedSublayer:
             router.tie_breaker = None if tie_breaker is None else tie_breaker.router_logits
             router.tie_margin, router.round_robin = tie_margin, round_robin
         output = self._block(hidden, context)
-        update = self._updates.pop().float() * self._scale if self._updates else output - hidden
+        if not self._updates:
+            return SublayerResult(output, output - hidden)
+        # A vision encoder's mixer runs once for each size of image, so its update has the patches in that order.
+        update = torch.cat([each.flatten(0, 1) for each in self._updates]).view_as(hidden).float() * self._scale
+        self._updates.clear()
         return SublayerResult(output, update, router.logits if router else None)
 
 
+class LoadedEnd:
+    """This class holds and runs a part of the vision encoder that lies outside its blocks."""
+
+    def __init__(self, part: Part[Any], device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self._layer: nn.Module
+        with torch.device("meta"):
+            if part.kind == "adapter":
+                self._layer = MLP(part.config, part.hidden_size, part.tensors["layer_2.weight"].shape[0])
+            else:
+                self._layer = (PatchMerger if part.kind == "merger" else PatchEmbeddings)(part.config, part.hidden_size)
+        assign(self._layer, part.tensors, device, dtype)
+
+    def __call__(self, hidden: Tensor, context: Context) -> Tensor:
+        layer = self._layer
+        output: Tensor = layer(hidden) if isinstance(layer, PatchEmbeddings) else layer(hidden, context)
+        return output
+
+
 def context_for(hidden: Tensor, backend: Backend, stride: int = 1) -> Context:
-    """Make the context of a pass that starts from `hidden`, which therefore stands for the embeddings."""
-    return Context(stride * torch.arange(hidden.size(1), device=hidden.device)[None], backend, embeddings=hidden)
+    """Make the context of a pass that starts from `hidden`, which therefore stands for the embeddings.
+
+    A block of a vision encoder takes each row for one narrow image.
+    """
+    steps = torch.arange(hidden.size(1), device=hidden.device)[None]
+    grid = torch.stack([steps // _GRID_WIDTH, steps % _GRID_WIDTH], -1)
+    return Context(stride * steps, backend, embeddings=hidden, grid=stride * grid)
 
 
 def with_position_noise(context: Context) -> Context:
@@ -79,9 +110,13 @@ def with_position_noise(context: Context) -> Context:
     return replace(context, positions=context.positions * (1 + noise), memo={})
 
 
-def embed(part: Part[EmbeddingsConfig], ids: Tensor, device: torch.device) -> Tensor:
+def embed(
+    part: Part[EmbeddingsConfig], ids: Tensor, device: torch.device, images: ImageFeatures | None = None
+) -> Tensor:
     """Run the real layer on a table of only the rows that are needed."""
-    tokens, places = torch.unique(ids.cpu(), return_inverse=True)
+    tokens, places = torch.unique(
+        ids.cpu() if images is None else ids.cpu().masked_fill(images.places, 0), return_inverse=True
+    )
     tensors = {
         name: table.take(tokens.tolist()) if name == "word_embeddings_weight" else table.rows(0, ids.size(1))
         for name, table in part.tensors.items()
@@ -90,7 +125,7 @@ def embed(part: Part[EmbeddingsConfig], ids: Tensor, device: torch.device) -> Te
     with torch.device("meta"):
         layer = config.get_layer(part.hidden_size)
     assign(layer, tensors, device, torch.float32)
-    hidden: Tensor = layer(places.to(device), Context.start(places.to(device)))
+    hidden: Tensor = layer(places.to(device), Context.start(places.to(device)), images)
     return hidden
 
 

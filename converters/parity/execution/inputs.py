@@ -10,6 +10,7 @@ from torch import Tensor
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.parity.execution.expert_routing import FEWEST_TOKENS
+from blockport.converters.parity.execution.images import ShownImages, add_images
 from blockport.converters.parity.execution.parts import Sublayer
 from blockport.converters.runtime.text import holds_tokenizer, load_tokenizer
 from blockport.errors import BlockportError
@@ -42,6 +43,13 @@ class Tokens:
     """The shape is [1, time]."""
     description: str
     not_exercised: list[str]
+    shown: ShownImages | None = None
+
+    @property
+    def for_script(self) -> dict[str, object]:
+        """The script that records logits takes these, and draws pixels of its own."""
+        sizes = self.shown and torch.as_tensor(self.shown.images.image_sizes).tolist()
+        return {"tokens": self.ids[0].tolist(), "image_sizes": sizes}
 
 
 def _mixers(config: ModelConfig) -> list[MixerConfig]:
@@ -79,11 +87,11 @@ def unreached(config: ModelConfig, length: int, *, windows: bool) -> list[str]:
     return gaps
 
 
-def choose_tokens(checkpoints: Sequence[Checkpoint], *, windows: bool) -> Tokens:
+def choose_tokens(checkpoints: Sequence[Checkpoint], *, windows: bool, images: bool = False) -> Tokens:
     """Choose one sequence for these checkpoints. It starts with real text if one of them has a tokenizer.
 
     With `windows`, it is longer than the attention windows. A check that tries each window by itself does not need
-    that.
+    that. With `images`, it has some for the first checkpoint's vision encoder, if there is one.
     """
     configs = [checkpoint.config for checkpoint in checkpoints]
     tables = [
@@ -106,7 +114,14 @@ def choose_tokens(checkpoints: Sequence[Checkpoint], *, windows: bool) -> Tokens
     text = text[: max(length - _EXTRA_TOKENS, length // 2)]
     drawn = torch.randint(vocabulary, (length - len(text),), generator=torch.Generator().manual_seed(0))
     description = f"{len(text)} tokens of text and {len(drawn)} random ones" if text else f"{length} random tokens"
-    return Tokens(torch.tensor([text + drawn.tolist()]), description, gaps)
+    ids, shown = text + drawn.tolist(), None
+    if vision := configs[0].vision_encoder:
+        ids = [(token + 1) % vocabulary if token == vision.image_token else token for token in ids]
+        if images:
+            ids, shown = add_images(ids, vision, limit)
+            description += ", with random images of unequal sizes" if shown else ""
+            gaps += [] if shown else ["The vision encoder, since the model has too few positions for images."]
+    return Tokens(torch.tensor([ids]), description, gaps, shown)
 
 
 @dataclass(frozen=True)
@@ -123,9 +138,9 @@ class Trial:
     """Only this many of the last tokens are compared, or all of them if it is 0."""
 
 
-def tiny_input(hidden: Tensor) -> Trial:
+def tiny_input(hidden: Tensor, length: int = _SHORT) -> Trial:
     """Scale the input down, since a norm's epsilon matters only for inputs about as small as its square root."""
-    short = hidden[:, :_SHORT]
+    short = hidden[:, :length]
     size = short.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-30)
     return Trial("on very small inputs, where a norm's epsilon counts", short * (_TINY / size))
 

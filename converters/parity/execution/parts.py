@@ -3,22 +3,25 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from blockport.converters.core.checkpoint import Checkpoint, Weights
+from blockport.converters.core.report import Stack
 from blockport.converters.rewrites.common import OUTPUT, WORDS
 from blockport.converters.tensors.compare import is_zero
 from blockport.model.config import BlockConfig, EmbeddingsConfig, HeadConfig, MixerConfig, StochasticMixerConfig
 from blockport.model.config.base import Config
 from blockport.model.config.model import BlockUse
+from blockport.model.config.section import known
+from blockport.model.config.vision import ENCODER
 
-Kind = Literal["embeddings", "mixer", "mlp", "output_scale", "head"]
+Kind = Literal["embeddings", "mixer", "mlp", "output_scale", "head", "patches", "merger", "adapter"]
 C = TypeVar("C", bound=Config)
 
 
 @dataclass(frozen=True)
 class Part(Generic[C]):
-    """A part is the embeddings, a head or one sublayer of a block, with the tensors that it needs to run alone."""
+    """A part is the embeddings, a head, a sublayer of a block or an end of the vision encoder. It can run alone."""
 
     kind: Kind
     config: C
@@ -31,6 +34,9 @@ class Part(Generic[C]):
     block_name: str = ""
     inactive_mixers: dict[str, "Part[C]"] = field(default_factory=dict)
     """These are the mixers that a stochastic mixer holds but does not run at inference."""
+    stack: Stack = "decoder"
+    embedding_scale: float = 1.0
+    """The decoder multiplies an adapter's output by this, so a conversion may move it into the adapter's weights."""
 
     @property
     def parameters(self) -> int:
@@ -41,9 +47,13 @@ Sublayer = Part[BlockConfig]
 """A sublayer is a block's mixer, MLP or output scale. Its config is that of a block that holds nothing else."""
 
 
-def _part(checkpoint: Checkpoint, kind: Kind, config: C, names: dict[str, str]) -> Part[C]:
+def _part(checkpoint: Checkpoint, kind: Kind, config: C, names: dict[str, str], stack: Stack = "decoder") -> Part[C]:
     tensors = {local: checkpoint.tensors[name] for local, name in names.items()}
-    return Part(kind, config, checkpoint.config.hidden_size, tensors, names)
+    return Part(kind, config, _width(checkpoint, stack), tensors, names, stack=stack)
+
+
+def _width(checkpoint: Checkpoint, stack: Stack) -> int:
+    return checkpoint.config.hidden_size if stack == "decoder" else known(checkpoint.config.vision_encoder).hidden_size
 
 
 def _below(checkpoint: Checkpoint, path: str) -> dict[str, str]:
@@ -67,20 +77,41 @@ def branches(checkpoint: Checkpoint) -> list[list[Sublayer]]:
     return [[each for use in group for each in _sublayers(checkpoint, use)] for group in groups]
 
 
+def encoder(checkpoint: Checkpoint) -> list[Part[Any]]:
+    """List the parts of the vision encoder, if there is one, from the patch embeddings to the adapter."""
+    if (vision := checkpoint.config.vision_encoder) is None:
+        return []
+
+    def end(kind: Kind, key: str) -> Part[Any]:
+        return _part(checkpoint, kind, getattr(vision, key), _below(checkpoint, f"{ENCODER}.{key}"), "vision_encoder")
+
+    sublayers = [each for use in vision.uses() for each in _sublayers(checkpoint, use, "vision_encoder")]
+    merger = [end("merger", "merger")] if vision.merger else []
+    adapter = replace(end("adapter", "adapter"), embedding_scale=checkpoint.config.embeddings.embedding_scale)
+    return [end("patches", "embeddings"), *sublayers, *merger, adapter]
+
+
+def align_encoders(first: Checkpoint, second: Checkpoint) -> list[tuple[Part[Any] | None, Part[Any] | None]]:
+    """Pair the parts of two vision encoders in order. Either may be absent."""
+    sides = encoder(first), encoder(second)
+    mine, theirs = ({each.kind: each for each in side if each.block is None} for side in sides)
+    ends = [(mine.get(kind), theirs.get(kind)) for kind in ("patches", "merger", "adapter") if kind in mine | theirs]
+    return [*ends[:1], *align(*([each for each in side if each.block is not None] for side in sides)), *ends[1:]]
+
+
 def every_sublayer(checkpoint: Checkpoint) -> list[Sublayer]:
-    return [
-        each for branch in branches(checkpoint) for main in branch for each in (main, *main.inactive_mixers.values())
-    ]
+    mains = (each for group in (encoder(checkpoint), *branches(checkpoint)) for each in group if each.block is not None)
+    return [each for main in mains for each in (main, *main.inactive_mixers.values())]
 
 
-def _sublayers(checkpoint: Checkpoint, use: BlockUse) -> Iterator[Sublayer]:
+def _sublayers(checkpoint: Checkpoint, use: BlockUse, stack: Stack = "decoder") -> Iterator[Sublayer]:
     block = use.config
     unscaled = block.replace(output_scale=block.output_scale.replace(enabled=False))
 
     def cut(kind: Kind, config: BlockConfig, inner: str = "") -> Sublayer:
-        listed = config.tensors(checkpoint.config.hidden_size)
+        listed = config.tensors(_width(checkpoint, stack))
         names = {name: use.stored_name(re.sub(r"^mixer[.]", lambda _: f"mixer.{inner}", name)) for name in listed}
-        return replace(_part(checkpoint, kind, config, names), block=use.index, block_name=use.name)
+        return replace(_part(checkpoint, kind, config, names, stack), block=use.index, block_name=use.name)
 
     if block.mixer:
         mixers = {

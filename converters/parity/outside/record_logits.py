@@ -22,7 +22,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-# `blockport record` fills in the defaults of the arguments here, and the tokens that it chose for the checkpoint.
+# `blockport record` fills in the defaults of the arguments here, and the tokens and image sizes that it chose.
 GIVEN: dict[str, Any] = {}
 
 # Products in TF32 would be noisier than most faults. Compiled code computes the same, and takes minutes to start.
@@ -37,6 +37,8 @@ ENVIRONMENT = {
     "RANK": "0",
 }
 SHORTEST_SPAN, LONGEST_SPAN, EXTRA_TOKENS = 64, 1024, 16
+PLACEHOLDER = -100
+IMAGE_GRIDS = ((2, 3), (4, 2))
 
 
 class CannotRunError(Exception):
@@ -57,7 +59,9 @@ class Transformers:
         config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         if getattr(config, "use_mamba_kernels", False):
             config.use_mamba_kernels = False
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        sees = getattr(getattr(config, "vision_config", None), "model_type", None) == "pixtral"
+        auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        model, loading = auto.from_pretrained(
             self.folder,
             config=config,
             torch_dtype=getattr(torch, dtype),
@@ -70,9 +74,9 @@ class Transformers:
         self.model = model.to(device).eval()
         return dict(config.to_dict())
 
-    def run(self, ids: Any) -> list[Any]:
+    def run(self, ids: Any, images: dict[str, Any]) -> list[Any]:
         """Return the logits of each prediction head."""
-        return [self.model(input_ids=ids, use_cache=False).logits]
+        return [self.model(input_ids=ids, use_cache=False, **images).logits]
 
 
 class FastLLM:
@@ -111,7 +115,10 @@ class FastLLM:
         )
         fields = dict(import_module("fast_llm.engine.distributed.config").DistributedConfig.fields())
         wanted = {"training_dtype": dtype, "compute_dtype": dtype, "use_cuda": device == "cuda"}
-        updates = {("distributed", name): value for name, value in wanted.items() if name in fields}
+        updates: dict[Any, Any] = {("distributed", name): value for name, value in wanted.items() if name in fields}
+        if self.metadata.get("model") == "multimodal":  # Training needs no image token, but running a model does.
+            stated = self.metadata["config"]["base_model"].get("image_token_index")
+            updates["base_model", "image_token_index"] = PLACEHOLDER if stated is None else stated
         mode = import_module("fast_llm.engine.multi_stage.config").StageMode.inference
         model_class = getattr(config_class, "get_huggingface_model_for_causal_lm_class", None)
         load = (model_class or config_class.get_huggingface_model_class)().from_pretrained
@@ -128,7 +135,7 @@ class FastLLM:
         serialize = getattr(base_model, "to_dict", None) or base_model.to_serialized
         return dict(serialize(verbose=import_module("fast_llm.config").FieldVerboseLevel.debug))
 
-    def run(self, ids: Any) -> list[Any]:
+    def run(self, ids: Any, images: dict[str, Any]) -> list[Any]:
         """Return the logits of each prediction head."""
         forward = getattr(self.model, "inner_forward", self.model.forward)
         if "return_all_prediction_heads" in inspect.signature(forward).parameters:
@@ -137,7 +144,7 @@ class FastLLM:
         # Older versions return only the first head. Up to 0.3.0, they leave all of them among the batch's keywords.
         base_model, batches = self.model.fast_llm_base_model, []
         if hasattr(base_model, "preprocess_batch"):
-            return [self.model(input_ids=ids, use_cache=False, return_dict=False)[0]]
+            return [self.model(input_ids=ids, use_cache=False, return_dict=False, **images)[0]]
         preprocess = base_model.preprocess
 
         def keep(*arguments: Any, **keywords: Any) -> Any:
@@ -193,19 +200,45 @@ def choose_tokens(settings: dict[str, Any]) -> list[int]:
     return list(drawn.tolist())
 
 
+def choose_inputs(settings: dict[str, Any]) -> tuple[list[int], list[list[int]]]:
+    """Return the tokens, and the sizes of the images whose tokens are among them."""
+    if GIVEN.get("tokens"):
+        return GIVEN["tokens"], GIVEN.get("image_sizes", [])
+    words, stated = choose_tokens(settings), dict(leaves(settings))
+    if "patch_height" not in stated and (settings.get("vision_config") or {}).get("model_type") != "pixtral":
+        return words, []
+    token, merged = stated["image_token_index"], settings.get("spatial_merge_size", 1)
+    height, width = (merged * (stated.get(name) or stated["patch_size"]) for name in ("patch_height", "patch_width"))
+    ids = [each for rows, columns in IMAGE_GRIDS for each in [token] * (rows * columns)]
+    ids += [word for word in words[len(ids) :] if word != token]
+    return ids, [[rows * height, columns * width] for rows, columns in IMAGE_GRIDS]
+
+
+def draw_images(sizes: list[list[int]]) -> dict[str, Any]:
+    if not sizes:
+        return {}
+    torch = import_module("torch")
+    shape = (len(sizes), 3, *torch.tensor(sizes).amax(0).tolist())
+    pixels = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    # Every type that a model runs in holds these values exactly.
+    return {"pixel_values": (16 * pixels).round() / 16, "image_sizes": torch.tensor(sizes)}
+
+
 def compute(code: Transformers | FastLLM, device: str, dtype: str) -> dict[str, Any]:
     torch = import_module("torch")
     settings = code.load(device, dtype)
-    ids = torch.tensor([GIVEN.get("tokens") or choose_tokens(settings)])
+    tokens, sizes = choose_inputs(settings)
+    ids, images = torch.tensor([tokens]), draw_images(sizes)
+    given = {**images, "pixel_values": images["pixel_values"].to(device, getattr(torch, dtype))} if images else {}
     try:
         with torch.no_grad():
-            heads = code.run(ids.to(device, copy=True))
+            heads = code.run(ids.to(device, copy=True), given)
     except Exception as error:
         if device == "cpu" and isinstance(code, FastLLM):
             raise CannotRunError(f"it failed on the CPU, and most of it needs a GPU ({describe(error)})") from error
         raise
     logits = {head_name(head): each.reshape(*ids.shape, -1) for head, each in enumerate(heads)}
-    return {"input_ids": ids, **{name: each.float().cpu().contiguous() for name, each in logits.items()}}
+    return {"input_ids": ids, **images, **{name: each.float().cpu().contiguous() for name, each in logits.items()}}
 
 
 def record(arguments: argparse.Namespace, about: dict[str, str]) -> None:
