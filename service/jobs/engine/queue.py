@@ -13,6 +13,7 @@ from typing import get_args
 
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, error
 from sqlalchemy import Engine
+from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from blockport.errors import BlockportError
@@ -56,7 +57,8 @@ def wake(queue: Queue) -> None:
 
 
 def withdraw(tickets: Collection[str]) -> None:
-    with suppress(error.DBOSException):  # This process is stopping. Whoever gets the tickets will find them void.
+    """Take void tickets out of the queue. If that fails, as on a full disk, they only cost their turns."""
+    with suppress(error.DBOSException, OperationalError):
         for some in batches(tickets):
             DBOS.cancel_workflows(some)
 
