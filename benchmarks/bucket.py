@@ -117,10 +117,9 @@ def run(bucket: Bucket, folder: Path, count: int) -> None:
             pass
         return file.size / 1e6 / (time.perf_counter() - started)
 
-    def compare(title: str, plain: float, paths: dict[str, Callable[[], Iterable[object]]]) -> None:
-        print(f"\n{title:<44}{plain:>6.0f} MB/s")
-        for label, read in paths.items():
-            print(f"{label:<44}{(speed := rate(read)):>6.0f} MB/s{speed / plain:>6.2f} of that (target 0.5)")
+    def show(label: str, speed: float, **baselines: float) -> None:
+        shares = "".join(f"{speed / other:>7.2f} of a plain {name}" for name, other in baselines.items())
+        print(f"{label:<38}{speed:>6.0f} MB/s{shares}")
 
     streamed, stage = partial(stored.stream, 0, stored.size), partial(BucketBlobs(bucket).stage, folder)
     reads: dict[str, Callable[[], Iterable[object]]] = {
@@ -131,12 +130,14 @@ def run(bucket: Bucket, folder: Path, count: int) -> None:
         "Comparing tensors of 16 MiB": lambda: (strip for each in tensors(16 * MIB) for strip in read_strips(each)),
         "Exporting, as a Hub client reads": exported,
     }
-    compare("A plain streamed read", rate(streamed), reads)
-    joins: dict[str, Callable[[], Iterable[object]]] = {
-        "Joining a Xet upload": lambda: [stage(session.read(parts, segments))],
-        "Joining the parts of a push": joined_parts,
-    }
-    compare("That read, hashed and written back", rate(lambda: [stage(streamed())]), joins)
+    read = max(rate(streamed) for _ in range(2))  # The first also opens the connections.
+    show("A plain read (target 0.5 of it)", read)
+    for label, path in reads.items():
+        show(label, rate(path), read=read)
+    # A join must also write what it reads.
+    show("A plain copy, hashed", copy := rate(lambda: [stage(streamed())]), read=read)
+    show("Joining a Xet upload", rate(lambda: [stage(session.read(parts, segments))]), read=read, copy=copy)
+    show("Joining the parts of a push", rate(joined_parts), read=read, copy=copy)
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from typing import Any
 import checkpoints
 import httpx
 import psutil
-from harness import BLOCKPORT, EXAMPLE, describe_machine, measure, running, scratch, serving
+from harness import BLOCKPORT, EXAMPLE, copy_baseline, describe_machine, measure, running, scratch, serving
 
 _numbers = count()
 
@@ -60,8 +60,10 @@ def convert_large(http: httpx.Client, folder: Path, worker: int, gigabytes: floa
             files = (each.stat() for each in folder.glob("*/*scratch/**/*"))
             used = max(used, sum(each.st_blocks * 512 for each in files if each.st_nlink == 1))
 
+    copy = copy_baseline(folder / "llama", folder / "copy").seconds
     seconds = timed(lambda: run_job(http, body, sample))
     print(f"{gigabytes} GB: pushed in {pushed.seconds:.1f} s and converted in {seconds:.1f} s")
+    print(f"Against a copy: {pushed.seconds / copy:.2f} for the push and {seconds / copy:.2f} for the job (target 1.3)")
     print(f"The job's sampled peaks: {memory / 2**20:.0f} MiB of memory and {used / 2**20:.0f} MiB of scratch space")
 
 

@@ -1,6 +1,6 @@
 """Measure how fast the service moves a large checkpoint on loopback, and searches a large zoo.
 
-    python benchmarks/service.py [--gigabytes 2] [--revisions 10000]
+    python benchmarks/service.py [--gigabytes 2] [--files 4] [--revisions 10000]
 
 It needs Linux and curl. Each transfer is of new content, and an upload ends only when its files are durable.
 """
@@ -31,29 +31,30 @@ QUERIES = (
     "/v1/models?parity=passed",
     "/api/models?search=model",
 )
-LARGE_FILES = 4
 
 
-def transfers(root: Path, gigabytes: float) -> None:
+def transfers(root: Path, gigabytes: float, files: int) -> None:
     """The server treats weights as it does any file, so the example is padded with files of noise."""
     source = Path(shutil.copytree(EXAMPLE, root / "source"))
     noise = os.urandom(10**7)
-    for number in range(LARGE_FILES):
+    for number in range(files):
         with (source / f"large-{number}.dat").open("wb") as file:
             file.write(os.urandom(16))
-            file.writelines([noise] * round(gigabytes * 100 / LARGE_FILES))
+            file.writelines([noise] * round(gigabytes * 100 / files))
     size = folder_size(source) / 1e9
-    print(f"\n{size:.2f} GB{'GB/s':>24}{'server CPU s/GB':>17}{'server peak MiB':>17}")
-    print(f"{'cp and sync':<24}{size / copy_baseline(source, root / 'copy').seconds:>7.2f}")
+    print(f"\n{size:.2f} GB{'GB/s':>24}{'server CPU s/GB':>17}{'server peak MiB':>17}{'against a copy':>16}")
 
     with serving(root / "data") as server:
         model = f"{server.url}/v1/models/team/large"
         curl = ["curl", "--silent", "--show-error", "--fail", "--noproxy", "*"]
 
         def run(label: str, *command: str | Path) -> None:
-            before = server.cpu_seconds()
-            rate = size / measure(command).seconds
-            print(f"{label:<24}{rate:>7.2f}{(server.cpu_seconds() - before) / size:>17.2f}{server.peak_mib():>17.0f}")
+            # The disk's speed wanders, so each transfer has a copy of its own just before it.
+            copy, before = copy_baseline(source, root / "copy").seconds, server.cpu_seconds()
+            seconds, load = measure(command).seconds, (server.cpu_seconds() - before) / size
+            target = " (target 1.3)" * label.startswith("blockport")
+            figures = f"{size / seconds:>7.2f}{load:>17.2f}{server.peak_mib():>17.0f}{seconds / copy:>16.2f}"
+            print(f"{label:<24}{figures}{target}")
 
         run("upload, curl", *curl, *(f"-Ffiles=@{path}" for path in source.iterdir()), f"{model}/revisions")
         run("download, curl", *curl, f"{model}/revisions/main/archive")
@@ -92,13 +93,14 @@ def searches(data_dir: Path, revisions: int, repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gigabytes", type=float, default=2, help="0 skips the transfers")
+    parser.add_argument("--files", type=int, default=4, help="that share those gigabytes")
     parser.add_argument("--revisions", type=int, default=10_000, help="0 skips the searches")
     parser.add_argument("--repeats", type=int, default=100, help="of each search")
     arguments = parser.parse_args()
     print(describe_machine())
     with scratch() as root:
         if arguments.gigabytes:
-            transfers(root, arguments.gigabytes)
+            transfers(root, arguments.gigabytes, arguments.files)
         if arguments.revisions:
             searches(root / "zoo", arguments.revisions, arguments.repeats)
 

@@ -102,8 +102,10 @@ def unpack(chunk: Chunk) -> bytes:
 
 def _ungroup(data: bytes) -> bytes:
     """Undo Xet's byte grouping, which puts every fourth byte first, then the bytes after those, and so on."""
-    plain, start = bytearray(len(data)), 0
+    import numpy as np  # It takes under half the time of a bytearray's slices, but is slow to import.
+
+    grouped, plain, start = np.frombuffer(data, np.uint8), np.empty(len(data), np.uint8), 0
     for lane in range(4):
         end = start + len(range(lane, len(data), 4))
-        plain[lane::4], start = data[start:end], end
-    return bytes(plain)
+        plain[lane::4], start = grouped[start:end], end
+    return plain.tobytes()

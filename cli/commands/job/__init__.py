@@ -1,5 +1,7 @@
 """`blockport job` starts, lists, follows and cancels the jobs of a server."""
 
+from collections.abc import Callable
+
 import typer
 
 from blockport.cli.commands.job import manage, start
@@ -12,7 +14,7 @@ job = typer.Typer(
     "A command that starts a job follows it to its end, and exits with 1 unless it succeeds. "
     "Ctrl-C leaves the job running.",
 )
-for _name, _command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "convert": start.convert,
     "edit": start.edit,
     "verify": start.verify,
@@ -24,5 +26,6 @@ for _name, _command in {
     "follow": manage.follow,
     "cancel": manage.cancel,
     "retry": manage.retry,
-}.items():
+}
+for _name, _command in _COMMANDS.items():
     job.command(_name, cls=Command)(_command)
