@@ -69,4 +69,5 @@ def test_a_file_too_large_for_hub_clients_is_warned_of(slow, owner):
     assert "this server: vast. Fetch" in size_warnings({"fits": 1, "vast": 50 * 10**9 + 1})[0]
     (warning,) = slow.upload_folder(f"{owner}/old")["warnings"]
     assert re.search(rf"{owner}/old@\w+: {re.escape(warning)}", slow.log)
-    assert "over 50 GB" in slow.convert(f"{owner}/old", f"{owner}/new").json()["warnings"][0]
+    job = slow.finished(slow.convert(f"{owner}/old", f"{owner}/new").json()["id"])
+    assert "over 50 GB" in job["result"]["report"]["warnings"][-1]

@@ -1,6 +1,7 @@
 """Several processes on Postgres and a bucket, each with a disk of its own."""
 
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -270,3 +271,13 @@ def test_wrong_settings_are_refused_at_the_start_without_showing_a_secret(api, b
         assert "Traceback" not in done.stderr
     if not torch.cuda.is_available():
         assert "no CUDA device" in api.command("worker", "--queue", "gpu").stderr
+
+
+def test_a_database_url_may_list_several_hosts(backing, closing, tmp_path):
+    server = closing(Server(tmp_path, backing))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        hosts = f"@127.0.0.1:{deaf.getsockname()[1]},"
+        server.variables["BLOCKPORT_DATABASE_URL"] = server.variables["BLOCKPORT_DATABASE_URL"].replace("@", hosts)
+        server.start().upload_folder("team/old")
+        assert server.finished(server.convert("team/old", "team/new").json()["id"])["status"] == "succeeded"
