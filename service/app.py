@@ -1,6 +1,6 @@
 """This module assembles the FastAPI application from the routers of each package."""
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import blockport
@@ -11,7 +11,7 @@ from blockport.service.access.guard import GUARDED, guard
 from blockport.service.configs import routes as config_routes
 from blockport.service.http import problems
 from blockport.service.http.bodies import BodyGuard
-from blockport.service.http.requesters import tracking_requesters
+from blockport.service.http.requesters import take_turn, tracking_requesters
 from blockport.service.hub import read_routes, write_routes
 from blockport.service.jobs import routes as job_routes
 from blockport.service.jobs.engine.engine import Engine
@@ -56,7 +56,7 @@ def create_app(zoo: Zoo, engine: Engine, gate: Gate, public_url: str | None = No
         description=_DESCRIPTION,
         docs_url=None,
         redoc_url=None,
-        dependencies=GUARDED,
+        dependencies=[*GUARDED, Depends(take_turn)],
         responses=problems.declared({"default": "Any other error."}),
         generate_unique_id_function=lambda route: route.name,
     )

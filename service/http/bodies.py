@@ -13,13 +13,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from blockport.errors import BlockportError
 from blockport.service.http.problems import EarlyRefusal
-from blockport.service.infra.errors import UploadError
+from blockport.service.http.requesters import end_turn
+from blockport.service.infra.errors import TooLargeError, UploadError
 from blockport.service.infra.limits import Limit, Limits
 
 T = TypeVar("T")
 
 BYTES = {"type": "string", "format": "binary"}
 _BATCH_SIZE = 2**20
+_MOST_BYTES_WITHOUT_A_TOKEN = 2**16
+_MOST_VALUES_TO_READ = 5000
+_MOST_VALUES_TO_WRITE = 300_000
 
 
 def raw_body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
@@ -36,10 +40,10 @@ class BodyGuard:
         self._authorize = authorize
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        size = 0
+        size = commas = 0
 
         async def guarded_receive() -> Message:
-            nonlocal size
+            nonlocal size, commas
             limit: Limit = scope.get("body_limit", "max_request_size")
             try:
                 if size == 0:
@@ -49,12 +53,27 @@ class BodyGuard:
                 message = await receive()
                 size += len(message.get("body", b""))
                 self._limits.check(limit, size)
+                if getattr(scope.get("route"), "body_field", None):
+                    commas += message.get("body", b"").count(b",")
+                self._check_parsing(scope, size, commas)
             except BlockportError as error:
                 raise EarlyRefusal(error) from None
             return message
 
         has_body = scope["type"] == "http" and scope["method"] not in ("GET", "HEAD")
         await self._app(scope, guarded_receive if has_body else receive, send)
+
+    def _check_parsing(self, scope: Scope, size: int, commas: int) -> None:
+        """FastAPI parses JSON while all other requests wait, at a cost that grows with the number of its values."""
+        caller = scope.get("state", {}).get("caller")
+        if caller is None and size > _MOST_BYTES_WITHOUT_A_TOKEN:
+            raise TooLargeError("That is too long for a request without a token. Send a shorter one.")
+        # Only a writer lists files or models.
+        writes = caller is not None and caller.right != "read"
+        if commas > (
+            most := max(3 * self._limits.max_files, _MOST_VALUES_TO_WRITE) if writes else _MOST_VALUES_TO_READ
+        ):
+            raise TooLargeError(f"A request with this token has at most {most:,} values. Send a shorter one.")
 
 
 async def consume(request: Request, work: Callable[[Iterator[bytes]], T]) -> T:
@@ -66,6 +85,7 @@ async def consume(request: Request, work: Callable[[Iterator[bytes]], T]) -> T:
 
 async def run_long(work: Callable[[], T]) -> T:
     """Run work that may take hours in a thread that does not count against the pool for other requests."""
+    end_turn()
     return await anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
 
 

@@ -15,6 +15,8 @@ from blockport.service.infra import errors as refusals
 
 MEDIA_TYPE = "application/problem+json"
 
+_MOST_MISTAKES = 20
+
 _logger = logging.getLogger(__name__)
 
 # Clients branch on the codes, so a released one never changes. A subclass comes before its base.
@@ -135,7 +137,7 @@ def _describe_invalid(error: RequestValidationError) -> str:
     if isinstance(error.body, bytes):
         return "The body must be JSON. Send it with `Content-Type: application/json`."
     sentences = []
-    for each in error.errors():
+    for each in error.errors()[:_MOST_MISTAKES]:
         place = ".".join(str(step) for step in each["loc"][1:]) or each["loc"][0]
         if each["type"] == "json_invalid":
             sentences.append(f"The body is not valid JSON: {each['ctx']['error']} at character {place}.")

@@ -60,6 +60,9 @@ class BusyTokenError(BlockportError):
 class ClientLeftError(BlockportError):
     """Nobody waits for the answer any more."""
 
+    def __init__(self) -> None:
+        super().__init__("The connection closed before the answer was ready. Send the request again.")
+
 
 class WorkerLostError(BlockportError):
     """The process that ran a job died."""

@@ -126,7 +126,7 @@ class ProcessPool(Pool):
 
 def _require_present(asker: Requester | None) -> None:
     if asker and asker.has_left():
-        raise ClientLeftError("The connection closed before the answer was ready. Send the request again.")
+        raise ClientLeftError
 
 
 def _work(function: Callable[[], T], _: Parent) -> T:

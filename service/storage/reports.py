@@ -16,6 +16,8 @@ from zipfile import ZIP_DEFLATED, ZipFile
 from pydantic import BaseModel
 from pydantic_core import to_json
 
+from blockport.converters.core.report import ConversionReport
+from blockport.errors import VerificationError
 from blockport.service.storage.blobs import BLOCK_SIZE
 
 R = TypeVar("R", bound=BaseModel)
@@ -41,6 +43,17 @@ class Packed(Generic[R]):
         return self.summary.model_validate_json(b"".join(spliced(document, [(document, self.lists)], conceal)))
 
 
+class PackedVerificationError(VerificationError):
+    """A job's process raises this error in place of its base. Its `report` is only the summary."""
+
+    def __init__(self, message: str, packed: Packed[ConversionReport]) -> None:
+        super().__init__(message, packed.summary)
+        self.lists = packed.lists
+
+    def __reduce__(self) -> tuple[Any, Any]:
+        return type(self), (str(self), Packed(self.report, self.lists))
+
+
 def pack(report: R) -> Packed[R]:
     document, lists = report.model_dump(mode="json"), io.BytesIO()
     with ZipFile(lists, "w", ZIP_DEFLATED) as archive:
@@ -61,7 +74,7 @@ def spliced(
 
     `reports` pairs the summaries that lie within `document` with their lists. `conceal` gets whole items of those.
     """
-    marker, members = secrets.token_hex(16), []
+    marker, members = secrets.token_hex(16), list[tuple[ZipFile, str]]()
     for summary, lists in reports:
         if lists is not None:
             archive = ZipFile(io.BytesIO(lists))

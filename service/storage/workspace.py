@@ -13,8 +13,9 @@ from blockport.converters.core.options import ReadOptions
 from blockport.converters.formats.reading import describe_lone_adapter, describe_lone_tokenizer, read_checkpoint
 from blockport.converters.io.source import MappedSource, Source
 from blockport.converters.operations.inspection import describe
-from blockport.errors import AmbiguousCheckpointError
+from blockport.errors import AmbiguousCheckpointError, VerificationError
 from blockport.service.storage.blobs import Blob, BlobStore, Blocks, StagedBlob
+from blockport.service.storage.reports import PackedVerificationError, pack
 from blockport.service.storage.tensor_lists import Survey, pack_tensors
 
 T = TypeVar("T")
@@ -30,8 +31,11 @@ class Workspace:
 
     def visit(self, function: Callable[..., T], *arguments: object) -> T:
         """Call a function in a job's process, where messages must name options as they do in `open_workspace`."""
-        with options_as_fields():
-            return function(*arguments)
+        try:
+            with options_as_fields():
+                return function(*arguments)
+        except VerificationError as error:
+            raise PackedVerificationError(str(error), pack(error.report)) from None
 
     def assemble(self, label: str, files: Mapping[str, Blob | Path]) -> Source:
         """Messages call the result `label`, such as `team/model@revision`, and its files by their keys in `files`."""

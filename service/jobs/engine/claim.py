@@ -17,7 +17,7 @@ from blockport.service.jobs.engine import rows
 from blockport.service.jobs.engine.schemas import JobState, Progress, Result
 from blockport.service.jobs.engine.tables import JobRow
 from blockport.service.jobs.engine.tallies import tally, tally_checks
-from blockport.service.storage.reports import pack
+from blockport.service.storage.reports import PackedVerificationError
 from blockport.service.zoo.tables import ShardRow
 
 MAX_CRASHES = 3
@@ -119,9 +119,7 @@ def record_crash(session: Session, row: JobRow, reason: str) -> None:
 
 def _record_failure(session: Session, row: JobRow, error: Exception) -> None:
     problem = Problem.of(error)
-    if problem.report is not None:
-        packed = pack(problem.report)
-        problem.report, row.report_lists = packed.summary, packed.lists
+    row.report_lists = error.lists if isinstance(error, PackedVerificationError) else None
     row.error = problem.model_dump(mode="json")
     tally_checks(session, problem)
     rows.finish(session, row, "failed")

@@ -1,6 +1,7 @@
 """The lists of a report are stored apart. They come back whole, unless a summary is asked for."""
 
 import json
+import pickle
 import shutil
 
 import pytest
@@ -8,14 +9,16 @@ from safetensors.torch import load_file
 from sqlalchemy import select
 
 import blockport
+from blockport.errors import VerificationError
 from blockport.service.access.caller import LOCAL_USER, Caller
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.tables import JobRow
 from blockport.service.jobs.kinds.conversion import job as conversion
 from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
 from blockport.service.storage.disk.embedded import open_data_dir
-from blockport.service.storage.reports import pack, spliced
+from blockport.service.storage.reports import Packed, pack, spliced
 from blockport.service.storage.tensor_lists import find_tensors
+from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.tables import ReportRow
 from support.checkpoints import EXAMPLE
@@ -92,3 +95,15 @@ def test_a_large_model_is_listed_and_queued_without_reading_its_headers(tmp_path
     assert [(each.shape, each.nbytes) for each in found] == [
         (list(stored[each.name].shape), stored[each.name].nbytes) for each in found
     ]
+
+
+def test_the_report_of_a_failed_check_leaves_its_process_packed(report, tmp_path):
+    def fail():
+        raise VerificationError("It failed.", report)
+
+    with pytest.raises(VerificationError) as caught:
+        Workspace(tmp_path, None).visit(fail)
+
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (str(error), error.report.tensor_moves) == ("It failed.", [])
+    assert Packed(error.report, error.lists).unpack() == report

@@ -1,5 +1,6 @@
 """Heavy work leaves the server's process, each token gets a share of the pool, and work ends with its client."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -10,8 +11,10 @@ from functools import partial
 
 import psutil
 import pytest
+from fastapi import Depends, FastAPI
 
 from blockport.converters.io.processes.fork_server import ForkServer
+from blockport.service.http import requesters
 from blockport.service.infra import pool as pools
 from blockport.service.infra.errors import BusyTokenError, ClientLeftError, LimitError, WorkerLostError
 from support.backing import wait_for
@@ -95,3 +98,46 @@ def test_a_flood_of_migrations_holds_up_nobody_else_and_ends_with_its_connection
 
     guarded.wait_for(lambda: len(statuses()) == 60)
     assert statuses().count(499) > 40
+
+
+def test_a_token_has_a_share_of_the_threads_and_a_request_that_was_left_is_not_begun():
+    app, begun, gate = FastAPI(dependencies=[Depends(requesters.take_turn)]), [], asyncio.Event()
+    app.add_middleware(requesters.tracking_requesters)
+
+    @app.get("/{name}")
+    async def work(name: str):
+        begun.append(name)
+        if name == "flood":
+            await gate.wait()
+
+    async def ask(name):
+        async def receive():
+            return {"type": "http.disconnect"}
+
+        scope = {"type": "http", "method": "GET", "path": f"/{name}", "query_string": b"", "headers": []}
+        await app(scope | {"state": {"caller": Client(name)}}, receive, lambda _: asyncio.sleep(0))
+
+    async def crowd():
+        flood = asyncio.gather(*(ask("flood") for _ in range(45)), return_exceptions=True)
+        while len(begun) < requesters.THREADS_PER_TOKEN:
+            await asyncio.sleep(0)
+        await ask("other")
+        gate.set()
+        return await flood
+
+    outcomes = asyncio.run(asyncio.wait_for(crowd(), 60))
+    assert begun == ["flood"] * 10 + ["other"]
+    assert [type(each) for each in outcomes].count(ClientLeftError) == 35
+
+
+def test_a_body_that_would_be_slow_to_parse_is_refused_unparsed(guarded, owner, refusal):
+    body = {"source": "a/b", "destination": "a/c", "to": "hf"} | {f"key{number}": 0 for number in range(6000)}
+
+    assert refusal(guarded.http.post("/v1/conversions", json=body), 422, "invalid-request").count("key") == 20
+    assert "300,000 values" in refusal(guarded.http.post("/v1/batches", json=[0] * 400_000), 413, "too-large")
+    with guarded.acting_as(guarded.token("read", owner)[1]) as http:
+        assert "5,000 values" in refusal(http.post("/v1/conversions", json=body), 413, "too-large")
+    with guarded.acting_as(None) as http:
+        assert "without a token" in refusal(
+            http.post("/sign-in", content="%20" * 30_000, headers={"Origin": guarded.url}), 413, "too-large"
+        )
