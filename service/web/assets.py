@@ -16,6 +16,7 @@ _SWAGGER = files("fastapi_swagger.resources")
 _FOLDERS = {
     "style.css": _OWN,
     "pages.js": _OWN,
+    "drafts.js": _OWN,
     "upload.js": _OWN,
     "docs.js": _OWN,
     "icon.svg": _OWN,

@@ -1,62 +1,45 @@
-"""This module renders a model card as HTML that can run nothing and load nothing."""
+"""This module splits a model card into its front matter and its prose, for the model's page."""
 
 import re
-from urllib.parse import urljoin
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
-import nh3
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
 from markupsafe import Markup
+
+from blockport.converters.core import display
+from blockport.converters.io.documents import parse_document
+from blockport.errors import ConfigError
+from blockport.service.web.card_markup import render_markdown
 
 MAX_CARD = 200_000
 """Only this many characters are rendered, since rendering is slow."""
 
-_FRONT_MATTER = re.compile(r"\A---\r?\n.*?\n---[ \t]*\r?(\n|\Z)", re.DOTALL)
-_TAGS = {
-    *("p", "br", "hr", "blockquote", "pre", "code", "kbd", "details", "summary", "h3", "h4", "h5", "h6"),
-    *("a", "b", "strong", "i", "em", "s", "del", "sub", "sup", "ul", "ol", "li", "dl", "dt", "dd"),
-    *("table", "thead", "tbody", "tr", "th", "td"),
-}
-_ATTRIBUTES = {"a": {"href"}, "ol": {"start"}, "th": {"colspan", "rowspan"}, "td": {"colspan", "rowspan"}}
-_markdown = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+_FRONT_MATTER = re.compile(r"---[ \t]*\r?\n(.*?\n)---[ \t]*\r?(\n|\Z)", re.DOTALL)
+_KEY = re.compile(r"[a-z_][\w.-]*")
 
 
-def render_card(text: str, files_url: str) -> Markup:
-    """Relative links lead to the revision's files, under `files_url`."""
-    tokens = _markdown.parse(_FRONT_MATTER.sub("", text[:MAX_CARD]))
-    for token in tokens:
-        if token.type in ("heading_open", "heading_close"):
-            # The page itself uses h1 and h2.
-            token.tag = f"h{min(int(token.tag[1]) + 2, 6)}"
-        if token.children:
-            token.children = _without_images(token.children)
-
-    def resolve(_tag: str, attribute: str, value: str) -> str | None:
-        try:
-            return urljoin(files_url, value) if attribute == "href" and not value.startswith("#") else value
-        except ValueError:
-            return None
-
-    html = nh3.clean(
-        _markdown.renderer.render(tokens, _markdown.options, {}),
-        tags=_TAGS,
-        attributes=_ATTRIBUTES,
-        attribute_filter=resolve,
-        url_schemes={"http", "https", "mailto"},
-        link_rel="nofollow noopener noreferrer",
-    )
-    return Markup(html)
+@dataclass(frozen=True)
+class ShownCard:
+    html: Markup
+    front_matter: str = ""
+    licence: str = ""
 
 
-def _without_images(tokens: list[Token]) -> list[Token]:
-    """Loading an image would tell its host who reads the card, so each becomes a link."""
-    kept, in_link = [], False
-    for token in tokens:
-        in_link = token.type == "link_open" or (in_link and token.type != "link_close")
-        if token.type != "image":
-            kept.append(token)
-            continue
-        label = Token("text", "", 0, content=f"[{token.content or 'image'}]")
-        link = Token("link_open", "a", 1, attrs={"href": token.attrs["src"]})
-        kept += [label] if in_link else [link, label, Token("link_close", "a", -1)]
-    return kept
+def render_card(text: str, files_url: str) -> ShownCard:
+    text = text[:MAX_CARD]
+    if (match := _FRONT_MATTER.match(text)) and (metadata := _metadata(match[1])):
+        # The Hub's `license: other` leaves the name to `license_name`.
+        stated = metadata.get("license_name") or metadata.get("license") or []
+        licence = ", ".join(map(display.setting, stated if isinstance(stated, list) else [stated]))
+        return ShownCard(render_markdown(text[match.end() :], files_url), match[1], licence)
+    return ShownCard(render_markdown(text, files_url))
+
+
+def _metadata(text: str) -> dict[str, Any]:
+    """Return nothing for prose between two rules. `Note: read this` is YAML too, but the Hub has no such key."""
+    with suppress(ConfigError):
+        document = parse_document(text, "the card")
+        if any(_KEY.fullmatch(str(key)) for key in document):
+            return document
+    return {}

@@ -9,6 +9,8 @@ from markupsafe import Markup, escape
 from blockport.service.web import words
 
 _REFERENCE = re.compile(r"(?P<model>\w[\w.-]*/\w[\w.-]*)@(?P<revision>[0-9a-f]{40})", re.ASCII)
+_TARGET = re.compile(r"(?<![\w/.:@'\"-])(?<!--to )(hf(:\w+)?|fast-llm(-[\w.-]*\w)?)(?![\w/@-]|[.:][\w/])")
+"""This finds a target's name in a sentence, but not in a path, a model's name or a command."""
 
 
 def quantity(amount: float) -> str:
@@ -36,7 +38,11 @@ def moment(value: datetime.datetime) -> Markup:
 def prose(text: str) -> Markup:
     """Show the backticked names in a message as code, or by the pages' word for them, and escape everything else."""
     pieces = re.split(r"`([^`\n]+)`", text)
-    return Markup().join(_name(each) if n % 2 else each for n, each in enumerate(pieces))
+    return Markup().join(_name(each) if n % 2 else _with_titles(each) for n, each in enumerate(pieces))
+
+
+def _with_titles(text: str) -> str:
+    return _TARGET.sub(lambda match: words.target_title(match[0]), text)
 
 
 def _name(name: str) -> str:
@@ -69,5 +75,5 @@ def reference(text: str) -> Markup:
     """Link the text to its model if it has the form `owner/name@revision`."""
     if not (match := _REFERENCE.fullmatch(text)):
         return escape(text)
-    link = Markup('<a href="{}">{}<span class="at">@{}</span></a>')
-    return link.format(model_url(match["model"], match["revision"]), match["model"], match["revision"][:8])
+    link = Markup('<a data-revision="{}" href="{}">{}<span class="at">@{}</span></a>')
+    return link.format(text, model_url(match["model"], match["revision"]), match["model"], match["revision"][:8])

@@ -12,6 +12,7 @@ from blockport.errors import BlockportError, UsageError
 from blockport.service.access.caller import Caller, Right
 from blockport.service.http.problems import Problem
 from blockport.service.web import assets
+from blockport.service.web.deleted_links import unlink_deleted
 from blockport.service.web.templating import TEMPLATES
 
 _POLICY = (
@@ -23,7 +24,6 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     # With `no-referrer`, a browser would send the pages' own forms with `Origin: null`.
     "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-store",
 }
 _MAX_FIELDS = 100
 
@@ -38,8 +38,11 @@ def render(request: Request, template: str, problem: Problem | None = None, /, *
     caller = getattr(request.state, "caller", None)
     given = {"fields": getattr(request.state, "fields", {}), "form": None, "may": partial(_may, caller)}
     html = TEMPLATES.get_template(template).render(given | context, request=request, caller=caller, problem=problem)
+    html = unlink_deleted(html, request.app.state.zoo)
+    # Back can return to the answer to a form only if the browser has kept it.
+    headers = _HEADERS | {"Cache-Control": "private, no-cache" if request.method == "POST" else "no-store"}
     # A config or a header can spell half of a surrogate pair, which UTF-8 cannot.
-    return HTMLResponse(html.encode(errors="backslashreplace"), problem.status if problem else 200, _HEADERS)
+    return HTMLResponse(html.encode(errors="backslashreplace"), problem.status if problem else 200, headers)
 
 
 def _may(caller: Caller | None, right: Right, owner: str | None = None) -> bool:

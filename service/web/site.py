@@ -1,14 +1,15 @@
 """This module adds the pages to the application, and shows errors as pages to browsers."""
 
 import inspect
+from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI, Request, Response
 
 from blockport.service.access.guard import Access
 from blockport.service.http.problems import Problem
 from blockport.service.web import assets
-from blockport.service.web.pages import config, convert, curation, jobs, links, model, sign_in, upload, zoo
-from blockport.service.web.rendering import render, wants_page
+from blockport.service.web.pages import config, convert, curation, jobs, links, model, sign_in, team, upload, zoo
+from blockport.service.web.rendering import redirect, render, wants_page
 
 _router = APIRouter()
 
@@ -21,7 +22,7 @@ def show_docs(request: Request) -> Response:
 
 def add_pages(app: FastAPI) -> None:
     """Add the pages. Call this last: the short links match any two names, and it wraps the existing error handlers."""
-    pages = (zoo, model, convert, curation, upload, jobs, config, sign_in, assets)
+    pages = (zoo, model, convert, curation, upload, jobs, config, team, sign_in, assets)
     for router in (_router, *(page.router for page in pages), links.router):
         app.include_router(router, include_in_schema=False)
 
@@ -40,6 +41,9 @@ def add_pages(app: FastAPI) -> None:
 
 def _as_page(request: Request, response: Response) -> Response:
     problem = Problem.model_validate_json(bytes(response.body))
+    if problem.status == 405 and request.method == "GET" and not request.url.path.startswith(("/v1/", "/api/")):
+        # A form's address stays in the address bar after an error, and opening it leads to the form's page.
+        return redirect(quote("/" + request.url.path.strip("/").rpartition("/")[0]))
     page = sign_in.ask(request, problem) if problem.status == 401 else render(request, "error.html", problem)
     page.headers.update({name: value for name, value in response.headers.items() if name not in page.headers})
     return page

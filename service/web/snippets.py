@@ -4,12 +4,15 @@ from blockport.converters.core.options import read_options
 from blockport.converters.formats.huggingface.families import STOCK
 from blockport.service.zoo.schemas import Revision
 
+_TOKEN = '"${BLOCKPORT_TOKEN:-$HF_TOKEN}"'
+"""A reader who has not set the first variable keeps the second as it is."""
+
 
 def loading_snippets(revision: Revision, shown: str, endpoint: str, *, needs_token: bool) -> dict[str, str]:
     """Return the snippets by their titles. `shown` is the tag or id that the reader chose."""
     pinned = shown != "main"
     name = f"{revision.model}@{shown}" if pinned else revision.model
-    setup = f"export HF_ENDPOINT={endpoint}" + (" HF_TOKEN=$BLOCKPORT_TOKEN" if needs_token else "")
+    setup = f"export HF_ENDPOINT={endpoint}" + (f" HF_TOKEN={_TOKEN}" if needs_token else "")
     pull = f"blockport pull {name} {revision.model.partition('/')[2]} --server {endpoint}"
     found = revision.architecture
     if found is None:

@@ -28,6 +28,8 @@ TEMPLATES.filters.update(
     prose=filters.prose,
     dotted=filters.dotted,
     reference=filters.reference,
+    format_title=words.format_title,
+    part=words.part_title,
     target=words.target_title,
     option=words.option_title,
 )

@@ -35,6 +35,42 @@ TARGETS = {
     "fast-llm-resume": "Fast-LLM 0.4, to resume training",
 }
 
+SETTINGS = {
+    "dtype": "Cast to",
+    "main_mixer_name": "Main mixer",
+    "n_qk_heads": "Query and key heads",
+    "n_v_heads": "Value heads",
+    "head_dim": "Head size",
+    "key_head_dim": "Key head size",
+    "value_head_dim": "Value head size",
+    "window_size": "Window",
+    "rotary.type": "Rotary",
+    "rotary.theta": "Rotary base",
+    "rotary.scale_factor": "Rotary scale",
+    "d_inner": "Inner size",
+    "d_xb": "Size of x and B",
+    "dt_rank": "Step rank",
+    "convolution_layer.kernel_size": "Convolution",
+}
+"""These are the labels of a config's keys that are not plain words."""
+
+_PARTS = MIXERS | {"mlp": "MLP", "moe": "Mixture of experts", "hybrid_moe": "MLP beside experts"}
+
+
+def format_title(name: str, era: str | None = None) -> str:
+    """Name a format with its generation, such as `Fast-LLM 0.4` or `Hugging Face (llama)`."""
+    title = FORMATS.get(name, name)
+    if not era or name in ("blockport", "mamba_ssm"):
+        return title
+    if title.startswith("Fast-LLM"):
+        return title.replace("Fast-LLM", f"Fast-LLM {era}")
+    return f"{title} ({era})"
+
+
+def part_title(kind: str) -> str:
+    """Name a type of mixer or MLP."""
+    return _PARTS.get(kind, kind)
+
 
 def target_title(target: str) -> str:
     """Name a target, such as `hf:llama`. A plugin's target keeps its own name."""
@@ -44,4 +80,4 @@ def target_title(target: str) -> str:
 
 
 def option_title(name: str) -> str:
-    return OPTIONS.get(name, name.replace("_", " ").capitalize())
+    return OPTIONS.get(name) or SETTINGS.get(name) or name.replace("_", " ").capitalize()

@@ -1,10 +1,10 @@
 """This module finds models and revisions. Its callers must already have checked the rights to a model's owner."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy import ColumnElement, Select, exists, func, select
 from sqlalchemy.orm import Session, selectinload
 
 from blockport.converters.core.options import read_options
@@ -13,6 +13,7 @@ from blockport.converters.io.source import Source
 from blockport.converters.operations.options import ConvertOptions
 from blockport.service.access.caller import Caller
 from blockport.service.http.paging import Page, PageRequest
+from blockport.service.infra.database import batches
 from blockport.service.infra.errors import NoFileError, NoModelError, NoRevisionError, lost_blob
 from blockport.service.infra.limits import Limits
 from blockport.service.infra.pool import Pool
@@ -23,7 +24,7 @@ from blockport.service.zoo.evidence import standing
 from blockport.service.zoo.inspections import Inspector
 from blockport.service.zoo.names import MAIN, SHORT_REVISION_ID, ModelName, parse_reference
 from blockport.service.zoo.schemas import File, Lineage, Model, Revision, RevisionSummary, Search, StoredReport
-from blockport.service.zoo.tables import FileRow, ModelRow, ReportRow, RevisionRow, TagRow
+from blockport.service.zoo.tables import FileRow, InspectionRow, ModelRow, ReportRow, RevisionRow, TagRow
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,29 @@ class Zoo:
         return Inspector(self.data, self.pool)
 
     def models(self, caller: Caller, page: PageRequest, search: Search) -> Page[Model]:
-        query = select(ModelRow).options(selectinload(ModelRow.tags)).where(caller.reads(ModelRow.owner_key))
-        if search.search:
-            query = query.where(ModelRow.key.contains(search.search.lower(), autoescape=True))
-        if search.owner:
-            query = query.where(ModelRow.owner_key == search.owner.lower())
-        if conditions := _conditions(search):
-            newest = (TagRow.model_serial == ModelRow.serial, TagRow.name == MAIN)
-            query = query.where(exists().where(*newest, TagRow.revision_serial == RevisionRow.serial, *conditions))
+        query = _matching(caller, search).options(selectinload(ModelRow.tags))
         with self.data.database.read() as session:
             rows, cursor = page.newest_first(session, query, ModelRow.serial)
             return Page(items=[describe_model(row) for row in rows], next_cursor=cursor)
+
+    def count(self, caller: Caller, search: Search) -> int:
+        with self.data.database.read() as session:
+            return session.scalars(select(func.count()).select_from(_matching(caller, search).subquery())).one()
+
+    def eras(self, revisions: Iterable[RevisionSummary]) -> dict[str, str | None]:
+        """Return the generation of each revision's format, by the revision's id."""
+        query = select(RevisionRow.id, InspectionRow.architecture["era"].as_string()).join(InspectionRow)
+        with self.data.database.read() as session:
+            wanted = RevisionRow.id.in_([each.revision for each in revisions])
+            return dict(session.execute(query.where(wanted)).tuples().all())
+
+    def deleted(self, references: Collection[str]) -> set[str]:
+        """Return those of the references, each `owner/name@id`, whose revisions are no longer stored."""
+        ids, stored = {each: each.partition("@")[2] for each in references}, set[str]()
+        with self.data.database.read() as session:
+            for batch in batches(ids.values()):
+                stored.update(session.scalars(select(RevisionRow.id).where(RevisionRow.id.in_(batch))))
+        return {reference for reference, revision in ids.items() if revision not in stored}
 
     def model(self, name: ModelName) -> Model:
         with self.data.database.read() as session:
@@ -125,6 +138,18 @@ def _without_private_hashes(stored: StoredReport) -> StoredReport:
         hidden["reference"] = None
     report = report.model_copy(update={"checksums": report.checksums.model_copy(update=hidden)})
     return stored.model_copy(update={"report": report})
+
+
+def _matching(caller: Caller, search: Search) -> Select[ModelRow]:
+    query = select(ModelRow).where(caller.reads(ModelRow.owner_key))
+    if search.search:
+        query = query.where(ModelRow.key.contains(search.search.lower(), autoescape=True))
+    if search.owner:
+        query = query.where(ModelRow.owner_key == search.owner.lower())
+    if conditions := _conditions(search):
+        newest = (TagRow.model_serial == ModelRow.serial, TagRow.name == MAIN)
+        query = query.where(exists().where(*newest, TagRow.revision_serial == RevisionRow.serial, *conditions))
+    return query
 
 
 def _conditions(search: Search) -> list[ColumnElement[bool]]:

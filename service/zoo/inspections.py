@@ -49,7 +49,8 @@ def record_architecture(row: RevisionRow, architecture: Survey | str, *, current
     row.inspection.architecture = (document | {"inspected_by": _CODE}) if current else document
     row.inspection.tensors, row.inspection.error = architecture.tensor_list, None
     row.format, row.parameters = architecture.format, architecture.parameters
-    row.mixers = f" {' '.join(sorted({block.mixer for block in architecture.blocks.values() if block.mixer}))} "
+    mixers = {part.type for block in architecture.blocks.values() for part in block.parts if part.kind == "mixer"}
+    row.mixers = f" {' '.join(sorted(mixers))} "
 
 
 def is_current(row: RevisionRow) -> bool:

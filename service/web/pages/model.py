@@ -6,10 +6,16 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
+from blockport.converters.core.options import read_options
+from blockport.converters.formats import registry
+from blockport.converters.io.documents import dump_yaml
+from blockport.converters.operations.inspection import short_config
 from blockport.service.access.guard import TheCaller
-from blockport.service.http.paging import Paging
+from blockport.service.http.paging import PageRequest, Paging
+from blockport.service.http.problems import Problem
 from blockport.service.hub.read_routes import Endpoint
 from blockport.service.infra.errors import NotFoundError
+from blockport.service.storage.blobs import SMALL_FILE_SIZE
 from blockport.service.storage.reports import Packed
 from blockport.service.storage.tensor_lists import ListedTensor, find_tensors
 from blockport.service.web.cards import MAX_CARD, render_card
@@ -18,9 +24,9 @@ from blockport.service.web.reports import render_report
 from blockport.service.web.snippets import loading_snippets
 from blockport.service.web.templating import ROWS
 from blockport.service.zoo.cards import read_card
-from blockport.service.zoo.catalogue import shown_to
+from blockport.service.zoo.catalogue import Zoo, shown_to
 from blockport.service.zoo.dependencies import Name, TheZoo
-from blockport.service.zoo.names import MAIN
+from blockport.service.zoo.names import MAIN, ModelName
 from blockport.service.zoo.schemas import Model, Revision, Term
 
 PREFIX = "/models/{owner}/{name}"
@@ -84,9 +90,44 @@ def show_tensors(request: Request, zoo: TheZoo, view: TheView, search: str = "",
     return render(request, "tensors.html", view=view, tensors=tensors, total=total, search=search, start=start)
 
 
+@router.get("/config")
+def show_config(request: Request, zoo: TheZoo, view: TheView) -> Response:
+    """Show the config as it is stored, and as blockport reads it."""
+    blobs = zoo.blobs(view.revision.reference)
+    stored = {
+        name: b"".join(zoo.data.blobs.read(blob, 0, blob.size)).decode(errors="replace")
+        for name in registry.config_files()
+        if (blob := blobs.get(name)) and blob.size <= SMALL_FILE_SIZE
+    }
+    native, options = None, read_options(view.revision)
+    if view.revision.architecture is not None:
+        with zoo.data.workspace() as workspace:
+            folder = zoo.check_out(view.revision.reference, workspace)
+            read = partial(short_config, folder, code_date=options.code_date, config=options.source_config)
+            native = dump_yaml(zoo.pool.call(read))
+    return render(request, "config.html", view=view, stored=stored, native=native)
+
+
 @router.get("/history")
-def show_history(request: Request, zoo: TheZoo, model: Name, view: TheView, page: Paging) -> Response:
-    return render(request, "history.html", view=view, page=zoo.history(model, page))
+def show_history(request: Request, zoo: TheZoo, model: Name, page: Paging, revision: Shown = MAIN) -> Response:
+    return render_history(request, zoo, model, page, revision=revision)
+
+
+def render_history(
+    request: Request,
+    zoo: Zoo,
+    model: ModelName,
+    page: PageRequest,
+    problem: Problem | None = None,
+    *,
+    form: str | None = None,
+    revision: str = MAIN,
+) -> Response:
+    """Render the history, with the problem in the form that caused it."""
+    if (known := zoo.model(model)).latest is None:
+        return render(request, "empty_model.html", problem, form=form, model=known)
+    view, history = _view(zoo, request.state.caller, model, revision), zoo.history(model, page)
+    return render(request, "history.html", problem, form=form, view=view, page=history, eras=zoo.eras(history.items))
 
 
 @router.get("/report")

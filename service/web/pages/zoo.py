@@ -1,6 +1,8 @@
 """This page lists and searches the models."""
 
-from fastapi import APIRouter, Request, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import ValidationError
 
 from blockport.errors import UsageError
@@ -12,14 +14,21 @@ from blockport.service.zoo.schemas import Search
 
 router = APIRouter()
 
+Deleted = Annotated[str | None, Query(pattern=r"^[\w.-]+/[\w.-]+$", max_length=200)]
+
 
 @router.get("/")
-def show_zoo(request: Request, zoo: TheZoo, caller: TheCaller, page: Paging) -> Response:
-    terms = {name: value for name in Search.model_fields if (value := request.query_params.get(name, "").strip())}
+def show_zoo(request: Request, zoo: TheZoo, caller: TheCaller, page: Paging, deleted: Deleted = None) -> Response:
+    typed = {name: " ".join(request.query_params.getlist(name)).strip() for name in Search.model_fields}
+    terms = {name: value for name, value in typed.items() if value}
     try:
-        return render(request, "zoo.html", terms=terms, page=zoo.models(caller, page, _search(terms)))
+        search = _search(terms)
+        models = zoo.models(caller, page, search)
     except UsageError as error:
-        return refused(request, "zoo.html", error, terms=terms, page=None)
+        return refused(request, "zoo.html", error, terms=terms, page=None, deleted=None)
+    eras = zoo.eras(model.latest for model in models.items if model.latest)
+    count = zoo.count(caller, search)
+    return render(request, "zoo.html", terms=terms, page=models, count=count, eras=eras, deleted=deleted)
 
 
 def _search(terms: dict[str, str]) -> Search:
@@ -29,4 +38,4 @@ def _search(terms: dict[str, str]) -> Search:
         first = error.errors()[0]
         name = str(first["loc"][0])
         advice = "Write a size as `500MB` or `2GB`" if name.endswith("_size") else first["msg"]
-        raise UsageError(f"Cannot search by `{name}` {terms[name][:80]!r}. {advice}.") from None
+        raise UsageError(f"Cannot search for {terms[name][:80]!r}. {advice}.") from None

@@ -15,7 +15,7 @@ from blockport.service.web.plot import Plot, plot_errors
 from support.checkpoints import EXAMPLE, ROOT
 from support.pages import HOSTILE, Page, browsing
 
-TABS = ("", "/files", "/tensors", "/history", "/report", "/convert")
+TABS = ("", "/config", "/files", "/tensors", "/history", "/report", "/convert")
 
 
 def test_the_zoo_is_searched_and_paged(server, web, owner, model):
@@ -81,13 +81,13 @@ def test_a_card_is_markdown_that_runs_and_loads_nothing(web, model):
     response = web.post(f"/models/{model}/card", data={"card": card})
 
     page = Page(response)
-    assert "<h3>Title</h3>" in response.text
+    assert '<h3 id="card-title">Title</h3>' in response.text
     assert "<strong>bold</strong>" in response.text
     notes, chart, *harmless = page.values("a", "href", rel="nofollow noopener noreferrer")
     assert re.fullmatch(f"/v1/models/{model}/revisions/[0-9a-f]+/files/docs/notes.md", notes)
     assert (chart, harmless) == ("https://example.org/a.png", ["", ""])
     assert "/sign-out" not in page.values("form", "action")
-    assert "license" not in render_card(card, "/")
+    assert "license" not in render_card(card, "/").html
 
 
 def test_the_convert_form_offers_what_fits_and_keeps_what_was_typed(server, web, owner, model):
