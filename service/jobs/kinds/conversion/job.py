@@ -28,7 +28,7 @@ from blockport.service.jobs.kinds.planning import check_out_recording, digest, f
 from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest, find_report_lists
 from blockport.service.zoo.names import CARD, ModelName
 from blockport.service.zoo.publishing import Derivation, Draft, ensure_model, has_own_card, publish, publish_copy
-from blockport.service.zoo.schemas import Revision
+from blockport.service.zoo.schemas import Revision, size_warnings
 from blockport.service.zoo.tables import ModelRow, RevisionRow
 
 F = TypeVar("F", bound=ConversionFields)
@@ -186,7 +186,7 @@ def _run(run: Run, request: ConversionRequest) -> Publish:
     )
     output = run.in_child(work, partial(keep_shard, run, recipe), torch=request.options.verify)
 
-    warnings = output.report.summary.warnings + run.job.warnings
+    warnings = output.report.summary.warnings + run.job.warnings + size_warnings(output.report.summary.files)
     report = output.report.updated(warnings=warnings, reference=request.reference)
     draft = Draft(
         ModelName.parse(request.destination),
