@@ -1,6 +1,10 @@
 """These functions write checkpoints of any size, with random weights."""
 
+import argparse
+import io
+import itertools
 import math
+import pickle
 import shutil
 from pathlib import Path
 from typing import Any
@@ -129,6 +133,50 @@ def write_one_wide_mlp(folder: Path, gigabytes: float) -> None:
     """Write one block whose two MLP matrices each have this size. Fast-LLM stores the second one transposed."""
     mlp = {"intermediate_size": int(gigabytes * 1e9 / 2 / 8192), "activation": "gelu", "gated": False}
     blockport.init(_decoder(8192, mlp, 1, vocabulary=256), folder, to="blockport", dtype="bfloat16")
+
+
+def write_megatron(folder: Path, gigabytes: float) -> None:
+    """Write a bfloat16 Llama in `torch_dist`, as two tensor-parallel ranks save it without Adam's state."""
+    import torch
+    from torch.distributed.checkpoint import filesystem, metadata
+
+    layers, qkv = _llama(gigabytes * 1e9 / BFLOAT16.size)["num_blocks"], HIDDEN + 2 * GROUPS * HEAD_SIZE
+    # Each tensor has its whole shape, and the axis and number of its shards. A gated matrix has two for each rank.
+    tensors = dict.fromkeys(("embedding.word_embeddings.weight", "output_layer.weight"), ((VOCAB, HIDDEN), 0, 2))
+    in_layers: dict[str, tuple[tuple[int, ...], int, int]] = {
+        "self_attention.linear_qkv.layer_norm_weight": ((HIDDEN,), 0, 1),
+        "self_attention.linear_qkv.weight": ((qkv, HIDDEN), 0, 2),
+        "self_attention.linear_proj.weight": ((HIDDEN, HIDDEN), 1, 2),
+        "mlp.linear_fc1.layer_norm_weight": ((HIDDEN,), 0, 1),
+        "mlp.linear_fc1.weight": ((2 * MLP, HIDDEN), 0, 4),
+        "mlp.linear_fc2.weight": ((HIDDEN, MLP), 1, 2),
+    }
+    whole = {**tensors, "decoder.final_layernorm.weight": ((HIDDEN,), 0, 1), **in_layers}
+    folder.mkdir(parents=True)
+    index = metadata.Metadata({}, storage_data={})
+    for key, (shape, axis, count) in whole.items():
+        name, stack = (f"decoder.layers.{key}", [layers]) if key in in_layers else (key, [])
+        properties = metadata.TensorProperties(torch.bfloat16)
+        entry = index.state_dict_metadata[name] = metadata.TensorStorageMetadata(
+            properties, torch.Size([*stack, *shape]), []
+        )
+        part = [size // count if each == axis else size for each, size in enumerate(shape)]
+        for layer, shard in itertools.product(range(layers if stack else 1), range(count)):
+            offset = torch.Size(
+                [layer] * len(stack) + [shard * size * (each == axis) for each, size in enumerate(part)]
+            )
+            chunk, saved = torch.empty([1] * len(stack) + part, dtype=torch.bfloat16).normal_(std=0.02), io.BytesIO()
+            torch.save(chunk, saved)
+            with (folder / (file := f"__{shard % 2}_0.distcp")).open("ab") as stream:
+                place = filesystem._StorageInfo(file, stream.tell(), stream.write(saved.getbuffer()))
+            entry.chunks.append(metadata.ChunkStorageMetadata(offset, chunk.shape))
+            index.storage_data[metadata.MetadataIndex(name, offset)] = place
+    (folder / ".metadata").write_bytes(pickle.dumps(index))
+    sizes = {"num_layers": layers, "hidden_size": HIDDEN, "ffn_hidden_size": MLP, "padded_vocab_size": VOCAB}
+    heads = {"num_attention_heads": HEADS, "num_query_groups": GROUPS}
+    flags = dict.fromkeys(("group_query_attention", "swiglu", "untie_embeddings_and_output_weights"), True)
+    args = argparse.Namespace(**sizes, **heads, **flags, normalization="RMSNorm", position_embedding_type="rope")
+    torch.save({"args": args}, folder / "common.pt")
 
 
 def write_tensor_parallel(folder: Path, gigabytes: float) -> None:

@@ -59,6 +59,7 @@ CASES = (
     Case("Hugging Face to fast-llm", checkpoints.write_llama, "--to fast-llm", theirs="auto"),
     Case("fast-llm to Hugging Face", partial(checkpoints.write_llama, to="fast-llm"), "--to hf", theirs="auto"),
     Case("Tensor-parallel to Hugging Face", checkpoints.write_tensor_parallel, "--to hf", theirs="auto"),
+    Case("Megatron-LM to Hugging Face", checkpoints.write_megatron, "--to hf", theirs="auto"),
     Case(
         "float32 to bfloat16",
         partial(checkpoints.write_llama, dtype="float32"),

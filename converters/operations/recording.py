@@ -94,6 +94,11 @@ def _read(source: StrPath, code_date: date | str | None) -> Checkpoint:
         raise UsageError(
             f"{source} is in the native format, which only blockport runs. Record the checkpoint that it came from."
         )
+    if checkpoint.origin.format in ("megatron", "pytorch"):
+        raise UsageError(
+            f"{source} is a trainer's checkpoint, which neither Fast-LLM nor transformers loads. "
+            "Save its logits in that trainer as a reference, or convert it with a judge."
+        )
     if checkpoint.origin.format == "state_dict":
         raise UsageError(
             f"{source} is in the format of Fast-LLM 0.1, and recording needs 0.2 or later. "

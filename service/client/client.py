@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from blockport.converters.core.options import Progress, ReadOptions, StrPath, dtype_name
-from blockport.converters.formats.reading import config_document
+from blockport.converters.formats.reading import ConfigArgument, config_document
 from blockport.converters.io.documents import read_document
 from blockport.converters.io.source import LocalSource
 from blockport.service.client import transfer
@@ -61,7 +61,7 @@ class Client:
         *,
         message: str | None = None,
         code_date: Date | None = None,
-        config: "ModelConfig | Mapping[str, Any] | StrPath | None" = None,
+        config: ConfigArgument = None,
         parent: str | None = None,
         progress: Progress | None = None,
     ) -> Transfer:
@@ -103,10 +103,9 @@ class Client:
         tokenizer: str | None = None,
         context_length: int | None = None,
         adapter: str | None = None,
-        source_config: "ModelConfig | Mapping[str, Any] | StrPath | None" = None,
+        source_config: ConfigArgument = None,
     ) -> "RemoteJob[ConversionResult]":
         """Start a conversion, whose output becomes a revision of `destination`. A server verifies by default."""
-        source_config = config_document(source_config)
         return self._start("conversions", locals())
 
     def edit(
@@ -130,6 +129,7 @@ class Client:
         standalone: bool | None = None,
         tokenizer: str | None = None,
         context_length: int | None = None,
+        source_config: ConfigArgument = None,
     ) -> "RemoteJob[ConversionResult]":
         """Start an edit, as `blockport.edit` makes one. A `config` that is a path is read on this machine."""
         if isinstance(config, str | os.PathLike):
@@ -146,11 +146,14 @@ class Client:
         full_run: bool | None = None,
         device: str | None = None,
         code_date: Date | None = None,
+        source_config: ConfigArgument = None,
     ) -> "RemoteJob[ParityResult]":
         """Start comparing a revision's logits with those of another, with recorded ones, or with transformers'."""
         return self._start("parity-checks", locals())
 
-    def diff(self, first: str, second: str, *, code_date: Date | None = None) -> "RemoteJob[DiffResult]":
+    def diff(
+        self, first: str, second: str, *, code_date: Date | None = None, source_config: ConfigArgument = None
+    ) -> "RemoteJob[DiffResult]":
         """Start listing what differs between two revisions. The job succeeds whether or not anything does."""
         return self._start("diffs", locals())
 
@@ -177,6 +180,7 @@ class Client:
         standalone: bool | None = None,
         tokenizer: str | None = None,
         context_length: int | None = None,
+        source_config: ConfigArgument = None,
     ) -> "RemoteJob[BatchResult]":
         """Start converting `models`, such as `team/*`, or a `folder` of the server. `destination` is an owner."""
         models, include, exclude = ([each] if isinstance(each, str) else each for each in (models, include, exclude))
@@ -217,9 +221,10 @@ class Client:
                 return
             query["cursor"] = page.next_cursor
 
-    def _start(self, route: str, arguments: Mapping[str, object]) -> RemoteJob[Any]:
+    def _start(self, route: str, arguments: Mapping[str, Any]) -> RemoteJob[Any]:
         """Start a job whose request has the same fields as the calling method has arguments."""
         fields = {name: value for name, value in arguments.items() if name != "self"}
         if fields.get("dtype") is not None:
             fields["dtype"] = dtype_name(fields["dtype"])
+        fields["source_config"] = config_document(fields.get("source_config"))  # A path is read on this machine.
         return start_job(self._connection, route, **fields)
