@@ -79,6 +79,11 @@ class ReadOptions(BaseModel):
         exclude_if=lambda value: value is None,
         description="The content of a Hugging Face or native config, for weights that store no architecture.",
     )
+    text_only: bool | None = Field(
+        default=None,
+        exclude_if=lambda value: not value,
+        description="Take the language model out of a vision-language model, and leave the rest behind.",
+    )
 
     def stated(self) -> dict[str, Any]:
         """Return the options that have a value, as keyword arguments."""

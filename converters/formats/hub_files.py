@@ -43,7 +43,13 @@ _SIDE_SUFFIXES = {
 }
 
 
-def locate(source: StrPath | Source, only: Callable[[str], bool] | None = None, scratch: Path | None = None) -> Source:
+def locate(
+    source: StrPath | Source,
+    only: Callable[[str], bool] | None = None,
+    scratch: Path | None = None,
+    *,
+    text_only: bool = False,
+) -> Source:
     """Return a folder as it is, or download an `hf://` model into the Hub client's cache.
 
     One set of weights is fetched with the small files beside it, unless `only` chooses files by name. Given a `scratch`
@@ -55,7 +61,9 @@ def locate(source: StrPath | Source, only: Callable[[str], bool] | None = None, 
     if is_offline():
         return LocalSource(model.cached((*registry.config_files(), "tokenizer_config.json", ADAPTER_CONFIG)))
     commit = HubCommit(model)
-    names = [name for name in commit.names if only(name)] if only else needed_files(commit, scratch)
+    names = (
+        [name for name in commit.names if only(name)] if only else needed_files(commit, scratch, text_only=text_only)
+    )
     if not names:
         raise CheckpointError(
             f"{model}: expected the files of a tokenizer, an adapter or modelling code there, found none. "
@@ -77,7 +85,7 @@ def _other_configs() -> list[str]:
     return [name for name in registry.config_files() if name != "config.json"]
 
 
-def needed_files(commit: HubCommit, folder: Path | None) -> list[str]:
+def needed_files(commit: HubCommit, folder: Path | None, *, text_only: bool = False) -> list[str]:
     """Choose one set of weights and the small files beside it. The config and index are fetched into `folder`."""
     model = commit.model
     top = [name for name in commit.names if "/" not in name or name.startswith("additional_chat_templates/")]
@@ -108,7 +116,7 @@ def needed_files(commit: HubCommit, folder: Path | None) -> list[str]:
         path = commit.fetch(name, folder)
         return MappedSource.of(str(model), {name: path}, path.parent, prefix=f"{model}/") / name
 
-    check_config(fetch("config.json"))
+    check_config(fetch("config.json"), text_only=text_only)
     if is_weight_file(layout):
         return [*small, layout]
     index = fetch(layout)

@@ -19,6 +19,7 @@ from blockport.converters.formats.pytorch import format as pytorch
 from blockport.converters.io.documents import read_document
 from blockport.converters.io.hub import HubModel, is_hub_source
 from blockport.converters.io.source import MappedSource, Source, as_source
+from blockport.converters.rewrites.encoder import drop_encoder
 from blockport.errors import BlockportError, CheckpointError, UsageError
 from blockport.model.config import ModelConfig
 
@@ -48,7 +49,8 @@ def read_checkpoint(
     """
     # An adapter is small, so a wrong name shows before a long download.
     named = locate(adapter, lambda name: name in _ADAPTER_FILES) if adapter else None
-    folder = locate(source, scratch=scratch)
+    text_only = bool(options and options.text_only)
+    folder = locate(source, scratch=scratch, text_only=text_only)
     if options and options.source_config is not None and folder.local and folder.is_file():
         prefix = str(folder).removesuffix(folder.name)  # With its config given, a state dict needs no folder.
         folder = MappedSource.of(str(folder), {folder.name: folder.local}, folder.local.parent, prefix=prefix)
@@ -64,7 +66,8 @@ def read_checkpoint(
     )
     if state := [item.name for item in checkpoint.dropped if item.reason == training_state.REASON]:
         checkpoint.log.note(f"Left behind the state of a trainer: {some(state)}.")
-    return _with_adapter(checkpoint, folder, names, named, str(adapter or checkpoint.origin.path))
+    checkpoint = _with_adapter(checkpoint, folder, names, named, str(adapter or checkpoint.origin.path))
+    return drop_encoder(checkpoint) if text_only else checkpoint
 
 
 def _with_adapter(

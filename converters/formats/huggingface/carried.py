@@ -18,6 +18,8 @@ class Carried(BaseModel):
 
     model_type: str | None = None
     """This is the type that the model had before, which `hf` tries first."""
+    wrapper: str | None = None
+    """This is the vision-language type that it lay in, if any."""
     spelling: str | None = None
     """This is the label of the tensor names that it had, if they are not the type's usual ones."""
     context_length: Annotated[int, Field(gt=0)] | None = None

@@ -18,12 +18,16 @@ class HuggingFaceFormat(Format):
 
     @cached_property
     def targets(self) -> dict[str, Target]:
-        from blockport.converters.formats.huggingface.families import STOCK, WRITABLE
+        from blockport.converters.formats.huggingface.families import STOCK, WRITABLE, vision
         from blockport.converters.formats.huggingface.families.requirements import runs_in
 
         description = "A Hugging Face folder of exactly this type."
         exact = {
             f"hf:{name}": Target(description, runs_in=runs_in(name), standalone=name in STOCK) for name in WRITABLE
+        }
+        exact |= {
+            f"hf:{name}": Target(description, runs_in=runs_in(name), standalone=name in vision.STOCK, vision=True)
+            for name in vision.WRITABLE
         }
         return {"hf": Target("A folder that `from_pretrained` loads.", standalone=True, vision=True), **exact}
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from blockport.converters.core.draft import Draft, leaves
 from blockport.converters.formats.huggingface.carried import Carried, tagged
+from blockport.converters.formats.huggingface.templates.encoder import OUTER
 from blockport.converters.formats.huggingface.templates.family import Family
 from blockport.converters.formats.huggingface.templates.keys import Keys, parse_keys
 from blockport.errors import ConfigError
@@ -38,6 +39,8 @@ def restore_idle_keys(family: Family, keys: Draft, carried: Carried) -> None:
     else:
         scaled = "rope_scaling" in keys
         wanted = {path: value for path, value in carried.idle.items() if scaled and path.startswith(_SCALING)}
+    if carried.wrapper != family.model_type:
+        wanted = {path: value for path, value in wanted.items() if not path.startswith(f"{OUTER}.")}
     wanted = {path: value for path, value in wanted.items() if _would_change(keys, path, value)}
     if not wanted:
         return

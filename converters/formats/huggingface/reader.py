@@ -1,6 +1,7 @@
 """This module reads a Hugging Face folder. Code that it holds is never run."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, side_files
@@ -13,17 +14,23 @@ from blockport.converters.core.report import Origin
 from blockport.converters.formats.huggingface import fp8
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried, tagged
 from blockport.converters.formats.huggingface.compare import differences
-from blockport.converters.formats.huggingface.families import READABLE, STOCK, mamba_ssm
+from blockport.converters.formats.huggingface.families import READABLE, STOCK, mamba_ssm, vision
 from blockport.converters.formats.huggingface.idle import with_idle_keys
+from blockport.converters.formats.huggingface.templates.encoder import OUTER, text_only_advice
 from blockport.converters.formats.huggingface.templates.family import Family, Restored
 from blockport.converters.formats.huggingface.templates.keys import Keys, parse_keys
+from blockport.converters.formats.huggingface.vision.language import take_language, text_settings, warn_of_differences
+from blockport.converters.formats.huggingface.vision.nesting import unnest
+from blockport.converters.formats.huggingface.vision.processor import with_normalization
 from blockport.converters.formats.huggingface.weights import read_weights, restore
 from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE, TOKEN_KEYS, parse_carried
 from blockport.converters.formats.wrappers import unwrap
 from blockport.converters.io.documents import parse_document, read_document
 from blockport.converters.io.source import Source
+from blockport.converters.rewrites.encoder import leave_behind, why_left
 from blockport.errors import AmbiguousCheckpointError, BlockportError, CheckpointError, ConfigError
 from blockport.model.config import ModelConfig
+from blockport.model.config.vision import ENCODER
 
 if TYPE_CHECKING:
     from blockport.converters.formats.fast_llm.embedded import Embedded
@@ -34,33 +41,48 @@ _ABOUT_THE_FILES = (
 )
 
 
-def family_of(document: Mapping[str, Any], path: object) -> Family:
+def family_of(document: Mapping[str, Any], path: object, *, text_only: bool = False) -> Family:
+    """Find the family of a config. For a vision-language model, it is that of the text model, with the encoder."""
     if mamba_ssm.detect(document):
         return mamba_ssm.MAMBA_SSM
-    name = document.get("model_type")
-    if name == "mistral" and document.get("layer_types"):
+    text = text_settings(document)
+    name = (text or document).get("model_type")
+    if name == "mistral" and (text or document).get("layer_types"):
         name = "ministral"  # transformers does the same.
-    if name in ("qwen3_5", "qwen3_5_moe"):
-        raise CheckpointError(
-            f"{path}: expected a text model, found {name}, which has a vision encoder too. To convert its text model "
-            "alone, load it with AutoModelForCausalLM.from_pretrained, and convert what save_pretrained then writes."
-        )
     if not isinstance(name, str) or name not in READABLE:
         found = "none" if name is None else f"{name!r:.80}"
+        names = READABLE if text else (MODEL_TYPE, *READABLE, *vision.READABLE)
         raise CheckpointError(
-            f"{path}: expected a model_type among {MODEL_TYPE}, {', '.join(READABLE)}; found {found}. "
+            f"{path}: expected a {'text_config.' * bool(text)}model_type among {', '.join(names)}; found {found}. "
             "Name a model of one of these types."
         )
-    return READABLE[name]
+    outer = str(document.get("model_type"))
+    if text is None or text_only or (outer == "apriel2" and document.get(ENCODER) is None):
+        return READABLE[name]
+    if whole := next((each for each in vision.READABLE.get(outer, ()) if each.name == name), None):
+        return whole
+    problem = f"{outer} around {name}" if outer in vision.READABLE else f"the vision encoder of {outer:.80}"
+    raise CheckpointError(f"{path}: blockport cannot convert {problem}. {text_only_advice()}.")
 
 
-def check_config(config: Source) -> None:
+def _open(document: Mapping[str, Any], path: object, text_only: bool) -> tuple[Family, Keys, bool]:
+    """Return a config's family and its keys. The flag says that only the language model of a larger one is read."""
+    family, keys = family_of(document, path, text_only=text_only), parse_keys(document, str(path))
+    if text_settings(document) is None:
+        return family, keys, False
+    keys = unnest(keys, _ABOUT_THE_FILES)
+    if family.encoder is None:
+        keys.drop(OUTER, why_left())
+    return family, keys, family.encoder is None
+
+
+def check_config(config: Source, *, text_only: bool = False) -> None:
     """Refuse a model for what its config says, before its weights are fetched."""
-    document, name = read_document(config), str(config)
-    if document.get("model_type") != MODEL_TYPE and (family := family_of(document, name)).name in STOCK:
-        keys = parse_keys(document, name)
-        fp8.read_blocks(keys)
-        family.read(keys)
+    if (document := read_document(config)).get("model_type") != MODEL_TYPE:
+        family, keys, _ = _open(document, config, text_only)
+        if family.name in STOCK:
+            fp8.read_blocks(keys)
+            family.read(keys)
 
 
 def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
@@ -84,7 +106,7 @@ def interpret(
     options: ReadOptions,
 ) -> Checkpoint:
     """Read a model from its config, and from a function that returns its tensors, their files and their header."""
-    family, keys = family_of(document, path), parse_keys(document, str(path))
+    family, keys, partial = _open(document, path, bool(options.text_only))
     keys.require("transformers_weights", None, "only the usual names of weight files are read")
     quantised, blocks = bool(keys.plain().get("quantization_config")), fp8.read_blocks(keys)
     stated: tuple[ModelConfig, Draft] | ConfigError
@@ -101,9 +123,15 @@ def interpret(
     embedded = _embedded(folder, header, document, options, keys.log)
     plain = unwrap(stored, embedding_names(family), keys.log, path)
     wide = fp8.widen(plain, blocks, keys.log)
-    restored, trace, faithful = _settle(family, stated, embedded, wide.tensors, keys.log, path)
+    tensors, others = wide.tensors, {}
+    if partial:
+        family, tensors, others = take_language(family, tensors)
+        embedded = embedded and _without_encoder(embedded)
+    restored, trace, faithful = _settle(family, stated, embedded, tensors, keys.log, path)
     if family.name in STOCK and keys.get("auto_map"):
-        keys.log.warn(f"The config names code of its own, which was not run: it is read as the stock {family.name}.")
+        keys.log.warn(
+            f"The config names code of its own, which was not run: it is read as the stock {family.model_type}."
+        )
     if "architecture" in document and not embedded and "m2d" in restored.config.blocks:
         keys.log.warn("Fast-LLM 0.3.0 exported ssm_cfg.activation as identity even where it had used silu. Check it.")
     files, left = side_files(folder, {CONFIG_FILE, *used})
@@ -113,7 +141,7 @@ def interpret(
     as_stored = plain.keys() == stored.keys() and not wide.count and not quantised
     kind = "mamba_ssm" if family is mamba_ssm.MAMBA_SSM else CARRIED_KEY
     checkpoint = Checkpoint(
-        origin=Origin(path=str(folder), format=kind, era=family.name),
+        origin=Origin(path=str(folder), format=kind, era=str(document["model_type"]) if partial else family.model_type),
         config=restored.config,
         tensors=family.finish_tensors(keys, restored.config, restored.tensors),
         trace=trace,
@@ -127,7 +155,17 @@ def interpret(
     unused = _carry(family, keys, restored.spelling, complete=not isinstance(stated, ConfigError))
     if not isinstance(stated, ConfigError):
         unused = with_idle_keys(unused, family, keys, stated[1])
-    return unused.put_into(checkpoint)
+    if partial:
+        warn_of_differences(checkpoint.origin.era, checkpoint.config, keys.log)
+        checkpoint = leave_behind(checkpoint, others)
+    for caveat in family.caveats(checkpoint.config) if family.encoder else ():
+        keys.log.warn(caveat)
+    return with_normalization(unused.put_into(checkpoint), embedded.config.vision_encoder if embedded else None)
+
+
+def _without_encoder(embedded: "Embedded") -> "Embedded":
+    embedded.trace.drop(ENCODER, why_left())
+    return replace(embedded, config=embedded.config.replace(vision_encoder=None))
 
 
 def _embedded(
@@ -199,4 +237,5 @@ def _carry(family: Family, keys: Keys, spelling: str | None, *, complete: bool) 
     unused = [source for name in settings for _, leaf in leaves(keys.tree[name]) for source in leaf.sources]
     keys.log.carry([*keys.sources(*TOKEN_KEYS, family.context_key), *unused], "Hugging Face")
     data = {"model_type": family.name, "context_length": context, **ids, "settings": tagged(settings)}
-    return Carried.parse({**data, "spelling": spelling}, keys.log.name)
+    wrapper = family.encoder and family.encoder.name
+    return Carried.parse({**data, "spelling": spelling, "wrapper": wrapper}, keys.log.name)

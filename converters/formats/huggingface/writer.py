@@ -5,7 +5,9 @@ model, so a setting that a family knows nothing of is refused and never dropped.
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, arrange_hub_layout, main_dtype
@@ -20,12 +22,14 @@ from blockport.converters.formats.huggingface import adapt
 from blockport.converters.formats.huggingface.caching import guard_cache
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried
 from blockport.converters.formats.huggingface.compare import differences
-from blockport.converters.formats.huggingface.families import READABLE, STOCK, WRITABLE
+from blockport.converters.formats.huggingface.families import READABLE, STOCK, WRITABLE, vision
 from blockport.converters.formats.huggingface.idle import restore_idle_keys
 from blockport.converters.formats.huggingface.templates.family import Family, NoSuchBlockError, ScreenedError
 from blockport.converters.formats.huggingface.templates.keys import parse_keys
 from blockport.converters.formats.huggingface.templates.tensors import HubTable
 from blockport.converters.formats.huggingface.tokenizer import has_tokenizer
+from blockport.converters.formats.huggingface.vision.nesting import TEXT, nest
+from blockport.converters.formats.huggingface.vision.processor import processor_files
 from blockport.converters.io.documents import dump_json
 from blockport.converters.rewrites.blocks import split_blocks
 from blockport.converters.rewrites.sharing import untie
@@ -52,7 +56,7 @@ class Writer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._tried: dict[str, Output | UnfitError] = {}
+        self._tried: dict[tuple[str, str], Output | UnfitError] = {}
         self._simplified: dict[bool, Checkpoint] = {}
 
     def _simple(self, family: Family) -> Checkpoint:
@@ -65,27 +69,39 @@ class Writer:
         """As this type or, without one, as the simplest stock type that is exact, or else in the native format."""
         if self._checkpoint.moments:
             raise UnfitError(["a Hugging Face folder holds no optimizer state"])
-        before = Carried.of(self._checkpoint).model_type
         refusals: dict[str, UnfitError] = {}
-        for name in [model_type] if model_type else sorted(STOCK, key=lambda name: name != before):
-            family = WRITABLE[name]
-            if isinstance(outcome := self._try(family), UnfitError):
-                refusals[name] = outcome
-            elif not model_type and family.hard_limits and (limits := list(family.limits(outcome.checkpoint.config))):
-                refusals[name] = UnfitError(limits)
-            else:
-                return outcome
+        families = self._candidates(model_type)
+        for family in families:
+            outcome = self._try(family)
+            if isinstance(outcome, Output):
+                limits = list(family.limits(outcome.checkpoint.config)) if family.hard_limits else []
+                if not limits or len(families) == 1:
+                    return outcome
+                outcome = UnfitError(limits)
+            refusals[family.model_type] = min(refusals.get(family.model_type, outcome), outcome, key=_distance)
         if model_type:
             raise refusals[model_type]
         return _fall_back(self._checkpoint.fork(), refusals)
 
+    def _candidates(self, model_type: str | None) -> list[Family]:
+        """List the families to try. The type that the model had before comes first."""
+        families: Iterable[Family]
+        if not self._checkpoint.config.vision_encoder:
+            if model_type in vision.WRITABLE:
+                raise UnfitError([f"it has no vision encoder, where {model_type} has one"])
+            families = [WRITABLE[model_type]] if model_type else STOCK.values()
+        else:
+            families = vision.WRITABLE[model_type] if model_type else chain(*vision.STOCK.values())
+        before = Carried.of(self._checkpoint).model_type
+        return sorted(families, key=lambda family: family.name != before)
+
     def _try(self, family: Family) -> Output | UnfitError:
-        if family.name not in self._tried:
+        if (key := (family.model_type, family.name)) not in self._tried:
             try:
-                self._tried[family.name] = _output(family, _fit(family, self._simple(family)))
+                self._tried[key] = _output(family, _fit(family, self._simple(family)))
             except UnfitError as error:
-                self._tried[family.name] = error
-        return self._tried[family.name]
+                self._tried[key] = error
+        return self._tried[key]
 
 
 def _fall_back(checkpoint: Checkpoint, refusals: dict[str, UnfitError]) -> Output:
@@ -117,7 +133,7 @@ def _fit(family: Family, checkpoint: Checkpoint) -> _Fitted:
     for _ in range(_ROUNDS):
         settings = checkpoint.draft()
         keys = family.write(checkpoint.config, settings)
-        again = parse_keys(keys.plain(), f"as {family.name}")
+        again = parse_keys(keys.plain(), f"as {family.model_type}")
         try:
             nearest, _ = family.read(again)
         except ConfigError as error:
@@ -127,7 +143,7 @@ def _fit(family: Family, checkpoint: Checkpoint) -> _Fitted:
             break
         checkpoint = closer
     if found:
-        raise UnfitError([difference.against(family.name) for difference in found])
+        raise UnfitError([difference.against(family.model_type) for difference in found])
     if limits := list(family.limits(checkpoint.config)):
         # A model that already was of this type loses nothing by going back to it.
         if Carried.of(checkpoint).model_type != family.name or family.code:
@@ -142,13 +158,18 @@ def _output(family: Family, fitted: _Fitted) -> Output:
     label = carried.spelling if carried.model_type == family.name else None
     table = HubTable(checkpoint.config, min(family.spellings, key=lambda names: not label or names.label != label))
     if unplaced := table.unlinked():
-        raise UnfitError([f"{family.name} has no place for {unplaced[0]}"])
+        raise UnfitError([f"{family.model_type} has no place for {unplaced[0]}"])
     restore_idle_keys(family, keys, carried)
     guard_cache(family, checkpoint.config, keys)
     _complete(family, fitted)
+    processor = processor_files(checkpoint, fitted.native)
     _trace_the_rest(family, fitted)
     for caveat in family.caveats(checkpoint.config):
         checkpoint.log.warn(caveat)
+    if family.encoder:
+        keys = nest(keys, family.encoder)
+        kept = {name: file for name, file in checkpoint.side_files.items() if name not in processor}
+        checkpoint = checkpoint.replace(side_files=kept)
     _warn_of_gaps(checkpoint)
     _warn_of_missing_code(family, checkpoint)
     foreign = {name: section for name, section in checkpoint.carried.items() if name != CARRIED_KEY}
@@ -159,7 +180,7 @@ def _output(family: Family, fitted: _Fitted) -> Output:
         dtype = main_dtype(tensors)
         _warn_of_rounding(checkpoint, tensors, dtype)
         document = dict(sorted({**keys.plain(), "dtype": dtype, "torch_dtype": dtype}.items()))
-        documents = {native.CONFIG_FILE: dump_json(document).encode()}
+        documents = {native.CONFIG_FILE: dump_json(document).encode(), **processor}
         files = arrange_hub_layout(tensors, max_bytes, documents)
         if len(files.shards) == 1:
             files = Files({SINGLE_FILE: Shard(tensors, metadata)}, documents)
@@ -187,7 +208,11 @@ def _complete(family: Family, fitted: _Fitted) -> None:
     context = carried.context_length or int(stretched) or family.context_length
     if context and family.context_key not in keys:
         before = READABLE.get(carried.model_type or "", family)
-        stated = {before.context_key} & keys.log.source.keys() if context == carried.context_length else ()
+        stated = (
+            {before.context_key, f"{TEXT}.{before.context_key}"} & keys.log.source.keys()
+            if context == carried.context_length
+            else ()
+        )
         keys.set(family.context_key, context, None, stated)
     elif carried.context_length not in (None, needed := keys.get(family.context_key)):
         keys.log.warn(f"{family.context_key} stays {needed}, because the model's logits depend on it.")
@@ -197,7 +222,7 @@ def _with_origins(value: Any, path: str, log: ConversionLog) -> Tree | Leaf:
     """Let each value descend from the source's key of the same name, if it has one."""
     if isinstance(value, dict):
         return {key: _with_origins(child, f"{path}.{key}", log) for key, child in value.items()}
-    return Leaf(value, (path,) if path in log.source else ())
+    return Leaf(value, tuple(name for name in (path, f"{TEXT}.{path}") if name in log.source)[-1:])
 
 
 def _trace_the_rest(family: Family, fitted: _Fitted) -> None:
@@ -229,7 +254,7 @@ def _warn_of_missing_code(family: Family, checkpoint: Checkpoint) -> None:
     needed = dict.fromkeys(f"{entry.partition('.')[0]}.py" for entry in family.code.values())
     if missing := [name for name in needed if name not in checkpoint.side_files]:
         checkpoint.log.warn(
-            f"transformers loads {family.name} only with its authors' code. Add {' and '.join(missing)}, and the files "
+            f"transformers loads {family.model_type} only with its authors' code. Add {' and '.join(missing)}, and the files "
             f"that they import, from fast_llm_external_models/{family.name.removesuffix('_text')} in the Fast-LLM "
             "repository, or name that folder with --modeling-files."
         )

@@ -14,6 +14,7 @@ _WITH_THEIR_AUTHORS_CODE = {
     "apriel2_text": "einops; every mixer but attention needs a CUDA GPU, mamba-ssm and causal-conv1d, "
     "and gdn and kda also fla-core",
 }
+_WITH_THEIR_AUTHORS_CODE["apriel2"] = _WITH_THEIR_AUTHORS_CODE["apriel2_text"]
 
 
 def runs_in(model_type: str) -> str:

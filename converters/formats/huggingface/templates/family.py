@@ -10,6 +10,7 @@ from blockport.converters.core.log import IMPLIED
 from blockport.converters.core.output import UnfitError
 from blockport.converters.core.settings import hand_down_biases
 from blockport.converters.formats.huggingface.templates import rotary
+from blockport.converters.formats.huggingface.templates.encoder import Encoder
 from blockport.converters.formats.huggingface.templates.keys import Keys, Template, key, read_template, write_template
 from blockport.converters.formats.huggingface.templates.layouts import DEPTH, Layout
 from blockport.converters.formats.huggingface.templates.tensors import Names
@@ -86,6 +87,12 @@ class Family:
     hard_limits: bool = False
     """If set, transformers 5 itself enforces `limits`, so `hf` passes over this type even for a model that had it."""
     caveats: Callable[[ModelConfig], Iterator[str]] = lambda _: iter(())
+    encoder: Encoder | None = None
+    """With one, this is the text type inside a vision-language type."""
+
+    @property
+    def model_type(self) -> str:
+        return self.encoder.name if self.encoder else self.name
 
     def read(self, keys: Keys) -> tuple[ModelConfig, Draft]:
         """Return the resolved config, and the settings that were stated."""
@@ -103,6 +110,8 @@ class Family:
         native = Draft.of({"add_linear_biases": False}, keys.log)
         read_template({**self.model, "head.normalization": self.norm}, keys, native)
         self.read_blocks(keys, native)
+        if self.encoder:
+            self.encoder.read(keys, native)
         if "rope_scaling.rope_type" in keys.asked:
             rotary.require_all_read(keys)
         if keys.unasked().get("sliding_window"):
@@ -149,6 +158,8 @@ class Family:
         hand_down_biases(native)
         self.write_blocks(config, native, keys)
         write_template({**self.model, "head.normalization": self.norm}, config, native, keys, config.hidden_size)
+        if self.encoder:
+            self.encoder.write(config, native, keys)
         return keys
 
     def kinds_of(self, config: ModelConfig) -> dict[str, str]:

@@ -9,7 +9,8 @@ from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.table import Piece, Table
 from blockport.converters.rewrites.common import WORDS
 from blockport.converters.tensors.lazy import LazyTensor
-from blockport.model.config import BlockConfig, ModelConfig, MoEConfig, ParallelMixerConfig
+from blockport.model.config import BlockConfig, ModelConfig, MoEConfig, ParallelMixerConfig, VisionEncoderConfig
+from blockport.model.config.vision import CHANNELS, ENCODER
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class Names:
     """A model that was read with a labelled spelling gets it back in an export, instead of the family's first."""
     link_blocks: Callable[["HubTable", ModelConfig, str], None] | None = None
     """If layers hold each other's tensors, this links them all. It is given the prefix of their names."""
+    encoder: "EncoderNames | None" = None
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
@@ -134,6 +136,18 @@ class Names:
     @property
     def output(self) -> str:
         return f"{self.head}.weight"
+
+
+@dataclass(frozen=True)
+class EncoderNames:
+    """These are the whole names of a vision encoder's modules."""
+
+    patches: str
+    """This convolution embeds the patches."""
+    layers: str
+    block: Names
+    """Only its names within a block count."""
+    others: Mapping[str, str]
 
 
 class HubTable(Table):
@@ -156,13 +170,24 @@ class HubTable(Table):
         for index, path in enumerate(config.head_paths()):
             self.add_below(root + names.final_norm.format(head=index), f"{path}.final_norm")
         self.add(names.output, "head.output_weights")
+        if names.encoder and config.vision_encoder:
+            self._add_encoder(names.encoder, config.vision_encoder)
+
+    def _add_encoder(self, names: EncoderNames, vision: VisionEncoderConfig) -> None:
+        self.add(patches := f"{names.patches}.weight", f"{ENCODER}.embeddings.patch_embeddings.weight")
+        shape = (vision.hidden_size, CHANNELS, vision.embeddings.patch_height, vision.embeddings.patch_width)
+        self.links[patches] = replace(self.links[patches], shape=shape)
+        for use in vision.uses():
+            self.add_block(f"{names.layers}.{use.index}.", f"{use.path}.", use.config, names.block)
+        for stored, native in names.others.items():
+            self.add_below(stored, f"{ENCODER}.{native}")
 
     def export(self, tensors: Mapping[str, LazyTensor]) -> Weights:
         dtype = tensors[WORDS].dtype
         return super().export(tensors) | {name: LazyTensor.stored(shape, dtype) for name, shape in self.empty.items()}
 
-    def add_block(self, stored: str, native: str, block: BlockConfig) -> None:
-        names = self._names
+    def add_block(self, stored: str, native: str, block: BlockConfig, names: Names | None = None) -> None:
+        names = names or self._names
         norms = ("norm_1", "norm_2", "post_mixer_norm", "post_mlp_norm")
         for name, norm in zip((*names.norms, *names.post_norms), norms, strict=True):
             self.add_below(stored + name, native + norm)
