@@ -7,7 +7,7 @@ from typing import Any
 
 import blockport
 from blockport.converters.formats import registry
-from blockport.converters.formats.huggingface.families import READABLE, STOCK, WRITABLE
+from blockport.converters.formats.huggingface.families import READABLE, STOCK, WRITABLE, vision
 
 PAGE = Path(__file__).with_name("formats.md")
 # The Hugging Face targets share one column, and a new model has no optimizer state to resume from.
@@ -100,6 +100,9 @@ def page() -> str:
             ],
             [_names(name for name in WRITABLE if name not in STOCK), "yes", "By `hf:TYPE`"],
             [_names(name for name in READABLE if name not in WRITABLE), "yes", "no"],
+            [_names(vision.STOCK), "yes, [with a Pixtral encoder](vision.md)", "By `hf` or `hf:TYPE`"],
+            [_names(name for name in vision.WRITABLE if name not in vision.STOCK), "yes", "By `hf:TYPE`"],
+            [_names(name for name in vision.READABLE if name not in vision.WRITABLE), "yes", "no"],
         ),
     }
     return re.sub(r"(<!-- (\w+) -->\n\n)(\|.*\n)*", lambda match: match[1] + tables[match[2]], PAGE.read_text())

@@ -75,11 +75,8 @@ def why_no_moments(checkpoint: Checkpoint) -> str | None:
 
 def _check_contents(checkpoint: Checkpoint, target: Target) -> None:
     if checkpoint.config.vision_encoder and not target.vision:
-        raise UnfitError(
-            [
-                f"it has a vision encoder, and the format holds only a language model, which {option('text_only')} takes out"
-            ]
-        )
+        alone = f"which {option('text_only')} takes out"
+        raise UnfitError([f"it has a vision encoder, and the format holds only a language model, {alone}"])
     if checkpoint.moments and target.optimizer == "never":
         raise UnfitError(["the format holds no optimizer state"])
     if not checkpoint.moments and target.optimizer == "required":

@@ -60,3 +60,19 @@ def vision_fixtures(*formats):
 class VisionFixture(Fixture):
     def __str__(self):
         return self.folder.name
+
+
+def save_theirs(folder, kind, text, tower, save_original_format=True, **whole):
+    """Save and return a tiny vision-language model of transformers, with weights large enough for each to count."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = {**sizes, "num_key_value_heads": 1, "head_dim": 8, "vocab_size": 48, "pad_token_id": 0, **text}
+    token = {"image_token_index" if kind in ("llava", "mistral3") else "image_token_id": IMAGE_TOKEN}
+    config = transformers.CONFIG_MAPPING[kind](text_config=text, vision_config=sizes | tower, **token, **whole)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.add_(0.2 * torch.randn_like(parameter))
+    model.save_pretrained(folder, save_original_format=save_original_format)
+    return model

@@ -123,7 +123,8 @@ def interpret(
     embedded = _embedded(folder, header, document, options, keys.log)
     plain = unwrap(stored, embedding_names(family), keys.log, path)
     wide = fp8.widen(plain, blocks, keys.log)
-    tensors, others = wide.tensors, {}
+    tensors = wide.tensors
+    others: Weights = {}
     if partial:
         family, tensors, others = take_language(family, tensors)
         embedded = embedded and _without_encoder(embedded)

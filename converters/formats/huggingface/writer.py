@@ -254,9 +254,9 @@ def _warn_of_missing_code(family: Family, checkpoint: Checkpoint) -> None:
     needed = dict.fromkeys(f"{entry.partition('.')[0]}.py" for entry in family.code.values())
     if missing := [name for name in needed if name not in checkpoint.side_files]:
         checkpoint.log.warn(
-            f"transformers loads {family.model_type} only with its authors' code. Add {' and '.join(missing)}, and the files "
-            f"that they import, from fast_llm_external_models/{family.name.removesuffix('_text')} in the Fast-LLM "
-            "repository, or name that folder with --modeling-files."
+            f"transformers loads {family.model_type} only with its authors' code. Add {' and '.join(missing)}, and "
+            f"the files that they import, from fast_llm_external_models/{family.name.removesuffix('_text')} in the "
+            "Fast-LLM repository, or name that folder with --modeling-files."
         )
 
 

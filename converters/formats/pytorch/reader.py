@@ -32,7 +32,11 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
             f"architecture. Put the model's {native.CONFIG_FILE} beside it, or give a Hugging Face or native config "
             f"with {option('source_config')}."
         )
-    words = [WORDS] if is_native(document) else huggingface.embedding_names(huggingface.family_of(document, path))
+    words = (
+        [WORDS]
+        if is_native(document)
+        else huggingface.embedding_names(huggingface.family_of(document, path, text_only=True))
+    )
     stored, dropped = pick_model(state, words, folder / weights)
     if is_native(document):
         checkpoint = native.interpret(folder, path, document, lambda: (stored, state.files))

@@ -264,8 +264,9 @@ def _pixtral_names(root: str) -> EncoderNames:
     )
 
 
-def _wrapped(encoder: Encoder, *texts: Family) -> tuple[Family, ...]:
-    """Files have the first names, which Fast-LLM needs too. A model in memory has the second."""
+def wrapped(encoder: Encoder, *texts: Family) -> tuple[Family, ...]:
+    """Put each text type inside a type that names its parts as LLaVA does."""
+    # Files have the first names, which Fast-LLM needs too. A model in memory has the second.
     places = (("language_model.model.", "language_model.lm_head", ""), ("model.language_model.", "lm_head", "model."))
     return tuple(
         replace(
@@ -283,7 +284,7 @@ def _wrapped(encoder: Encoder, *texts: Family) -> tuple[Family, ...]:
 
 # These text types leave the image's vectors and the logits unscaled, as the wrapper does. Fast-LLM reads the first.
 _PLAIN = (attention.MISTRAL, attention.LLAMA, attention.QWEN2, attention.QWEN3, attention.MINISTRAL)
-_WHOLE_APRIEL2 = replace(
+WHOLE_APRIEL2 = replace(
     apriel.APRIEL2,
     encoder=APRIEL2,
     spellings=tuple(names.but(encoder=_APRIEL2_NAMES) for names in apriel.APRIEL2.spellings),
@@ -296,8 +297,8 @@ _WHOLE_APRIEL2 = replace(
     caveats=_apriel2_caveats,
 )
 
-STOCK = {"llava": _wrapped(LLAVA, *_PLAIN), "mistral3": _wrapped(MISTRAL3, *_PLAIN)}
-WRITABLE = STOCK | {"apriel2": (_WHOLE_APRIEL2,)}
+STOCK = {"llava": wrapped(LLAVA, *_PLAIN), "mistral3": wrapped(MISTRAL3, *_PLAIN)}
+WRITABLE = STOCK | {"apriel2": (WHOLE_APRIEL2,)}
 READABLE = WRITABLE | {
-    name: _wrapped(replace(LLAVA, name=name), apriel.THINKER_HYBRID) for name in ("llava_hybrid_ssm", "llava_hybrid")
+    name: wrapped(replace(LLAVA, name=name), apriel.THINKER_HYBRID) for name in ("llava_hybrid_ssm", "llava_hybrid")
 }

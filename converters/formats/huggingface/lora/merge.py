@@ -9,8 +9,8 @@ from blockport.converters.core.display import some
 from blockport.converters.core.option_names import option
 from blockport.converters.core.table import Table
 from blockport.converters.formats import native
-from blockport.converters.formats.huggingface.carried import CARRIED_KEY
-from blockport.converters.formats.huggingface.families import READABLE
+from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried
+from blockport.converters.formats.huggingface.families import READABLE, vision
 from blockport.converters.formats.huggingface.lora.config import LoraConfig
 from blockport.converters.formats.huggingface.lora.updates import (
     Update,
@@ -19,6 +19,7 @@ from blockport.converters.formats.huggingface.lora.updates import (
     sort_tensors,
     target_of,
 )
+from blockport.converters.formats.huggingface.templates.family import Family
 from blockport.converters.formats.huggingface.templates.tensors import HubTable
 from blockport.converters.formats.huggingface.weights import equal_values
 from blockport.converters.io.source import Source
@@ -123,8 +124,17 @@ def _best_table(checkpoint: Checkpoint, updates: list[Update], saved: Weights) -
         modules = {name.rpartition(".")[0] for name in table.links}
         return sum(update.module in modules for update in updates) + len(saved.keys() & table.links.keys())
 
-    tables = (HubTable(config, names) for names in READABLE[checkpoint.origin.era].spellings)
+    tables = (HubTable(config, names) for names in _family(checkpoint).spellings)
     return max((table for table in tables if not table.unlinked()), key=known)
+
+
+def _family(checkpoint: Checkpoint) -> Family:
+    """An adapter names the modules of a whole vision-language model, even if only its language model was read."""
+    if (era := checkpoint.origin.era) in READABLE:
+        return READABLE[era]
+    if era == vision.APRIEL2.name:
+        return vision.WHOLE_APRIEL2
+    return vision.wrapped(vision.LLAVA, READABLE[str(Carried.of(checkpoint).model_type)])[0]
 
 
 def _stored_name(table: Table, native_name: str) -> str:

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import blockport
 from blockport.converters.formats import registry
-from blockport.converters.formats.huggingface.families import STOCK, WRITABLE
+from blockport.converters.formats.huggingface.families import STOCK, WRITABLE, vision
 from blockport.converters.formats.reading import read_checkpoint
 from support.checkpoints import TOLERANCE
 from support.hub_models import (
@@ -30,7 +30,10 @@ from support.hub_models import (
 
 
 def test_every_writable_type_is_a_target_and_every_stock_type_is_tested():
-    assert [target.removeprefix("hf:") for target in registry.targets() if target.startswith("hf:")] == list(WRITABLE)
+    assert [target.removeprefix("hf:") for target in registry.targets() if target.startswith("hf:")] == [
+        *WRITABLE,
+        *vision.WRITABLE,
+    ]
     assert {name.partition("/")[0] for name in MODELS} == set(STOCK)
 
 
