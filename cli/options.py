@@ -55,6 +55,7 @@ MaxShardSize = Annotated[
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing destination whole.")]
 KeepOptimizer = Annotated[bool, typer.Option("--keep-optimizer", help="Carry Adam moments and the step count.")]
+TextOnly = Annotated[bool, typer.Option("--text-only", help="Take the language model out of a vision-language model.")]
 Standalone = Annotated[
     bool, typer.Option("--standalone", help="For hf and blockport, add the code that runs without blockport.")
 ]

@@ -55,6 +55,7 @@ def batch(
     max_shard_size: options.MaxShardSize = None,
     keep_optimizer: options.KeepOptimizer = False,
     standalone: options.Standalone = False,
+    text_only: options.TextOnly = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace outputs that no batch wrote.")] = False,
     code_date: Annotated[
         Patterns,
@@ -91,6 +92,7 @@ def batch(
         max_shard_size=max_shard_size,
         keep_optimizer=keep_optimizer,
         standalone=standalone,
+        text_only=text_only,
         source_config=config_document(config),
     )
     selection = Selection.of(include or (), exclude or (), latest, dates, include_unfinished)

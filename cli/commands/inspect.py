@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import blockport
-from blockport.cli.options import CodeDate, Json, Source, SourceConfig
+from blockport.cli.options import CodeDate, Json, Source, SourceConfig, TextOnly
 from blockport.cli.render.inspection import render_inspection
 from blockport.cli.render.text import print_json
 from blockport.errors import UsageError
@@ -16,6 +16,7 @@ def inspect(
     source: Source,
     file: Annotated[str | None, typer.Argument(hidden=True)] = None,
     code_date: CodeDate = None,
+    text_only: TextOnly = False,
     source_config: SourceConfig = None,
     as_json: Json = False,
     config: Annotated[bool, typer.Option("--config", help="Print only a short native config, to edit.")] = False,
@@ -29,8 +30,8 @@ def inspect(
         from blockport.converters.io.documents import dump_yaml
         from blockport.converters.operations.inspection import short_config
 
-        settings = short_config(source, code_date=code_date, config=source_config)
+        settings = short_config(source, code_date=code_date, config=source_config, text_only=text_only)
         print(json.dumps(settings, indent=2) if as_json else dump_yaml(settings).rstrip())
         return
-    report = blockport.inspect(source, code_date=code_date, config=source_config)
+    report = blockport.inspect(source, code_date=code_date, config=source_config, text_only=text_only)
     print_json(report) if as_json else print(render_inspection(report))

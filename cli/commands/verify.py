@@ -28,6 +28,7 @@ def verify(
     code_date: options.CodeDate = None,
     config: options.Config = None,
     adapter: options.Adapter = None,
+    text_only: options.TextOnly = False,
     as_json: options.Json = False,
 ) -> None:
     """Check that a checkpoint computes the same logits as another, as its own code, or as recorded ones.
@@ -47,6 +48,7 @@ def verify(
             code_date=code_date,
             config=config,
             adapter=adapter,
+            text_only=text_only,
             progress=progress,
         )
     print_json(report) if as_json else print(render_verification(report))

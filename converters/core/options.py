@@ -8,7 +8,17 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, JsonValue, ValidationError, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    WrapValidator,
+)
 from pydantic_core import PydanticCustomError
 
 from blockport.converters.io.documents import parse_document
@@ -79,9 +89,9 @@ class ReadOptions(BaseModel):
         exclude_if=lambda value: value is None,
         description="The content of a Hugging Face or native config, for weights that store no architecture.",
     )
-    text_only: bool | None = Field(
+    text_only: Annotated[bool | None, AfterValidator(lambda value: value or None)] = Field(
         default=None,
-        exclude_if=lambda value: not value,
+        exclude_if=lambda value: value is None,
         description="Take the language model out of a vision-language model, and leave the rest behind.",
     )
 

@@ -64,6 +64,7 @@ def convert(
     config: ConfigArgument = None,
     keep_optimizer: bool = False,
     standalone: bool = False,
+    text_only: bool = False,
     tokenizer: StrPath | None = None,
     context_length: int | None = None,
     modeling_files: StrPath | None = None,
@@ -83,6 +84,8 @@ def convert(
 
     `config` is a Hugging Face or native config, or its file, for weights that store no architecture.
 
+    `text_only` takes the language model out of a vision-language model.
+
     `standalone` adds the model's code to a native output, so that transformers loads it without blockport.
 
     A refusal raises a `BlockportError` and a failed check a `VerificationError`. Neither leaves anything behind.
@@ -98,6 +101,7 @@ def convert(
         source_config=config_document(config),
         keep_optimizer=keep_optimizer,
         standalone=standalone,
+        text_only=text_only,
         context_length=context_length,
     )
     folder = Folder(Path(destination), overwrite)

@@ -19,23 +19,35 @@ T = TypeVar("T")
 
 
 def inspect(
-    source: StrPath | Source, *, code_date: date | str | None = None, config: ConfigArgument = None
+    source: StrPath | Source,
+    *,
+    code_date: date | str | None = None,
+    config: ConfigArgument = None,
+    text_only: bool = False,
 ) -> Inspection:
     """Describe a folder or a Hub model: its format and era, its blocks and sizes, and the targets that fit it."""
-    return _from_headers(source, code_date, config, describe)
+    return _from_headers(source, code_date, config, text_only, describe)
 
 
 def short_config(
-    source: StrPath | Source, *, code_date: date | str | None = None, config: ConfigArgument = None
+    source: StrPath | Source,
+    *,
+    code_date: date | str | None = None,
+    config: ConfigArgument = None,
+    text_only: bool = False,
 ) -> dict[str, Any]:
     """Return a model's native config without its defaults, for a person to edit."""
-    return shorten(_from_headers(source, code_date, config, lambda checkpoint: checkpoint.config))
+    return shorten(_from_headers(source, code_date, config, text_only, lambda checkpoint: checkpoint.config))
 
 
 def _from_headers(
-    source: StrPath | Source, code_date: date | str | None, config: ConfigArgument, use: Callable[[Checkpoint], T]
+    source: StrPath | Source,
+    code_date: date | str | None,
+    config: ConfigArgument,
+    text_only: bool,
+    use: Callable[[Checkpoint], T],
 ) -> T:
-    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config))
+    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config), text_only=text_only)
     if not is_hub_source(source):
         return use(read_checkpoint(source, options))
     from tempfile import TemporaryDirectory

@@ -37,13 +37,15 @@ def load(
     code_date: date | str | None = None,
     config: ConfigArgument = None,
     adapter: StrPath | None = None,
+    text_only: bool = False,
 ) -> "LanguageModel":
     """Open a checkpoint in any readable format as a torch module in eval mode, by default in float32.
 
     Tensors that transformers keeps in float32 stay so. `adapter` names a PEFT LoRA adapter to merge.
+    `text_only` takes the language model out of a vision-language model.
     """
     require_torch("Loading a model")
-    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config))
+    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config), text_only=text_only)
     checkpoint = read_checkpoint(source, options, adapter=adapter)
     from blockport.converters.runtime.weights import load_model
 

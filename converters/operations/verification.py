@@ -31,6 +31,7 @@ def verify(
     code_date: date | str | None = None,
     config: ConfigArgument = None,
     adapter: StrPath | Source | None = None,
+    text_only: bool = False,
     progress: Progress | None = None,
 ) -> ParityReport:
     """Compare a checkpoint with another one, with transformers, or with logits recorded in the file `reference`.
@@ -39,11 +40,12 @@ def verify(
     With `kernels`, also compare each fast back end with the reference one. With `full_run`, also run the sublayers
     that the two checkpoints have in common bit for bit. With `checksums`, list the sha256 of each file.
     `adapter` names a PEFT LoRA adapter, which is merged into the first checkpoint.
+    With `text_only`, only the language models of vision-language models count.
 
     A difference is a `failed` check in the report, and a comparison that could not be made is a `skipped` one.
     Either way the report is not `verified`. Only input that cannot be checked raises.
     """
-    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config))
+    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config), text_only=text_only)
     place = str(device or "cpu")
     if other is None or reference or judge or kernels or full_run or place != "cpu":
         require_torch("Verifying")

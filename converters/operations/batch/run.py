@@ -52,6 +52,7 @@ def batch(
     max_shard_size: int | str | None = None,
     keep_optimizer: bool = False,
     standalone: bool = False,
+    text_only: bool = False,
     overwrite: bool = False,
     code_date: CodeDates = None,
     config: ConfigArgument = None,
@@ -77,6 +78,7 @@ def batch(
         max_shard_size=max_shard_size,
         keep_optimizer=keep_optimizer,
         standalone=standalone,
+        text_only=text_only,
         source_config=config_document(config),
     )
     if (full_run or reference or judge) and not dry_run:
