@@ -249,7 +249,7 @@ class _Comparison:
 
         # transformers also runs the layers after the one whose output it takes.
         for layer, group in zip_longest(tower, blocks[: len(tower)]):
-            self._watch(layer, group and partial(compare_block, group))
+            self._watch(layer, partial(compare_block, group) if group else None)
         self._watch(self.model.base_model.multi_modal_projector, compare_ends)
         return {name: torch.as_tensor(each).to(self.ids.device) for name, each in shown.images._asdict().items()}
 

@@ -1,11 +1,13 @@
 """The vision encoder, against transformers' Pixtral and Mistral 3, and through each way to run a model."""
 
 import json
+import re
 import runpy
 
 import pytest
 import torch
 import transformers
+import yaml
 from torch.testing import assert_close
 
 import blockport
@@ -16,6 +18,7 @@ from blockport.errors import ConfigError, UnsupportedTargetError, UsageError
 from blockport.model.context import Context
 from blockport.model.layers.vision import Images
 from blockport.transformers import BlockportForCausalLM
+from support.checkpoints import ROOT
 from support.editing import images_of, perturbed
 from support.vision import IMAGE_TOKEN, vision_config, vision_inputs, write_vision
 
@@ -166,3 +169,12 @@ def test_a_text_format_refuses_it_and_an_edit_carries_it(tmp_path):
     (tmp_path / "text.json").write_text(json.dumps(text))
     with pytest.raises(UsageError, match="the config has none"):
         blockport.edit(folder, tmp_path / "lost", config=tmp_path / "text.json")
+
+
+def test_the_manuals_example_runs():
+    page = (ROOT / "docs" / "vision.md").read_text()
+    config, code = (re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("yaml", "python"))
+    example = {"model": blockport.ModelConfig.parse(yaml.safe_load(config)).get_layer()}
+    exec(code, example)
+    assert example["logits"].shape == (1, 14, 1000)
+    assert len(example["new_tokens"][0]) == 8

@@ -19,19 +19,10 @@ from blockport.converters.io.source import Source
 from blockport.errors import BlockportError, UnsupportedTargetError
 from blockport.model.config.model import MAX_BLOCKS
 
-FIXED_FORMATS = ("llama", "mistral", "qwen2", "mixtral", "mtp_llama", "dream", "diffusion_llama")
+FIXED_FORMATS = ("llama", "mistral", "qwen2", "mixtral", "mtp_llama", "dream", "diffusion_llama", "llava")
 """0.4 gives a model in one of these formats a decoder with a single `block`."""
-_VISION_FORMATS = ("llava", "llava_hybrid_ssm", "apriel2")
-FORMATS = (
-    "fast_llm",
-    "distributed",
-    "auto",
-    "apriel_hybrid_ssm",
-    "apriel2_text",
-    "gemma4",
-    *FIXED_FORMATS,
-    *_VISION_FORMATS,
-)
+_OUTLINED = ("apriel_hybrid_ssm", "apriel2_text", "apriel2", *FIXED_FORMATS)
+FORMATS = ("fast_llm", "distributed", "auto", "gemma4", "llava_hybrid_ssm", *_OUTLINED)
 RENAMED_FORMATS = {
     "apriel_ssm_thinker_hybrid": "apriel_hybrid_ssm",
     "apriel_ssm_hybrid": "apriel_hybrid_ssm",
@@ -86,7 +77,7 @@ def read_pretrained(folder: Source, options: ReadOptions) -> Pretrained:
     config = read_optional(folder / "config.json")
     stated = str(config.get("model_type"))
     name = RENAMED_FORMATS.get(stated, stated)
-    if name not in (*FIXED_FORMATS, "apriel_hybrid_ssm", "apriel2_text"):
+    if name not in _OUTLINED:
         return _converted(folder, options)
     model = replace(_describe(name, _outline(name, config), folder), needs_conversion=name != stated)
     with suppress(BlockportError):  # A folder that holds a config alone serves a run that starts from scratch.
@@ -98,6 +89,8 @@ def read_pretrained(folder: Source, options: ReadOptions) -> Pretrained:
 
 def _outline(name: str, config: dict[str, Any]) -> dict[str, Any]:
     """Return the blocks that 0.4 makes of a Hugging Face config, without their settings."""
+    if name == "llava" and isinstance(text := config.get("text_config"), dict):
+        config = text
     layout = config.get("hybrid_block_layout") if name == "apriel_hybrid_ssm" else None
     letters = list(map(str, layout)) if isinstance(layout, list) and layout else ["t"]
     named = {letter: {"mixer": {"type": _APRIEL_MIXERS.get(letter, letter)}} for letter in letters}
@@ -105,7 +98,7 @@ def _outline(name: str, config: dict[str, Any]) -> dict[str, Any]:
     decoder |= {"blocks": named, "pattern": letters} if len(letters) > 1 else {"block": named[letters[0]]}
     return {
         "hidden_size": config.get("hidden_size"),
-        "decoder": config.get("decoder") if name == "apriel2_text" else decoder,
+        "decoder": config.get("decoder") if name.startswith("apriel2") else decoder,
     }
 
 

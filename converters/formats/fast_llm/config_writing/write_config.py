@@ -60,6 +60,8 @@ def write_config(checkpoint: Checkpoint, dialect: Dialect, *, weights: bool = Tr
         _finish_0_4(model)
         if config.vision_encoder:
             _finish_encoder(model, config.vision_encoder.block_pattern)
+            if not weights:
+                _restore_encoder_scale(model.section(ENCODER))
     else:
         _finish_0_3(model)
     if dialect is SPLIT:
@@ -118,6 +120,18 @@ def _finish_encoder(model: Draft, pattern: list[str]) -> None:
     _finish_0_4(vision)
     vision.move("decoder", "encoder")
     vision.move("image_token_index", "image_token_index", model)
+
+
+def _restore_encoder_scale(vision: Draft) -> None:
+    """Take the encoder's `lr_scale` back out of its blocks, since a pretrained encoder may have other blocks."""
+    stated = vision.log.source
+    for key in (key for key in stated if key.endswith(f"{ENCODER}.encoder.lr_scale")):
+        vision.set("encoder.lr_scale", stated[key], None, [key])
+        for _, block in blocks(Draft(vision.log, {"decoder": vision.section("encoder").tree})):
+            if key in (sources := block.sources("lr_scale")):
+                block.pop("lr_scale")
+                for own in set(sources) - {key}:
+                    block.set("lr_scale", stated[own], None, [own])
 
 
 def _gather_stack(model: Draft, pattern: list[str]) -> None:
