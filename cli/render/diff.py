@@ -1,11 +1,10 @@
 """This module renders the report of `diff`."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import TYPE_CHECKING
 
 from blockport.cli.render.text import describe_origin, remarks, section, table
-from blockport.converters.core.display import setting, some
+from blockport.converters.core.display import ranges, setting, some
 
 if TYPE_CHECKING:
     from blockport.converters.operations.diff.report import (
@@ -67,14 +66,9 @@ def _many_tensors(tensors: Sequence["TensorDifference"]) -> list[str]:
 
 def _setting_row(each: "SettingDifference") -> tuple[str, str]:
     first, second = ("none" if value is None else setting(value) for value in (each.first, each.second))
-    where = f" in block{'s' * (len(each.blocks) > 1)} {_ranges(each.blocks)}" if each.blocks else ""
+    where = f" in block{'s' * (len(each.blocks) > 1)} {ranges(each.blocks)}" if each.blocks else ""
     remark = f": {_SETTING_REMARKS[each.kind]}" if each.kind in _SETTING_REMARKS else ""
     return each.setting, f"{first} -> {second}{where}{remark}"
-
-
-def _ranges(numbers: Sequence[int]) -> str:
-    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _block_row(each: "BlockDifference") -> tuple[str, ...]:

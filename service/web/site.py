@@ -8,7 +8,8 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from blockport.service.access.guard import Access
 from blockport.service.http.problems import Problem
 from blockport.service.web import assets
-from blockport.service.web.pages import config, convert, curation, jobs, links, model, sign_in, team, upload, zoo
+from blockport.service.web.pages import config, curation, jobs, links, model, sign_in, team, upload, zoo
+from blockport.service.web.pages.start import batch, compare, convert, edit, hub, verify
 from blockport.service.web.rendering import redirect, render, wants_page
 
 _router = APIRouter()
@@ -22,7 +23,23 @@ def show_docs(request: Request) -> Response:
 
 def add_pages(app: FastAPI) -> None:
     """Add the pages. Call this last: the short links match any two names, and it wraps the existing error handlers."""
-    pages = (zoo, model, convert, curation, upload, jobs, config, team, sign_in, assets)
+    pages = (
+        zoo,
+        model,
+        convert,
+        edit,
+        verify,
+        compare,
+        batch,
+        hub,
+        curation,
+        upload,
+        jobs,
+        config,
+        team,
+        sign_in,
+        assets,
+    )
     for router in (_router, *(page.router for page in pages), links.router):
         app.include_router(router, include_in_schema=False)
 

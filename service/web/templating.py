@@ -32,6 +32,8 @@ TEMPLATES.filters.update(
     part=words.part_title,
     target=words.target_title,
     option=words.option_title,
+    label=words.field_label,
+    ranges=display.ranges,
 )
 TEMPLATES.globals.update(
     model_url=filters.model_url,

@@ -1,5 +1,7 @@
 """The pages call formats, targets and options by these names, in place of the API's."""
 
+import re
+
 from blockport.converters.formats import registry
 
 FORMATS = registry.titles()
@@ -24,8 +26,42 @@ OPTIONS = {
     "keep_optimizer": "Keep the optimizer state",
     "max_shard_size": "Largest weight file",
     "gpus": "GPUs",
+    "full_run": "Run every sublayer",
+    "source_config": "Config of the weights",
 }
 """These are the labels of the options whose names are not plain words. No config has a key of the same name."""
+
+FIELDS = OPTIONS | {
+    "adapter": "LoRA adapter",
+    "check": "Check the edit",
+    "code_dates": "Code dates by pattern",
+    "config": "Config",
+    "derive": "Derive new mixers from the attention",
+    "destination": "Save as",
+    "device": "Run checks on",
+    "drop_blocks": "Drop blocks",
+    "dtype": "Cast the weights to",
+    "exclude": "Leave out what matches",
+    "folder": "Folder",
+    "include": "Take only what matches",
+    "include_unfinished": "Also unfinished steps",
+    "kernels": "Also check the kernels",
+    "latest": "Only the last step of each run",
+    "message": "Commit message",
+    "other": "Compare with",
+    "private": "Private",
+    "reference": "Recorded logits",
+    "replace": "Replace mixers",
+    "select": "Keep one mixer",
+    "source": "Model on the Hub",
+    "standalone": "Standalone",
+    "suffix": "Suffix",
+    "to": "Format",
+    "tokenizer": "Tokenizer",
+    "verify": "Verify",
+    "vocab_size": "Vocabulary size",
+}
+"""These are the labels in the forms that start jobs. Only those forms' errors use them, as a config has such keys."""
 
 TARGETS = {
     "hf": "Hugging Face",
@@ -81,3 +117,12 @@ def target_title(target: str) -> str:
 
 def option_title(name: str) -> str:
     return OPTIONS.get(name) or SETTINGS.get(name) or name.replace("_", " ").capitalize()
+
+
+def field_label(name: str) -> str:
+    return FIELDS.get(name) or option_title(name)
+
+
+def with_field_labels(message: str) -> str:
+    """Put the label of a form's field wherever a message about a request names that field in backticks."""
+    return re.sub(r"`([^`\n]+)`", lambda match: f"“{FIELDS[match[1]]}”" if match[1] in FIELDS else match[0], message)

@@ -12,7 +12,8 @@ from blockport.converters.parity.comparison.identity import Pairing, same_frame
 from blockport.converters.parity.execution.parts import Part, is_filler
 from blockport.converters.rewrites.spelling import to_canonical_spelling
 from blockport.converters.tensors.compare import is_zero
-from blockport.model.config.base import dotted
+from blockport.model.config import ModelConfig
+from blockport.model.config.base import Config, dotted
 
 _STORAGE = ("share_weights", "tied_embedding_weight", "num_blocks")
 """If one of these changes the model, that shows as tensors or sublayers that differ."""
@@ -91,6 +92,24 @@ def of_models(
     for owner in sorted(first.carried.keys() & second.carried.keys()):
         for path, values in _values(first.carried[owner], second.carried[owner]).items():
             yield _difference(("carried", owner, *path), values, "training")
+
+
+def of_configs(first: ModelConfig, second: ModelConfig) -> list[SettingDifference]:
+    """Compare two configs block by block. A setting that was folded into the weights counts as changed here."""
+
+    def compare(mine: Config, theirs: Config, block: int | None = None) -> Iterator[SettingDifference]:
+        decisive = _values(*(to_canonical_spelling(architecture(each)) for each in (mine, theirs)))
+        for path, values in (_values(*map(to_canonical_spelling, (mine, theirs))) | decisive).items():
+            kind: SettingKind = "changed" if path in decisive else "training"
+            yield _difference(path, values, "storage" if path[-1] == "share_weights" else kind, block)
+
+    def frame(config: ModelConfig) -> ModelConfig:
+        return config.replace(blocks={}, block_pattern=[], prediction_blocks=len(config.prediction_blocks))
+
+    found = list(compare(frame(first), frame(second)))
+    for mine, theirs in zip(first.uses(), second.uses(), strict=False):
+        found += compare(mine.config, theirs.config, mine.index)
+    return merge_blocks(found)
 
 
 def merge_blocks(settings: Iterable[SettingDifference]) -> list[SettingDifference]:

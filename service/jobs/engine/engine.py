@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from blockport.service.access.caller import Caller
 from blockport.service.infra.logs import labelled
 from blockport.service.infra.periodic import repeating
+from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine import queue
 from blockport.service.jobs.engine.executor import JobExecutor
 from blockport.service.jobs.engine.kind import JobKind, R
@@ -28,6 +29,10 @@ class Engine:
     @property
     def store(self) -> JobStore:
         return self._executor.context.store
+
+    @property
+    def settings(self) -> Settings:
+        return self._executor.context.settings
 
     @property
     def _data(self) -> Storage:

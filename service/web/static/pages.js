@@ -1,7 +1,15 @@
-for (const time of document.querySelectorAll("time")) {
-  time.title = time.textContent;
-  time.textContent = new Date(time.dateTime).toLocaleString("en", { dateStyle: "medium", timeStyle: "short" });
+function localize(root) {
+  for (const time of root.querySelectorAll("time")) {
+    time.title = time.textContent;
+    time.textContent = new Date(time.dateTime).toLocaleString("en", { dateStyle: "medium", timeStyle: "short" });
+  }
 }
+localize(document);
+
+// The second half of a double click would send a form again, or hit the button that has taken this one's place.
+addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("form[method=post] button")) event.preventDefault();
+});
 
 for (const button of document.querySelectorAll("[data-back]")) {
   button.hidden = history.length < 2;
@@ -44,13 +52,13 @@ function showJob(job) {
   document.querySelector("#stage").textContent = capitalize(text);
 }
 
-function follow(url) {
+function follow({ events: url, page }) {
   let events;
   let leaving = false;
   // A reload would abort the navigation that Cancel or a link has begun.
   addEventListener("beforeunload", () => (leaving = true));
   addEventListener("pageshow", () => (leaving = false));
-  const reload = () => leaving || location.reload();
+  const reload = () => leaving || location.replace(page);
 
   // A browser allows a host six connections, which tabs in the background must not use up.
   function connect() {
@@ -74,4 +82,41 @@ function follow(url) {
 }
 
 const live = document.querySelector("[data-events]");
-if (live) follow(live.dataset.events);
+if (live) follow(live.dataset);
+
+// This changes only what differs, so that the focus, a selection and a click in progress survive.
+function update(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (!old.cloneNode().isEqualNode(fresh.cloneNode())) return old.replaceWith(fresh);
+  const wanted = [...fresh.childNodes];
+  for (const child of [...old.children]) if (child.id && !wanted.some(({ id }) => id === child.id)) child.remove();
+  wanted.forEach((node, index) => {
+    const rest = [...old.childNodes].slice(index);
+    const twin = node.id ? rest.find(({ id }) => id === node.id) : rest[0]?.id ? null : rest[0];
+    if (!twin) return old.insertBefore(node, rest[0] ?? null);
+    rest.slice(0, rest.indexOf(twin)).forEach((skipped) => skipped.remove());
+    update(twin, node);
+  });
+  while (old.childNodes.length > wanted.length) old.lastChild.remove();
+}
+
+async function keepFresh(region) {
+  const stale = Object.assign(document.createElement("p"), { className: "notice warning", hidden: true });
+  stale.textContent = "This list is out of date, since the server does not answer or your sign-in has ended.";
+  region.before(stale);
+  for (;;) {
+    await new Promise((resolve) => setTimeout(resolve, 2000));
+    if (document.hidden) continue;
+    const response = await fetch(region.dataset.url).catch(() => null);
+    const html = response?.ok && (await response.text().catch(() => null));
+    stale.hidden = Boolean(html);
+    const fresh = html && new DOMParser().parseFromString(html, "text/html").getElementById(region.id);
+    if (!fresh) continue;
+    fresh.dataset.url = region.dataset.url;
+    localize(fresh);
+    update(region, fresh);
+  }
+}
+
+const list = document.querySelector("#live");
+if (list) keepFresh(list);

@@ -23,6 +23,7 @@ OPEN = {"/sign-in", "/sign-out", "/static/{asset}", "/healthz", "/readyz", "/doc
 FOR_ANY_TOKEN = {"GET /v1/models", "GET /v1/jobs", "GET /api/models", "GET /api/whoami-v2", "POST /api/validate-yaml"}
 FOR_ANY_TOKEN |= {"POST /v1/configs/migrate", "GET /metrics", "GET /v1/storage", "GET /v1/audit"}
 FOR_ANY_TOKEN |= {"GET /", "GET /upload", "GET /jobs", "GET /migrate", "POST /migrate"}
+FOR_ANY_TOKEN |= {"GET /batch", "GET /import"}
 # These learn the owner from their body.
 BODIES = {
     "POST /v1/configs/migrate": [{"config": (EXAMPLE / "metadata.yaml").read_text(), "to": "fast-llm"}],
@@ -59,6 +60,9 @@ BODIES = {
 }
 # The pages send forms in place of JSON.
 FORMS = {
+    "POST /batch": {"data": {"models": "victim/old", "to": "fast-llm", "destination": "victim", "suffix": "2"}},
+    "POST /import": {"data": {"source": "any/model", "destination": "victim/old"}},
+    "POST /models/{owner}/{name}/edit": {"data": {"drop_blocks": "0", "destination": "victim/new"}},
     "POST /migrate": {"data": BODIES["POST /v1/configs/migrate"][0]},
     "POST /upload": {"data": {"model": "victim/old"}, "files": {"files": ("metadata.yaml", b"")}},
     "POST /models/{owner}/{name}/convert": {"data": {"to": "fast-llm", "destination": "victim/new"}},

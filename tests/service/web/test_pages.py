@@ -96,7 +96,7 @@ def test_the_convert_form_offers_what_fits_and_keeps_what_was_typed(server, web,
     page = Page(web.get(f"/models/{model}/convert"))
 
     assert page.values("input", "value", name="to") == [name for name, fit in targets.items() if fit["fits"]]
-    assert f"hf:llama{targets['hf:llama']['obstacles'][0]}" in page.text
+    assert f"llama{targets['hf:llama']['obstacles'][0]}" in page.text
     form = {"to": "fast-llm", "destination": f"{owner}/new"}
     for wrong in (
         {"to": "hf:llama"},
@@ -181,12 +181,15 @@ def test_a_pasted_config_is_migrated_as_by_the_command(web):
 
 
 def test_uploading_tagging_and_deleting_work_without_javascript(server, web, owner, example_files):
-    def upload(name, files):
-        return web.post("/upload", data={"model": name, "code_date": ""}, files=[("files", each) for each in files])
+    def upload(name, files, **more):
+        form = {"model": name, **more, "code_date": ""}
+        return web.post("/upload", data=form, files=[("files", each) for each in files])
 
     model = f"{owner}/model"
     assert Page(upload(model, example_files)).path == f"/models/{model}"
-    assert "expected a checkpoint" in Page(upload(model, [("notes.txt", b"")]), 422).text
+    assert "expected a checkpoint" in Page(upload(f"{model}-2", [("notes.txt", b"")]), 422).text
+    assert "exists already" in Page(upload(model, example_files), 409).text
+    assert Page(upload(model, example_files, consent="on")).path == f"/models/{model}"
     assert "owner/name" in Page(upload("nameless", example_files), 422).text
     Page(web.post(f"/models/{model}/tag", data={"tag": "v1"}))
     assert set(server.http.get(f"/v1/models/{model}").json()["tags"]) == {"main", "v1"}

@@ -17,8 +17,6 @@ from blockport.service.jobs.kinds.requests import Source, request_config
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.names import parse_reference
 
-_LINES = 20
-
 
 class DiffRequest(ReadOptions):
     model_config = request_config({"first": "team/legacy", "second": "team/current"})
@@ -31,16 +29,7 @@ class DiffResult(Result):
     report: DiffReport
 
     def summary(self) -> Summary:
-        report = self.report
-        lines = [
-            f"{each.setting}: {each.first} and {each.second}" for each in report.settings if each.kind == "changed"
-        ]
-        for each in report.blocks:
-            name = f"The {each.name}" if each.block is None else f"Block {each.block}"
-            size = "" if each.relative_error is None else f", with a relative error of {each.relative_error:.2g}"
-            lines.append(f"{name}: {each.differing} of {each.tensors} tensors differ{size}.")
-        more = ["The job's result in the API lists the rest."] * (len(lines) > _LINES)
-        return Summary([report.first.path, report.second.path, report.verdict, *lines[:_LINES], *more])
+        return Summary([self.report.verdict])
 
 
 def _plan(zoo: Zoo, _: Settings, caller: Caller, request: DiffRequest) -> Submission:
