@@ -23,7 +23,7 @@ OPEN = {"/sign-in", "/sign-out", "/static/{asset}", "/healthz", "/readyz", "/doc
 FOR_ANY_TOKEN = {"GET /v1/models", "GET /v1/jobs", "GET /api/models", "GET /api/whoami-v2", "POST /api/validate-yaml"}
 FOR_ANY_TOKEN |= {"POST /v1/configs/migrate", "GET /metrics", "GET /v1/storage", "GET /v1/audit"}
 FOR_ANY_TOKEN |= {"GET /", "GET /upload", "GET /jobs", "GET /migrate", "POST /migrate"}
-FOR_ANY_TOKEN |= {"GET /batch", "GET /import"}
+FOR_ANY_TOKEN |= {"GET /batch", "GET /import", "GET /storage", "GET /activity"}
 # These learn the owner from their body.
 BODIES = {
     "POST /v1/configs/migrate": [{"config": (EXAMPLE / "metadata.yaml").read_text(), "to": "fast-llm"}],
@@ -132,7 +132,8 @@ def test_a_read_token_changes_nothing_and_a_write_token_deletes_nothing(guarded,
     for route in (route for route in routes if not route.access.grant and route.path not in OPEN):
         body = BODIES.get(route.key, [None])[0]
         changes = route.key not in reading and (route.method not in ("GET", "HEAD") or "write" in route.path)
-        assert (victim.ask(route, reader, body).status_code == 403) == (changes or "audit" in route.path), route.key
+        for_admins = route.path in ("/v1/audit", "/activity")
+        assert (victim.ask(route, reader, body).status_code == 403) == (changes or for_admins), route.key
         if route.method == "DELETE":
             assert (victim.ask(route, writer, body).status_code == 403) == ("/tag" not in route.path), route.key
 
