@@ -27,7 +27,7 @@ def browser():
 def visit(browser):
     """Opens a page of a server. From then on nothing may go wrong in it, and it may ask no other host."""
     faults = []
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"], ignore_https_errors=True) as context:
         context.set_default_timeout(PATIENCE_MS)
 
         def visit(server, path, *, expected_status=None):
