@@ -7,12 +7,13 @@ from blockport.cli.render.checks import render_verification
 from blockport.cli.render.conversion import render_conversion
 from blockport.cli.render.diff import render_diff
 from blockport.cli.render.text import printable, remarks, table
+from blockport.converters.core.display import some
 
 if TYPE_CHECKING:
     from blockport import RemoteJob
     from blockport.service.jobs.engine.schemas import JobState
 
-_SUBJECTS = ("source", "first", "folder", "second", "other", "destination")
+_INPUTS = ("source", "other", "first", "second", "folder")
 
 
 def render_jobs(jobs: Sequence["JobState"]) -> str:
@@ -23,7 +24,9 @@ def render_jobs(jobs: Sequence["JobState"]) -> str:
 
 
 def _subject(job: "JobState") -> str:
-    return " -> ".join(str(job.request[name]).partition("@")[0] for name in _SUBJECTS if job.request.get(name))
+    inputs = [*filter(None, map(job.request.get, _INPUTS)), *(job.request.get("models") or ())]
+    names = some(str(each).partition("@")[0] for each in inputs)
+    return " -> ".join(filter(None, [names, job.request.get("destination")]))
 
 
 def render_job(job: "RemoteJob[Any]") -> str:
