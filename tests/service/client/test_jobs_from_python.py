@@ -47,7 +47,7 @@ def command(server):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_field_of_a_request_is_an_argument_and_a_flag(kind):
-    fields = set(KINDS[kind].request.model_fields)
+    fields = set(KINDS[kind].request.model_json_schema()["properties"])
     assert set(inspect.signature(getattr(blockport.Client, METHODS[kind])).parameters) - {"self"} == fields
     flags = set(inspect.signature(getattr(start, METHODS[kind])).parameters) - {"server", "detach", "as_json"}
     assert flags == fields - {"code_dates"}
