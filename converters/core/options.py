@@ -76,18 +76,13 @@ _ADVICE = {
 }
 
 
-class ReadOptions(BaseModel):
-    """Every reader gets these options as one value. Each must default to None."""
+class RevisionOptions(BaseModel):
+    """A revision of the zoo keeps these reader options beside its files."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     code_date: datetime.date | None = Field(
         default=None, description="The date of the Fast-LLM commit that wrote the source, for files that cannot tell."
-    )
-    source_config: Annotated[dict[str, JsonValue] | None, BeforeValidator(_read_config)] = Field(
-        default=None,
-        exclude_if=lambda value: value is None,
-        description="The content of a Hugging Face or native config, for weights that store no architecture.",
     )
     text_only: Annotated[bool | None, AfterValidator(lambda value: value or None)] = Field(
         default=None,
@@ -108,6 +103,16 @@ class ReadOptions(BaseModel):
             faults = ((str(each["loc"][0]), each["input"], each["msg"]) for each in error.errors())
             problems = (f"Invalid {name} {value!r:.200}: {why}.{_ADVICE.get(name, '')}" for name, value, why in faults)
             raise UsageError(" ".join(problems)) from None
+
+
+class ReadOptions(RevisionOptions):
+    """Every reader gets these options as one value. Each must default to None."""
+
+    source_config: Annotated[dict[str, JsonValue] | None, BeforeValidator(_read_config)] = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="The content of a Hugging Face or native config, for weights that store no architecture.",
+    )
 
 
 def read_options(*holders: object) -> ReadOptions:

@@ -15,10 +15,11 @@ from blockport.converters.containers.folder import (
     index_files,
     is_weight_file,
 )
-from blockport.converters.containers.foreign import known_form
+from blockport.converters.containers.foreign import FSDP_FOLDER, known_form
 from blockport.converters.core.options import StrPath
 from blockport.converters.core.report import REPORT_FILE
 from blockport.converters.formats import registry
+from blockport.converters.formats.megatron import format as megatron
 from blockport.converters.io.documents import read_document
 from blockport.converters.io.hub import HubCommit, HubModel, is_hub_source, is_offline
 from blockport.converters.io.source import LocalSource, MappedSource, Source, as_source
@@ -72,7 +73,7 @@ def locate(
     if scratch:
         # Reading a file's values by range would take thousands of requests.
         whole = {name for name in names for each in registry.formats() if each.needs_values(name)}
-        ranged = {name for name in names if is_weight_file(name) and name not in whole}
+        ranged = {name for name in names if (is_weight_file(name) or name.endswith(".distcp")) and name not in whole}
         files = {name: commit.remote(name) if name in ranged else commit.fetch(name, scratch) for name in names}
         return MappedSource.of(str(model), files, scratch, prefix=f"{model}/", headers_only=True)
     paths = [commit.fetch(name, None) for name in names]
@@ -98,6 +99,8 @@ def needed_files(commit: HubCommit, folder: Path | None, *, text_only: bool = Fa
         if "config.json" not in top:
             return small
     layout = next((name for name in _LAYOUTS if name in top), None)
+    if layout is None and (saved := _training_checkpoint(commit, folder)):
+        return list(dict.fromkeys([*small, *saved]))
     if "config.json" not in top or layout is None:
         found = ", ".join(top[:5]) or "no files"
         inside = [name.removesuffix("/config.json") for name in commit.names if name.endswith("/config.json")]
@@ -121,6 +124,19 @@ def needed_files(commit: HubCommit, folder: Path | None, *, text_only: bool = Fa
         return [*small, layout]
     index = fetch(layout)
     return [*small, layout, *index_files(read_document(index).get("weight_map"), index)]
+
+
+def _training_checkpoint(commit: HubCommit, folder: Path | None) -> list[str]:
+    """Return the files of a Megatron-LM or distributed PyTorch save. Of a whole run, only the latest are needed."""
+    tops = {name.partition("/")[0] for name in commit.names}
+    if megatron.TRACKER in tops:
+        path = commit.fetch(megatron.TRACKER, folder)
+        run = MappedSource.of(str(commit.model), {megatron.TRACKER: path}, path.parent, prefix=f"{commit.model}/")
+        step = megatron.latest_iteration(run)
+        return [name for name in commit.names if name == megatron.TRACKER or name.startswith(f"{step}/")]
+    if ".metadata" in tops or any(map(megatron.RANK_FOLDER.fullmatch, tops)):
+        return list(commit.names)
+    return [name for name in commit.names if name.startswith(f"{FSDP_FOLDER}/")]
 
 
 def shadowing_files(old: Collection[str], new: Collection[str]) -> list[str]:

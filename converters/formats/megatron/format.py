@@ -41,7 +41,9 @@ class MegatronFormat(Format):
         if "config.json" in names and any(name in names for name in HUB_LAYOUTS):
             return False  # The folder is an export, which may lie among its run's files.
         if any(name == ".metadata" or name.endswith(".distcp") for name in names):
-            return COMMON_FILE in names or RUN_CONFIG in names or _names_backend(folder)
+            return COMMON_FILE in names or RUN_CONFIG in names or b"sharded_backend" in backend_of(folder)
+        if COMMON_FILE in names and b"sharded_backend" in backend_of(folder):
+            return True
         ranks = (name for name in names if RANK_FOLDER.fullmatch(name))
         return TRACKER in names or RANK_FILE in names or any((folder / name / RANK_FILE).is_file() for name in ranks)
 
@@ -68,5 +70,6 @@ class MegatronFormat(Format):
         raise UnfitError(["blockport does not write Megatron-LM checkpoints"])
 
 
-def _names_backend(folder: Source) -> bool:
-    return (folder / BACKEND_FILE).is_file() and b"sharded_backend" in (folder / BACKEND_FILE).file().read(0, 4096)
+def backend_of(folder: Source) -> bytes:
+    """Return the start of the file in which Megatron names a distributed layout, or nothing if there is none."""
+    return (folder / BACKEND_FILE).file().read(0, 4096) if (folder / BACKEND_FILE).is_file() else b""

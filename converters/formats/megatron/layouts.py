@@ -9,7 +9,14 @@ from blockport.converters.containers.pytorch.distributed import DistributedSave
 from blockport.converters.containers.pytorch.pickles import Record
 from blockport.converters.containers.pytorch.saved import Saved, is_tensor_name
 from blockport.converters.core.checkpoint import Weights
-from blockport.converters.formats.megatron.format import BACKEND_FILE, COMMON_FILE, RANK_FILE, RANK_FOLDER, RUN_CONFIG
+from blockport.converters.formats.megatron.format import (
+    BACKEND_FILE,
+    COMMON_FILE,
+    RANK_FILE,
+    RANK_FOLDER,
+    RUN_CONFIG,
+    backend_of,
+)
 from blockport.converters.formats.megatron.settings import Settings, from_args, from_run_config
 from blockport.converters.formats.megatron.tensors import EXPERTS, LAYERS, Shard
 from blockport.converters.formats.wrappers import without_marks
@@ -39,6 +46,11 @@ class Iteration:
 
 
 def open_distributed(folder: Source, names: list[str]) -> Iteration:
+    if b'"zarr"' in backend_of(folder):
+        raise CheckpointError(
+            f"{folder}: expected the layout torch_dist or torch, found zarr. "
+            "Have Megatron-LM save it anew, with --ckpt-convert-format torch_dist."
+        )
     save = DistributedSave(folder)
     common, where = None, folder
     if COMMON_FILE in names:

@@ -63,10 +63,9 @@ def read_iteration(folder: Source, names: list[str]) -> Checkpoint:
 
 def _note_padding(settings: Settings, rows: int) -> None:
     if (stated := settings.optional("vocab_size", int)) is None or stated < rows:
-        known = f", although its vocab_size is {stated:,}" if stated else ""
         settings.log.note(
-            f"The vocabulary keeps all the {rows:,} rows to which Megatron padded it{known}. "
-            f"An edit with {option('vocab_size')} trims it."
+            f"The vocabulary keeps all its {rows:,} rows, with any padding that Megatron added. "
+            f"An edit with {option('vocab_size')} trims it to the tokenizer's size."
         )
 
 

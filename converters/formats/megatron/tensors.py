@@ -27,6 +27,7 @@ from blockport.model.config.section import known
 
 WORDS, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 LAYERS, EXPERTS = "decoder.layers.", "mlp.experts.experts."
+_MOST_GROUPS = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +144,7 @@ class MegatronTable(Table):
 
 def restore(config: ModelConfig, shards: list[Shard], where: object, *, by_rank: bool) -> tuple[Weights, list[Dropped]]:
     """Return the native tensors, and the copies that were not needed. `by_rank` says that the layout is legacy."""
+    _require_plausible(config, len(shards), where)
     table = MegatronTable(config)
     found: dict[str, list[Shard]] = {}
     for shard in shards:
@@ -163,6 +165,19 @@ def restore(config: ModelConfig, shards: list[Shard], where: object, *, by_rank:
     reason = "A copy of a tensor that another rank holds too."
     dropped = [Dropped((*each.tensor.sources(), each.name)[0], reason, each.tensor) for each in spare]
     return table.restore(joined, where), dropped
+
+
+def _require_plausible(config: ModelConfig, shards: int, where: object) -> None:
+    """Refuse settings whose table would be vast, before it is built. It has links for each expert and query group."""
+    parts = 0
+    for block in (use.config for use in config.uses()):
+        parts += known(block.mixer.head_groups) if isinstance(block.mixer, AttentionConfig) else 0
+        mlps = block.mlp.leaves().values() if block.mlp else ()
+        parts += sum(mlp.experts for mlp in mlps if isinstance(mlp, MoEConfig))
+    if parts > shards + _MOST_GROUPS:
+        raise CheckpointError(
+            f"{where}: expected the tensors of {parts:,} experts and query groups, found far fewer. {ONE_SAVE}"
+        )
 
 
 def _cut(table: MegatronTable, parts: list[str], shard: Shard, where: object) -> list[tuple[str, LazyTensor]]:

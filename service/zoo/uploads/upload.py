@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.options import ReadOptions, RevisionOptions
 from blockport.service.access.caller import Caller
 from blockport.service.http.bodies import as_file
 from blockport.service.infra.errors import UploadError
@@ -47,11 +47,12 @@ class _Upload:
         self._archive: str | None = None
 
     def take(self, part: Part) -> None:
-        if part.field == "code_date":
+        if part.field in RevisionOptions.model_fields:
             text = as_file(part.content).read(64).decode(errors="replace")
-            self.options = ReadOptions.parse(code_date=text or None)
+            self.options = ReadOptions.parse(**dict(self.options) | {part.field: text or None})
         elif part.field != "files":
-            raise UploadError(f"The form has an unknown field {part.field!r}. Send only `files` and `code_date`.")
+            known = " and ".join(f"`{name}`" for name in ("files", *RevisionOptions.model_fields))
+            raise UploadError(f"The form has an unknown field {part.field!r}. Send only {known}.")
         elif not part.filename:
             raise UploadError("A `files` part has no file name. With curl, put `@` before the path: `-F files=@PATH`.")
         elif self._archive is not None:

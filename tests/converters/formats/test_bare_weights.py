@@ -120,6 +120,7 @@ def test_tensors_that_the_config_does_not_describe_are_never_lost_silently(llama
     assert "was not used" in blockport.inspect(original, config=config).notes[-1]
 
 
+@pytest.mark.slow
 def test_the_commands_take_the_config(llama, tmp_path):
     original, state = llama
     source, config = saved("accelerate", tmp_path / "root/checkpoint-2", state), original / "config.json"

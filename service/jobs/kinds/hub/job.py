@@ -3,10 +3,9 @@
 from functools import partial
 
 from pydantic import BaseModel, Field
-from pydantic.json_schema import SkipJsonSchema
 from sqlalchemy.orm import Session
 
-from blockport.converters.core.options import ReadOptions, read_options
+from blockport.converters.core.options import RevisionOptions, read_options
 from blockport.converters.io.hub import HubModel
 from blockport.errors import UsageError
 from blockport.service.access.caller import Caller
@@ -28,13 +27,11 @@ from blockport.service.zoo.schemas import MAX_MESSAGE, RevisionLink
 from blockport.service.zoo.uploaded_reports import reported_derivation
 
 
-class ImportRequest(ReadOptions):
+class ImportRequest(RevisionOptions):
     model_config = request_config({"source": "hf://openai-community/gpt2", "destination": "team/gpt2"})
 
     source: str = Field(description="A model of the Hub: `owner/name[@revision]`, with or without `hf://`.")
     destination: Destination
-    source_config: SkipJsonSchema[None] = Field(default=None, exclude=True)
-    """A revision keeps no config apart from its files, so an import takes none."""
 
 
 class ImportResult(RevisionLink, Result):

@@ -158,7 +158,7 @@ def test_a_function_that_the_args_name_is_never_called(tmp_path):
 
     rewrite(HYBRID.copy(tmp_path / "run") / ITERATION / "common.pt", logger=Call())
     assert blockport.inspect(tmp_path / "run").hidden_size == 16
-    rewrite(tmp_path / "run" / ITERATION / "common.pt", hidden_size=Call())
+    rewrite(HYBRID.copy(tmp_path / "other") / ITERATION / "common.pt", hidden_size=Call())
     with pytest.raises(blockport.ConfigError, match=r"hidden_size: expected a whole number, found posix\.mkdir"):
-        blockport.inspect(tmp_path / "run")
+        blockport.inspect(tmp_path / "other")
     assert not (tmp_path / "made").exists()

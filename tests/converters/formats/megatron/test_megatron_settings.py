@@ -74,6 +74,13 @@ def test_a_setting_that_the_tensors_contradict_is_refused(tmp_path):
         blockport.inspect(tmp_path / "run")
 
 
+def test_a_few_args_cannot_describe_millions_of_tensors(tmp_path):
+    sizes = {"num_attention_heads": 2**30, "num_query_groups": 2**30}
+    rewrite(HYBRID.copy(tmp_path / "run") / ITERATION / "common.pt", **sizes)
+    with pytest.raises(blockport.CheckpointError, match="far fewer"):
+        blockport.inspect(tmp_path / "run")
+
+
 def function(name):
     return {"_target_": name, "_call_": False}
 
