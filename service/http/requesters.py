@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import anyio
 from fastapi import Request
@@ -20,7 +21,7 @@ _STOPPED_SECONDS = 60
 _Shares = defaultdict[str | None, asyncio.Semaphore]
 
 
-def token_of(scope: Scope) -> str | None:
+def token_of(scope: Mapping[str, Any]) -> str | None:
     """Return the id of the token that a request has been admitted with, if it has one."""
     return getattr(scope.get("state", {}).get("caller"), "token_id", None)
 

@@ -3,17 +3,19 @@
 from functools import partial
 from http import HTTPStatus
 from typing import Annotated
-from urllib.parse import parse_qsl
 
+import anyio
 from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-from blockport.errors import BlockportError, UsageError
+from blockport.errors import BlockportError
 from blockport.service.access.caller import Caller, Right
 from blockport.service.http.problems import Problem
 from blockport.service.web import assets
 from blockport.service.web.deleted_links import unlink_deleted
+from blockport.service.web.form_fields import parse_fields
 from blockport.service.web.templating import TEMPLATES
+from blockport.service.zoo.dependencies import TheZoo
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
@@ -25,7 +27,7 @@ _HEADERS = {
     # With `no-referrer`, a browser would send the pages' own forms with `Origin: null`.
     "Referrer-Policy": "same-origin",
 }
-_MAX_FIELDS = 100
+_SHORT_FORM = 2**16
 
 TEMPLATES.globals["asset"] = assets.url
 
@@ -68,18 +70,11 @@ def wants_page(request: Request) -> bool:
     return "text/html" in request.headers.get("accept", "")
 
 
-async def _fields(request: Request) -> dict[str, str]:
-    """Read the fields of a posted form, without those that were left blank."""
-    try:
-        pairs = parse_qsl((await request.body()).decode(), errors="strict", max_num_fields=_MAX_FIELDS)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"Line {line} has a byte that is not UTF-8, so the form was not used. Send it as UTF-8."
-        ) from None
-    except ValueError:
-        raise UsageError(f"A form has at most {_MAX_FIELDS} fields. Send fewer.") from None
-    request.state.fields = fields = {name: value.replace("\r\n", "\n") for name, value in pairs if value.strip()}
+async def _fields(request: Request, zoo: TheZoo) -> dict[str, str]:
+    body = await request.body()
+    parse = partial(parse_fields, body)
+    fields = parse() if len(body) <= _SHORT_FORM else await anyio.to_thread.run_sync(zoo.pool.call, parse)
+    request.state.fields = fields
     return fields
 
 

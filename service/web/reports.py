@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from markupsafe import Markup
 
-from blockport.converters.core.report import CheckedReport
+from blockport.converters.core.report import CheckedReport, ConfigChange
 from blockport.service.storage.reports import Packed
 from blockport.service.web.plot import plots_of
 from blockport.service.web.templating import TEMPLATES
@@ -18,3 +18,7 @@ def render_report(packed: Packed[R], json_url: str, conceal: Callable[[bytes], b
     return Markup(
         TEMPLATES.get_template("report.html").render(report=report, plots=plots_of(report), json_url=json_url)
     )
+
+
+def render_changes(changes: list[ConfigChange]) -> Markup:
+    return Markup(TEMPLATES.from_string('{% import "parts.html" as ui %}{{ ui.changes(items) }}').render(items=changes))

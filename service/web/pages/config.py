@@ -14,6 +14,7 @@ from blockport.service.http.problems import Problem
 from blockport.service.web import examples
 from blockport.service.web.config_lines import key_lines, line_of_error
 from blockport.service.web.rendering import Fields, refused, render
+from blockport.service.web.reports import render_changes
 from blockport.service.web.words import target_title
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.dependencies import TheZoo
@@ -51,7 +52,8 @@ def submit_config_form(request: Request, zoo: TheZoo, caller: TheCaller, fields:
 
 def _show_result(request: Request, zoo: Zoo, report: MigrationReport, problem: Problem | None = None) -> Response:
     lines = zoo.pool.call(partial(key_lines, report.text)) if report.obsolete_keys else {}
-    return render(request, "migrate.html", problem, targets=_TARGETS, report=report, lines=lines)
+    changes = zoo.pool.call(partial(render_changes, report.changes))
+    return render(request, "migrate.html", problem, targets=_TARGETS, report=report, lines=lines, changes=changes)
 
 
 def _with_line(zoo: Zoo, text: str, message: str) -> str:

@@ -104,7 +104,7 @@ def show_config(request: Request, zoo: TheZoo, view: TheView) -> Response:
         with zoo.data.workspace() as workspace:
             folder = zoo.check_out(view.revision.reference, workspace)
             read = partial(short_config, folder, code_date=options.code_date, config=options.source_config)
-            native = dump_yaml(zoo.pool.call(read))
+            native = zoo.pool.call(partial(dump_yaml, zoo.pool.call(read)))
     return render(request, "config.html", view=view, stored=stored, native=native)
 
 

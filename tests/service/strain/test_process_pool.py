@@ -141,3 +141,11 @@ def test_a_body_that_would_be_slow_to_parse_is_refused_unparsed(guarded, owner, 
         assert "without a token" in refusal(
             http.post("/sign-in", content="%20" * 30_000, headers={"Origin": guarded.url}), 413, "too-large"
         )
+
+
+def test_a_long_form_and_a_long_card_are_handled_like_short_ones(server, owner):
+    server.upload_folder(f"{owner}/model")
+    card = "Some *words*, é.\n\n" * 4000
+
+    assert server.http.post(f"/models/{owner}/model/card", data={"card": card}).status_code == 303
+    assert server.http.get(f"/models/{owner}/model").text.count("Some <em>words</em>, é.") == 4000
