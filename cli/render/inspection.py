@@ -1,6 +1,6 @@
 """This module renders what `inspect` found in a checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -8,27 +8,20 @@ from blockport.cli.render.text import describe_origin, remarks, section, table
 from blockport.converters.core.display import size
 
 if TYPE_CHECKING:
-    from blockport.converters.core.report import Inspection, TargetFit
+    from blockport.converters.core.report import BlockSummary, EncoderSummary, Inspection, TargetFit
 
 
 def render_inspection(report: "Inspection") -> str:
+    vision = report.vision_encoder
     facts = [
         ("format", describe_origin(report)),
         ("weights", f"{report.parameters:,} parameters, {size(report.size)} of {' and '.join(report.dtypes)}"),
         ("sizes", f"{len(report.layout)} blocks, hidden size {report.hidden_size}, vocabulary {report.vocab_size:,}"),
         ("layout", _runs(report.layout)),
         ("extra heads", _runs(report.prediction_blocks)),
+        ("vision encoder", _encoder(vision) if vision else ""),
         ("optimizer", "Adam moments" if report.has_optimizer else ""),
         ("side files", ", ".join(report.side_files)),
-    ]
-    blocks = [
-        (
-            name,
-            " + ".join(filter(None, ("input block" * block.input_block, block.mixer, block.mlp))),
-            f"{block.parameters:,} parameters"
-            + (", with shared weights" if block.input_block else ", shared") * block.shared,
-        )
-        for name, block in report.blocks.items()
     ]
     targets = [
         (name, "fits" if fit.fits else "no", _fit(fit))
@@ -39,10 +32,29 @@ def render_inspection(report: "Inspection") -> str:
     parts = [
         report.path,
         table(fact for fact in facts if fact[1]),
-        *section("Blocks", blocks),
+        *section("Blocks", _blocks(report.blocks)),
+        *section("Blocks of the vision encoder", _blocks(vision.blocks) if vision else []),
         *section("Targets", targets),
     ]
     return "\n".join([*parts, *remarks(report.notes, report.warnings)])
+
+
+def _blocks(blocks: Mapping[str, "BlockSummary"]) -> list[tuple[str, str, str]]:
+    return [
+        (
+            name,
+            " + ".join(filter(None, ("input block" * block.input_block, block.mixer, block.mlp))),
+            f"{block.parameters:,} parameters"
+            + (", with shared weights" if block.input_block else ", shared") * block.shared,
+        )
+        for name, block in blocks.items()
+    ]
+
+
+def _encoder(vision: "EncoderSummary") -> str:
+    height, width = vision.patch_size
+    sizes = f"hidden size {vision.hidden_size}, patches of {height} by {width}, {vision.parameters:,} of the parameters"
+    return f"{_runs(vision.layout) or 'no blocks'}; {sizes}"
 
 
 def _runs(layout: Sequence[str]) -> str:

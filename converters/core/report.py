@@ -401,6 +401,16 @@ class TargetFit(Record):
     runs_in: str | None = Field(default=None, description=_RUNS_IN)
 
 
+class EncoderSummary(Record):
+    """This describes a vision encoder, whose blocks are named and counted apart from the decoder's."""
+
+    hidden_size: int
+    patch_size: tuple[int, int] = Field(description="The height and width of a patch, in pixels.")
+    parameters: int = Field(description="With the patch embeddings and the adapter.")
+    blocks: dict[str, BlockSummary]
+    layout: list[str] = Field(description="The name of each block, in order.")
+
+
 class Inspection(Origin):
     hidden_size: int
     vocab_size: int
@@ -411,6 +421,7 @@ class Inspection(Origin):
     blocks: dict[str, BlockSummary]
     layout: list[str] = Field(description="The name of each block, in order.")
     prediction_blocks: list[str]
+    vision_encoder: EncoderSummary | None = None
     has_optimizer: bool
     side_files: list[str]
     targets: dict[str, TargetFit]

@@ -3,7 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -13,7 +13,7 @@ from blockport.converters.core.options import ReadOptions
 from blockport.converters.formats.reading import describe_lone_adapter, describe_lone_tokenizer, read_checkpoint
 from blockport.converters.io.source import MappedSource, Source
 from blockport.converters.operations.inspection import describe
-from blockport.errors import AmbiguousCheckpointError, VerificationError
+from blockport.errors import AmbiguousCheckpointError, BlockportError, CheckpointError, ConfigError, VerificationError
 from blockport.service.storage.blobs import Blob, BlobStore, Blocks, StagedBlob
 from blockport.service.storage.reports import PackedVerificationError, pack
 from blockport.service.storage.tensor_lists import Survey, pack_tensors
@@ -46,7 +46,8 @@ class Workspace:
     def describe(self, folder: Source, options: ReadOptions | None = None) -> Survey | str:
         """Return a sound checkpoint's architecture, or the reason that it cannot be told yet.
 
-        A sound adapter or tokenizer is accepted too, although it has no architecture.
+        A sound adapter or tokenizer is accepted too, although it has no architecture. So is a vision-language
+        model of which only the language model can be read.
         """
         if reason := describe_lone_adapter(folder) or describe_lone_tokenizer(folder):
             return reason
@@ -54,6 +55,11 @@ class Workspace:
             checkpoint = read_checkpoint(folder, options)
         except AmbiguousCheckpointError as error:
             return str(error)
+        except (CheckpointError, ConfigError) as error:
+            with suppress(BlockportError):
+                read_checkpoint(folder, (options or ReadOptions()).model_copy(update={"text_only": True}))
+                return str(error)
+            raise
         return Survey(**dict(describe(checkpoint)), tensor_list=pack_tensors(checkpoint.stored))
 
 

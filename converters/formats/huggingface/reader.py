@@ -19,7 +19,12 @@ from blockport.converters.formats.huggingface.idle import with_idle_keys
 from blockport.converters.formats.huggingface.templates.encoder import OUTER, text_only_advice
 from blockport.converters.formats.huggingface.templates.family import Family, Restored
 from blockport.converters.formats.huggingface.templates.keys import Keys, parse_keys
-from blockport.converters.formats.huggingface.vision.language import take_language, text_settings, warn_of_differences
+from blockport.converters.formats.huggingface.vision.language import (
+    respell_text,
+    take_language,
+    text_settings,
+    warn_of_differences,
+)
 from blockport.converters.formats.huggingface.vision.nesting import unnest
 from blockport.converters.formats.huggingface.vision.processor import with_normalization
 from blockport.converters.formats.huggingface.weights import read_weights, restore
@@ -73,6 +78,7 @@ def _open(document: Mapping[str, Any], path: object, text_only: bool) -> tuple[F
     keys = unnest(keys, _ABOUT_THE_FILES)
     if family.encoder is None:
         keys.drop(OUTER, why_left())
+        respell_text(str(document.get("model_type")), keys)
     return family, keys, family.encoder is None
 
 

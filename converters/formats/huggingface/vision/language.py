@@ -7,7 +7,9 @@ from typing import Any
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.core.log import ConversionLog
 from blockport.converters.formats.huggingface.templates.family import Family
+from blockport.converters.formats.huggingface.templates.keys import Keys
 from blockport.converters.formats.huggingface.vision.nesting import TEXT, is_nested
+from blockport.converters.rewrites.encoder import why_left
 from blockport.model.config import ModelConfig
 from blockport.model.config.vision import ENCODER
 
@@ -20,7 +22,15 @@ _USUAL_TEXT = {
     "lfm2_vl": "lfm2",
 }
 """These types run their text model unchanged, and assume this type for it."""
+_QWEN2_VL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80}
+_QWEN_VL: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _QWEN2_VL),
+    "qwen3_vl": {"rope_theta": 5e5, "max_position_embeddings": 128000},
+}
+"""These decoders count positions along three axes, which in text all count alike. They have these other defaults."""
 _ALWAYS_TEXT = {
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), "qwen2"),
+    "qwen3_vl": "qwen3",
     "apriel2": "apriel2_text",
     # Fast-LLM states no type for this decoder, and transformers then fills in llama.
     **dict.fromkeys(("llava_hybrid_ssm", "llava_hybrid"), "apriel_ssm_thinker_hybrid"),
@@ -36,6 +46,21 @@ def text_settings(document: Mapping[str, Any]) -> Mapping[str, Any] | None:
         return None
     text = document[TEXT] if is_nested(document) else document
     return {**text, "model_type": _ALWAYS_TEXT.get(outer) or text.get("model_type", _USUAL_TEXT.get(outer))}
+
+
+def respell_text(outer: str, keys: Keys) -> None:
+    """Restate the keys of a Qwen-VL decoder as those of the text type that computes the same for text."""
+    if outer not in _QWEN_VL:
+        return
+    for name, value in _QWEN_VL[outer].items():
+        if keys.get(f"rope_parameters.{name}") is None:
+            keys.default(name, value)
+    for section in ("rope_scaling", "rope_parameters"):
+        keys.drop((f"{section}.{name}" for name in ("mrope_section", "mrope_interleaved")), why_left())
+        for path in (f"{section}.type", f"{section}.rope_type"):
+            if keys.get(path) == "mrope":
+                keys.set(path, "default", "For text, all three axes of position are one.")
+    keys.asked.clear()  # Restating a key is not reading it.
 
 
 def take_language(family: Family, stored: Weights) -> tuple[Family, Weights, Weights]:

@@ -14,7 +14,10 @@ _TIE = "tie_word_embeddings"
 _OF_THE_WHOLE = (*TOKEN_KEYS, "quantization_config", "transformers_weights", "auto_map")
 """Where the outer config states one of these, it holds for the text model."""
 _OF_THE_TYPE = ("architectures", "auto_map")
-_BESIDE_THE_TEXT = (ENCODER, "image_token_index", "vision_config")
+_BESIDE_THE_TEXT = (
+    *(ENCODER, "image_token_index", "vision_config", "image_token_id", "video_token_id"),
+    *("vision_start_token_id", "vision_end_token_id", "vision_token_id"),
+)
 
 
 def is_nested(document: Mapping[str, Any]) -> bool:

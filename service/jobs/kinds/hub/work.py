@@ -59,7 +59,7 @@ def fetch(
     parent.report("downloading", 0, 0)
     with _client(remote, workspace) as token, hub_requests(model, CheckpointError):
         commit = hub.HubCommit(model, remote.endpoint, token)
-        names = needed_files(commit, downloads)
+        names = needed_files(commit, downloads, text_only=True)
         limits.check("max_files", len(names))
         fetched = replace(commit.model, revision=commit.id)
         finished: dict[str, Blob] = parent.ask(str(fetched))

@@ -3,6 +3,7 @@
 from functools import partial
 
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 from sqlalchemy.orm import Session
 
 from blockport.converters.core.options import ReadOptions, read_options
@@ -34,6 +35,8 @@ class ParityRequest(ReadOptions):
     kernels: bool = Field(default=False, description="Compare each fast back end with the reference, and time it.")
     full_run: bool = Field(default=False, description="Run every sublayer of the two, even the identical ones.")
     device: Device = "cpu"
+    text_only: SkipJsonSchema[None] = Field(default=None, exclude=True)
+    """The verdict stands for a whole revision, so a check cannot leave a part out."""
 
 
 class ParityResult(RevisionLink, Result):
