@@ -20,7 +20,9 @@ from blockport.converters.io import hub
 from blockport.converters.io.source import LocalSource
 from blockport.errors import UnavailableError
 from support.adapters import save_adapter
+from support.checkpoints import TOLERANCE
 from support.hub_models import assert_close, assert_loads_as, assert_same_bits, logits_of, weights_of, write_tokenizer
+from support.megatron import GPT, LEGACY, error_of
 
 COMMIT = "c0ffee00" * 5
 TOKEN = "hf_secret"
@@ -156,6 +158,15 @@ def test_inspect_reads_only_the_listing_of_a_pickle(server, saved, tmp_path):
     server.files["pytorch_model.bin"] = (tmp_path / "weights.bin").read_bytes()
     assert blockport.inspect("hf://team/model").parameters == saved("llama").model.num_parameters()
     assert server.sent["pytorch_model.bin"] < 1 << 20
+
+
+@pytest.mark.parametrize("run", [GPT, LEGACY], ids=str)
+def test_only_the_latest_iteration_of_a_megatron_run_is_fetched(run, server):
+    server.files = {name: file.local.read_bytes() for name, file in LocalSource(run.checkpoint).walk()}
+    server.files["iter_0000003/.metadata"] = b"x"
+    assert blockport.inspect("hf://team/model").format == "megatron"
+    assert error_of("hf://team/model", run.expected) < TOLERANCE
+    assert "iter_0000003/.metadata" not in server.sent
 
 
 def test_a_tokenizer_comes_without_the_weights_beside_it(server, saved, tmp_path):
