@@ -8,12 +8,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import blockport
+from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.parity import against_transformers
+from blockport.converters.parity.bytes_first import Request, compare_checkpoints
 from blockport.errors import CheckpointError
-from support.editing import copy, perturbed
+from support.editing import copy, images_of, perturbed
 from support.judges import replaying_judge
-from support.vision import vision_config, vision_fixtures, write_vision
+from support.pretend_cuda import pretend_cuda
+from support.vision import vision_config, vision_fixtures, vision_inputs, write_vision
 
 RECORDED = vision_fixtures("fast_llm")[-1]
+(LLAVA,) = vision_fixtures("llava")
 MIXER = "vision_encoder.blocks.image.mixer"
 
 
@@ -154,3 +159,38 @@ def test_the_recording_script_gets_images_or_chooses_its_own(tmp_path):
         tokens, sizes = script["choose_inputs"](settings)
         assert len({tuple(size) for size in sizes}) == 2
         assert model(torch.tensor([tokens]), **script["draw_images"](sizes)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "sublayer"),
+    [
+        ("embeddings.patch_embeddings.weight", None, "patches"),
+        ("encoder.1.mixer.key.weight", 1, "block"),
+        ("adapter.layer_2.weight", None, "adapter"),
+    ],
+)
+def test_transformers_places_a_tensor_that_we_misread(name, block, sublayer):
+    checkpoint, name = read_checkpoint(LLAVA.checkpoint), f"vision_encoder.{name}"
+    rows = range(checkpoint.tensors[name].shape[0])
+    misread = checkpoint.replace(tensors=checkpoint.tensors | {name: checkpoint.tensors[name].take([*rows[1:], 0])})
+    check = compare_checkpoints(misread, None, Request()).checks["independent"]
+    assert (check.status, check.stack, check.first_block, check.sublayer) == (
+        "failed",
+        "vision_encoder",
+        block,
+        sublayer,
+    )
+    assert [each.label for each in check.blocks if not each.passed] == [f"vision {block}"] * (block is not None)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="The pretend device cannot stand beside a real one.")
+def test_images_reach_the_device(source, monkeypatch):
+    monkeypatch.setattr(against_transformers, "WHOLE_MODEL_BYTES", 0)
+    with pretend_cuda():
+        assert logits_check(source, source, full_run=True, device="cuda").status == "passed"
+        check = blockport.verify(LLAVA.checkpoint, reference=LLAVA.expected, device="cuda").checks["independent"]
+        model = blockport.load(source, device="cuda")
+        inputs = vision_inputs(model.config)
+        assert len(model.generate(inputs["input_ids"], 2, **images_of(inputs))[0]) == 2
+    assert [each.status for each in check.witnesses] == ["passed", "passed"]
