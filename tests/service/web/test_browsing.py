@@ -45,11 +45,11 @@ def test_any_row_is_tagged_and_everything_can_be_deleted(server, visit, model):
     row = page.locator(f"[id='{first}']")
 
     row.get_by_text("Tag or delete").click()
-    row.get_by_label("Tag").fill("not a tag")
+    row.get_by_role("textbox").fill("not a tag")
     press(row, "Set the tag")
     expect(row.get_by_role("alert")).to_be_in_viewport()
-    expect(row.get_by_label("Tag").first).to_have_value("not a tag")
-    row.get_by_label("Tag").first.fill("v1")
+    expect(row.get_by_role("textbox")).to_have_value("not a tag")
+    row.get_by_role("textbox").fill("v1")
     press(row, "Set the tag")
     press(row, "v1", "link")
     expect(page.get_by_text("This is an earlier revision")).to_be_visible()
@@ -97,7 +97,7 @@ def test_a_deep_stack_is_read_on_a_phone_and_found_by_its_inner_mixers(server, v
     assert stack[-4:] == ["47", "experts", "Output", "head"]
     assert page.locator(".slab").evaluate_all("all => all.every(each => each.scrollHeight <= each.clientHeight)")
     settings = " ".join(page.get_by_role("list", name="settings of each block").inner_text().split())
-    for text in ("local: Attention Heads 2", "Window 1,024", "State size 3", "Experts 3"):
+    for text in ("local:Attention Heads 2", "Window 1,024", "State size 3", "Experts 3"):
         assert text in settings
 
     press(page, "Config", "link")
