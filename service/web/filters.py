@@ -52,9 +52,9 @@ def _name(name: str) -> str:
     return Markup("<code>{}</code>").format(name) if title == name else title
 
 
-def dotted(name: str) -> Markup:
-    """Let a long name wrap after its dots."""
-    return Markup(".<wbr>").join(map(escape, name.split(".")))
+def dotted(name: str, dot: str = ".") -> Markup:
+    """Let a long name wrap after its dots, or after another separator."""
+    return (dot + Markup("<wbr>")).join(map(escape, name.split(dot)))
 
 
 def with_query(path: str, **values: object) -> str:

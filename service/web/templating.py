@@ -32,6 +32,7 @@ TEMPLATES.filters.update(
     part=words.part_title,
     target=words.target_title,
     option=words.option_title,
+    labelled=words.with_field_labels,
     label=words.field_label,
     ranges=display.ranges,
 )

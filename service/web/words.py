@@ -61,7 +61,7 @@ FIELDS = OPTIONS | {
     "verify": "Verify",
     "vocab_size": "Vocabulary size",
 }
-"""These are the labels in the forms that start jobs. Only those forms' errors use them, as a config has such keys."""
+"""These are the labels in the forms that start jobs. `prose` does not use them, as a config has such keys."""
 
 TARGETS = {
     "hf": "Hugging Face",

@@ -14,6 +14,19 @@ _LM_EVAL = "add_bos_token cli_args iterations logits_cache max_length prefix_tok
 _COMMON = {
     "": "data model optimizer pretrained profiling reference_models run schedule training",
     "data": "data_sample_warn_time_ms datasets multiprocessing_context",
+    "model": "base_model distributed multi_stage",
+    # These two hold the keys of all versions, since `migrate_runtime` has removed those that only another one has.
+    "model.distributed": "backend batch_data_parallel batch_data_rank compute_dtype data_parallel data_rank "
+    "distributed_dims dp_seed_shift force_cpu_initialization inference_seed_shift local_rank local_world_size "
+    "model_parallel num_nodes optimization_dtype pipeline_first pipeline_parallel pipeline_rank pp_gen_init_seed_shift "
+    "pp_gen_seed_shift pp_seed_shift rank reference_config reproducible_init sample_seed_shift seed "
+    "sequence_data_parallel sequence_data_rank sequence_tensor_parallel tensor_parallel tensor_rank test_seed_shift "
+    "timeout tp_gen_init_seed_shift tp_gen_seed_shift tp_seed_shift train_seed_shift training_dtype use_cuda "
+    "valid_seed_shift world_size",
+    "model.multi_stage": "compile_all debug_activation_memory debug_all_param_gradients debug_global_tensors "
+    "debug_layer_gradients debug_layer_outputs debug_param_gradients debug_param_init debug_param_update "
+    "debug_tensor_parallel full_precision_gradients layers_per_stage num_grad_buffers num_weight_buffers "
+    "pipeline_delay stages_per_pipeline_stage store_frozen_weights_in_optimization_precision zero_stage",
     "optimizer": "beta_1 beta_2 default_learning_rate_scale epsilon gradient_norm_clipping gradient_scaler "
     "learning_rate weight_decay",
     "optimizer.gradient_scaler": "constant hysteresis initial minimum window",
@@ -87,7 +100,7 @@ def migrate_runtime(model: Draft, dialect: Dialect) -> None:
 
 
 def obsolete_keys(document: dict[str, Any], dialect: Dialect) -> dict[str, str]:
-    """Return the keys outside `model` that the target refuses, each with a hint."""
+    """Return the keys outside `model.base_model` that the target refuses, each with a hint."""
     known: dict[str, set[str]] = {}
     for layer in _LAYERS[dialect.name]:
         for section, keys in layer.items():

@@ -12,9 +12,9 @@ from blockport.service.access.guard import TheCaller
 from blockport.service.configs.routes import migrate_body
 from blockport.service.http.problems import Problem
 from blockport.service.web import examples
-from blockport.service.web.config_lines import key_lines, line_of_error
 from blockport.service.web.rendering import Fields, refused, render
 from blockport.service.web.reports import render_changes
+from blockport.service.web.texts.config_lines import key_lines, line_of_error
 from blockport.service.web.words import target_title
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.dependencies import TheZoo
@@ -60,5 +60,4 @@ def _with_line(zoo: Zoo, text: str, message: str) -> str:
     """A text area does not number its lines, so the line is quoted as well."""
     if (number := zoo.pool.call(partial(line_of_error, text, message))) is None:
         return message
-    line = text.split("\n")[number - 1 :][:1]
-    return f"Line {number}, `{''.join(line).strip():.80}`: {message}"
+    return f"Line {number}, `{text.splitlines()[number - 1].strip():.80}`: {message}"

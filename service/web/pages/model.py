@@ -18,11 +18,11 @@ from blockport.service.infra.errors import NotFoundError
 from blockport.service.storage.blobs import SMALL_FILE_SIZE
 from blockport.service.storage.reports import Packed
 from blockport.service.storage.tensor_lists import ListedTensor, find_tensors
-from blockport.service.web.cards import MAX_CARD, render_card
 from blockport.service.web.rendering import render
 from blockport.service.web.reports import render_report
-from blockport.service.web.snippets import loading_snippets
 from blockport.service.web.templating import ROWS
+from blockport.service.web.texts.cards import MAX_CARD, render_card
+from blockport.service.web.texts.snippets import loading_snippets
 from blockport.service.zoo.cards import read_card
 from blockport.service.zoo.catalogue import Zoo, shown_to
 from blockport.service.zoo.dependencies import Name, TheZoo
@@ -45,13 +45,11 @@ class View:
     shown: str
     """This is the tag or id that the page's address names."""
     revision: Revision
-    writable: bool
-    deletable: bool
 
 
 def _view(zoo: TheZoo, caller: TheCaller, model: Name, revision: Shown = MAIN) -> View:
     found = shown_to(caller, zoo.revision(model, revision))
-    return View(zoo.model(model), revision, found, caller.may("write", model.owner), caller.may("admin", model.owner))
+    return View(zoo.model(model), revision, found)
 
 
 TheView = Annotated[View, Depends(_view)]

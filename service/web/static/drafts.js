@@ -4,9 +4,9 @@ const controls = (form) => [...form.elements].filter((each) => each.name && !["f
 const isChoice = (control) => ["checkbox", "radio"].includes(control.type);
 const keyOf = (control) => (isChoice(control) ? `${control.name}=${control.value}` : control.name);
 
-addEventListener("submit", ({ target: form }) => {
+addEventListener("submit", ({ target: form, defaultPrevented }) => {
   const action = form.getAttribute("action");
-  if (form.getAttribute("method") !== "post" || action === "/sign-in") return;
+  if (defaultPrevented || form.getAttribute("method") !== "post" || action === "/sign-in") return;
   sessionStorage.removeItem(KEY);
   if (controls(form).every((each) => each.type === "hidden")) return;
   const values = controls(form).map((each) => [keyOf(each), isChoice(each) ? each.checked : each.value]);

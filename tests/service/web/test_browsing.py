@@ -97,7 +97,7 @@ def test_a_deep_stack_is_read_on_a_phone_and_found_by_its_inner_mixers(server, v
     assert stack[-4:] == ["47", "experts", "Output", "head"]
     assert page.locator(".slab").evaluate_all("all => all.every(each => each.scrollHeight <= each.clientHeight)")
     settings = " ".join(page.get_by_role("list", name="settings of each block").inner_text().split())
-    for text in ("local:Attention Heads 2", "Window 1,024", "State size 3", "Experts 3"):
+    for text in ("local: Attention Heads 2", "Window 1,024", "State size 3", "Experts 3"):
         assert text in settings
 
     press(page, "Config", "link")
@@ -139,7 +139,7 @@ def test_a_reader_is_offered_no_change_and_copies_a_snippet_that_keeps_their_tok
     for path in ("/", "/storage", f"/models/{model}/history", f"/models/{model}"):
         page.goto(guarded.url + path)
         expect(page.locator("main form[method=post]")).to_have_count(0)
-        for name in ("Upload", "Convert", "Activity"):
+        for name in ("Upload", "Import", "Convert", "Verify", "Edit blocks", "Export", "Activity"):
             expect(page.get_by_role("link", name=name)).to_have_count(0)
 
     page.get_by_role("button", name="Copy").first.click()

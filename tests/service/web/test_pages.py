@@ -10,8 +10,8 @@ import yaml
 
 from blockport import convert, init, migrate_config
 from blockport.converters.core.report import BlockResult
-from blockport.service.web.cards import render_card
 from blockport.service.web.plot import Plot, plot_errors
+from blockport.service.web.texts.cards import render_card
 from support.checkpoints import EXAMPLE, ROOT
 from support.pages import HOSTILE, Page, browsing
 

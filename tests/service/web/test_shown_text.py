@@ -6,9 +6,9 @@ import pytest
 
 from blockport import migrate_config
 from blockport.errors import ConfigError
-from blockport.service.web.cards import render_card
-from blockport.service.web.config_lines import line_of_error
 from blockport.service.web.filters import prose
+from blockport.service.web.texts.cards import render_card
+from blockport.service.web.texts.config_lines import key_lines, line_of_error
 from support.checkpoints import ROOT
 
 TRAINING = (ROOT / "examples" / "legacy-training.yaml").read_text()
@@ -90,8 +90,18 @@ def test_a_wrong_key_or_value_is_refused_and_its_line_found(tmp_path, right, wro
     assert wrong in text.splitlines()[line - 1]
 
 
-def test_an_unknown_type_for_exports_is_left_to_do(tmp_path):
+@pytest.mark.parametrize(
+    ("right", "changed", "left"),
+    [
+        ("test_iters: 0", "export: {format: fast_llm, data_type: bf17}", ["training.export.data_type"]),
+        ("test_iters: 0", "export: {format: fast_llm, data_type: bf16}", []),
+        ("training_dtype", "trainig_dtype", ["model.distributed.trainig_dtype"]),
+    ],
+)
+def test_what_is_left_to_do_has_its_line_in_the_result(tmp_path, right, changed, left):
     path = tmp_path / "config.yaml"
-    for name, left in (("bf17", True), ("bf16", False)):
-        path.write_text(TRAINING.replace("test_iters: 0", f"export: {{format: fast_llm, data_type: {name}}}"))
-        assert ("training.export.data_type" in migrate_config(path, to="fast-llm").obsolete_keys) == left
+    path.write_text(TRAINING.replace(right, changed))
+    report = migrate_config(path, to="fast-llm", gpus=1)
+    assert list(report.obsolete_keys) == left
+    for key in left:
+        assert key.rpartition(".")[2] in report.text.splitlines()[key_lines(report.text)[key] - 1]

@@ -16,7 +16,7 @@ def key_lines(text: str) -> dict[str, int]:
     """Return the line of each key and list item by its dotted path, or nothing if the text cannot be parsed."""
     lines: dict[str, int] = {}
 
-    def visit(node: yaml.Node, prefix: str) -> None:
+    def visit(node: yaml.Node | None, prefix: str) -> None:
         children = []
         if isinstance(node, yaml.MappingNode):
             children = [(key.value, key, value) for key, value in node.value]

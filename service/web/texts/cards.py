@@ -10,7 +10,7 @@ from markupsafe import Markup
 from blockport.converters.core import display
 from blockport.converters.io.documents import parse_document
 from blockport.errors import ConfigError
-from blockport.service.web.card_markup import render_markdown
+from blockport.service.web.texts.card_markup import render_markdown
 
 MAX_CARD = 200_000
 """Only this many characters are rendered, since rendering is slow."""

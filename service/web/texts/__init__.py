@@ -1,0 +1,1 @@
+"""This package prepares the longer texts of the pages: cards, code snippets and pasted configs."""
