@@ -19,6 +19,7 @@ def diff(
     ] = False,
     code_date: options.CodeDate = None,
     config: options.Config = None,
+    text_only: options.TextOnly = False,
     as_json: options.Json = False,
 ) -> None:
     """List the settings and tensors that differ between two checkpoints, and by how much.
@@ -26,6 +27,8 @@ def diff(
     It exits with 1 if they differ, and with 0 if they are one model, however each is stored.
     """
     with progress_bars() as progress:
-        report = blockport.diff(first, second, code_date=code_date, config=config, progress=progress)
+        report = blockport.diff(
+            first, second, code_date=code_date, config=config, text_only=text_only, progress=progress
+        )
     print_json(report) if as_json else print(render_diff(report, everything=everything))
     raise typer.Exit(options.EXIT_FAILED if report.differs else 0)

@@ -74,6 +74,7 @@ def _setting_row(each: "SettingDifference") -> tuple[str, str]:
 def _block_row(each: "BlockDifference") -> tuple[str, ...]:
     errors = ("-" if error is None else f"{error:.2g}" for error in (each.relative_error, each.max_error))
     name = each.name if each.block is None else f"{each.block} {each.name}"
+    name = name if each.stack == "decoder" else f"vision encoder {name}"
     return name, f"{each.differing} of {each.tensors}", *errors
 
 

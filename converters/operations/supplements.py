@@ -17,6 +17,7 @@ from blockport.converters.formats.huggingface.tokenizer import (
 )
 from blockport.converters.io.documents import read_optional
 from blockport.converters.io.source import Source
+from blockport.converters.rewrites.encoder import PROCESSOR_FILES
 from blockport.errors import UsageError
 
 _CLASS_KEY = "tokenizer_class"
@@ -30,9 +31,10 @@ def supplement(
 ) -> Checkpoint:
     if tokenizer:
         folder = locate(
-            tokenizer, lambda name: is_tokenizer_file(name) or name == "config.json" or name.endswith(".py")
+            tokenizer,
+            lambda name: is_tokenizer_file(name) or name in ("config.json", *PROCESSOR_FILES) or name.endswith(".py"),
         )
-        checkpoint = _with_tokenizer(checkpoint, folder)
+        checkpoint = _with_processor(_with_tokenizer(checkpoint, folder), folder)
     if modeling_files:
         checkpoint = _with_modeling_files(checkpoint, locate(modeling_files, lambda name: name.endswith(".py")))
     return _with_context_length(checkpoint, context_length) if context_length else checkpoint
@@ -88,6 +90,18 @@ def _with_tokenizer(checkpoint: Checkpoint, folder: Source) -> Checkpoint:
         side_files={**kept, **files},
         dropped=(*checkpoint.dropped, *dropped),
     )
+
+
+def _with_processor(checkpoint: Checkpoint, folder: Source) -> Checkpoint:
+    """A processor knows its tokenizer's image tokens, so one that lies beside the new tokenizer comes with it."""
+    files = {name: folder / name for name in PROCESSOR_FILES if (folder / name).is_file()}
+    if not (files and checkpoint.config.vision_encoder):
+        return checkpoint
+    kept = {name: file for name, file in checkpoint.side_files.items() if name not in PROCESSOR_FILES}
+    old = [
+        Dropped(name, "Replaced by the processor that was named.") for name in checkpoint.side_files if name not in kept
+    ]
+    return checkpoint.replace(side_files=kept | files, dropped=(*checkpoint.dropped, *old))
 
 
 def _class_setting(checkpoint: Checkpoint, folder: Source) -> dict[str, str]:

@@ -97,8 +97,10 @@ def plot_errors(blocks: Sequence[BlockResult]) -> Plot[Mark]:
 def plot_differences(blocks: Sequence[BlockDifference], depth: int) -> Plot[Bar]:
     """Give a column to the embeddings, to each of at least `depth` blocks, and to the head.
 
-    Where several differences fall into one column, it shows the largest.
+    Where several differences fall into one column, it shows the largest. A vision encoder counts as an embedding.
     """
+    as_input = {"block": None, "name": "vision encoder"}
+    blocks = [each if each.stack == "decoder" else each.model_copy(update=as_input) for each in blocks]
     depth = max([depth, *(each.block + 1 for each in blocks if each.block is not None)])
     columns: dict[str, BlockDifference | None] = dict.fromkeys(["In", *map(str, range(depth)), "Out"])
     for each in sorted(blocks, key=lambda each: math.inf if each.relative_error is None else each.relative_error):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue, computed_field
 
-from blockport.converters.core.report import Measure, Origin, Record
+from blockport.converters.core.report import Measure, Origin, Record, Stack
 
 SettingKind = Literal["changed", "folded", "storage", "training"]
 TensorKind = Literal["changed", "rounded", "shape", "only_first", "only_second", "folded", "retyped", "inert"]
@@ -13,7 +13,10 @@ SAME_VALUES: tuple[TensorKind, ...] = ("folded", "retyped", "inert")
 
 
 class SettingDifference(Record):
-    setting: str = Field(description="Its path in the native config, or within each of `blocks`.")
+    setting: str = Field(
+        description="Its path in the native config, or within each of `blocks`. Those are the vision encoder's if the "
+        "path begins with `vision_encoder`."
+    )
     blocks: list[int] = Field(default=[], description="The blocks in which it has these two values.")
     first: JsonValue
     second: JsonValue
@@ -46,6 +49,7 @@ class BlockDifference(Record):
     """This sums up the weights of one block in which some differ. Adam's moments are left out."""
 
     block: int | None = Field(description="Counted from 0 in the first checkpoint. Null for the embeddings or a head.")
+    stack: Stack = "decoder"
     name: str
     tensors: int
     differing: int

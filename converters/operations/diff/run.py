@@ -7,6 +7,7 @@ from datetime import date
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.options import Progress, ReadOptions, StrPath
+from blockport.converters.core.report import Stack
 from blockport.converters.core.settings import SettingPath
 from blockport.converters.formats.reading import ConfigArgument, config_document, read_checkpoint
 from blockport.converters.io.source import Source
@@ -28,6 +29,10 @@ class _Place:
     inert: bool
     folded: set[SettingPath] = field(default_factory=set)
 
+    @property
+    def is_embeddings(self) -> bool:
+        return self.pairing.location.sublayer == "embeddings"
+
 
 def diff(
     first: StrPath | Source,
@@ -35,13 +40,14 @@ def diff(
     *,
     code_date: date | str | None = None,
     config: ConfigArgument = None,
+    text_only: bool = False,
     progress: Progress | None = None,
 ) -> DiffReport:
     """List every setting and tensor that differs between two checkpoints of any formats. This needs no torch.
 
     The report's `differs` is false if they are one model stored in two ways. Only input that cannot be read raises.
     """
-    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config))
+    options = ReadOptions.parse(code_date=code_date, source_config=config_document(config), text_only=text_only)
     return diff_checkpoints(read_checkpoint(first, options), read_checkpoint(second, options), progress)
 
 
@@ -64,7 +70,10 @@ def diff_checkpoints(first: Checkpoint, second: Checkpoint, progress: Progress |
             listed.setdefault((match.names, match.kind), (place.pairing.location.block, match))
     head = next(place for place in places if "output_weights" in place.matches).matches["output_weights"]
     found = [*settings.of_models(first, second, pairings, other_head=head.kind in ("changed", "shape"))]
-    found += (each for place in places for each in _settings(place))
+    # A whole encoder that one side lacks is one difference, which `of_models` has named.
+    both_see = first.config.vision_encoder and second.config.vision_encoder
+    detailed = (place for place in places if both_see or place.pairing.location.stack == "decoder")
+    found += (each for place in detailed for each in _settings(place))
     sides = ("first", first), ("second", second)
     tensors = [match.describe(block) for block, match in listed.values() if match.kind]
     return DiffReport(
@@ -107,12 +116,13 @@ def _allow_for_folds(first: Checkpoint, second: Checkpoint, places: list[_Place]
     tied = first.config.tied_embedding_weight and second.config.tied_embedding_weight
     after = pair_parts(fold_everything(first, tied=tied), fold_everything(second, tied=tied))
     by_location = {each.location: each for each in after if each.first and each.second}
+    embeddings_differ = next(each for place, each in zip(paired, before, strict=True) if place.is_embeddings)
     candidates = []
     for place, differing in zip(paired, before, strict=True):
         if (pairing := by_location.get(place.pairing.location)) and any(each.kind for each in place.matches.values()):
             gone = differing.keys() - settings.architectural(pairing).keys()
-            # A tied head undoes the scale of the embeddings, which come first.
-            if gone or (tied and place.pairing.location.block is None and before[0]):
+            # A tied head undoes the scale of the embeddings.
+            if gone or (tied and place.pairing.location.block is None and embeddings_differ):
                 candidates.append((place, gone, match_tensors(pairing)))
     remeasured = compare([matches for *_, matches in candidates], progress, folded=True)
     for (place, gone, _), matches in zip(candidates, remeasured, strict=True):
@@ -134,16 +144,18 @@ def _settings(place: _Place) -> Iterator[SettingDifference]:
 
 
 def _blocks(places: list[_Place]) -> Iterator[BlockDifference]:
-    blocks: dict[tuple[int | None, str], list[Match]] = {}
+    blocks: dict[tuple[Stack, int | None, str], list[Match]] = {}
     for place in places:
         where = place.pairing.location
-        blocks.setdefault((where.block, where.block_name or where.sublayer), []).extend(place.matches.values())
-    for (block, name), matches in blocks.items():
+        key = where.stack, where.block, where.block_name or where.sublayer
+        blocks.setdefault(key, []).extend(place.matches.values())
+    for (stack, block, name), matches in blocks.items():
         if differing := [each for each in matches if each.kind not in (None, *SAME_VALUES)]:
             measured = any(each.distance for each in differing)
             total = Distance.total(each.distance for each in matches if each.distance)
             yield BlockDifference(
                 block=block,
+                stack=stack,
                 name=name,
                 tensors=len(matches),
                 differing=len(differing),

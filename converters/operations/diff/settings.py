@@ -6,7 +6,7 @@ from typing import Any
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.draft import jsonable
-from blockport.converters.core.settings import SettingPath, architecture, differing_values
+from blockport.converters.core.settings import C, SettingPath, architecture, differing_values
 from blockport.converters.operations.diff.report import SettingDifference, SettingKind
 from blockport.converters.parity.comparison.identity import Pairing, same_frame
 from blockport.converters.parity.execution.parts import Part, is_filler
@@ -14,10 +14,11 @@ from blockport.converters.rewrites.spelling import to_canonical_spelling
 from blockport.converters.tensors.compare import is_zero
 from blockport.model.config import ModelConfig
 from blockport.model.config.base import Config, dotted
+from blockport.model.config.vision import ENCODER
 
 _STORAGE = ("share_weights", "tied_embedding_weight", "num_blocks")
 """If one of these changes the model, that shows as tensors or sublayers that differ."""
-_IN_PARTS = ("embeddings", "blocks", "block_pattern", "prediction_blocks", "head")
+_IN_PARTS = ("embeddings", "blocks", "block_pattern", "prediction_blocks", "head", "merger", "adapter")
 _LATE_BIAS = re.compile(r"post_\w*norm[.]bias$")
 
 Values = dict[SettingPath, tuple[Any, Any]]
@@ -40,10 +41,10 @@ def of_parts(pairing: Pairing, folded: Collection[SettingPath], *, zero_biases: 
         if path[-1] in _STORAGE or (zero_biases and path[-1] == "enabled" and path[-2].endswith("bias")):
             kind = "storage"
         if place.block is None:
-            path = (first.kind, *path)
+            path = ("embeddings" if first.kind == "patches" else first.kind, *path)
         elif path[0] == "mixer" and " " in place.sublayer:
             path = ("mixer", "mixers", place.sublayer.partition(" ")[2], *path[1:])
-        yield _difference(path, values, kind, place.block)
+        yield _difference(_within(place.stack, path), values, kind, place.block)
 
 
 def is_inert(pairing: Pairing) -> bool:
@@ -64,7 +65,19 @@ def of_unmatched(pairing: Pairing, *, inert: bool) -> SettingDifference:
         return part and getattr(getattr(part.config, part.kind, None), "type", True)
 
     values = describe(pairing.first), describe(pairing.second)
-    return _difference((place.sublayer,), values, "storage" if inert else "changed", place.block)
+    return _difference(_within(place.stack, (place.sublayer,)), values, "storage" if inert else "changed", place.block)
+
+
+def _within(stack: str, path: SettingPath) -> SettingPath:
+    return (ENCODER, *path) if stack == ENCODER else path
+
+
+def _outline(config: C) -> C:
+    """Return a model's or an encoder's config without the settings that belong to its parts."""
+    changes: dict[str, Any] = {name: None for name in _IN_PARTS if name in type(config).model_fields}
+    if vision := getattr(config, ENCODER, None):
+        changes[ENCODER] = _outline(vision)
+    return config.replace(**changes)
 
 
 def of_models(
@@ -74,12 +87,14 @@ def of_models(
 
     `other_head` says that the two output matrices hold different values.
     """
-    outlines = [each.config.replace(**dict.fromkeys(_IN_PARTS)) for each in (first, second)]
+    outlines = [_outline(each.config) for each in (first, second)]
     decisive = _values(*map(architecture, outlines))
     for path, values in _values(*outlines).items():
         kind: SettingKind = "storage" if path[-1] in _STORAGE else "changed" if path in decisive else "training"
-        other_depth = path == ("num_blocks",) and any(
-            not ((each.first and each.second) or is_inert(each)) for each in pairings
+        other_depth = any(
+            path == _within(each.location.stack, ("num_blocks",))
+            and not ((each.first and each.second) or is_inert(each))
+            for each in pairings
         )
         other_tie = path == ("tied_embedding_weight",) and other_head
         yield _difference(path, values, "changed" if other_depth or other_tie else kind)
@@ -97,18 +112,25 @@ def of_models(
 def of_configs(first: ModelConfig, second: ModelConfig) -> list[SettingDifference]:
     """Compare two configs block by block. A setting that was folded into the weights counts as changed here."""
 
-    def compare(mine: Config, theirs: Config, block: int | None = None) -> Iterator[SettingDifference]:
+    def compare(
+        mine: Config, theirs: Config, block: int | None = None, stack: str = "decoder"
+    ) -> Iterator[SettingDifference]:
         decisive = _values(*(to_canonical_spelling(architecture(each)) for each in (mine, theirs)))
         for path, values in (_values(*map(to_canonical_spelling, (mine, theirs))) | decisive).items():
             kind: SettingKind = "changed" if path in decisive else "training"
-            yield _difference(path, values, "storage" if path[-1] == "share_weights" else kind, block)
+            yield _difference(_within(stack, path), values, "storage" if path[-1] == "share_weights" else kind, block)
 
     def frame(config: ModelConfig) -> ModelConfig:
-        return config.replace(blocks={}, block_pattern=[], prediction_blocks=len(config.prediction_blocks))
+        vision = config.vision_encoder and config.vision_encoder.replace(blocks={}, block_pattern=[])
+        heads = len(config.prediction_blocks)
+        return config.replace(blocks={}, block_pattern=[], prediction_blocks=heads, vision_encoder=vision)
 
     found = list(compare(frame(first), frame(second)))
     for mine, theirs in zip(first.uses(), second.uses(), strict=False):
         found += compare(mine.config, theirs.config, mine.index)
+    if first.vision_encoder and second.vision_encoder:
+        for mine, theirs in zip(first.vision_encoder.uses(), second.vision_encoder.uses(), strict=False):
+            found += compare(mine.config, theirs.config, mine.index, ENCODER)
     return merge_blocks(found)
 
 
@@ -130,6 +152,8 @@ def _values(first: Any, second: Any) -> Values:
 def _difference(
     path: SettingPath, values: tuple[Any, Any], kind: SettingKind, block: int | None = None
 ) -> SettingDifference:
+    if path == (ENCODER,):  # Only one model has an encoder, whose whole config would swamp the report.
+        values = (values[0] and True, values[1] and True)
     first, second = (each.get("type", each) if isinstance(each, dict) else each for each in map(jsonable, values))
     blocks = [] if block is None else [block]
     return SettingDifference(setting=dotted(path), blocks=blocks, first=first, second=second, kind=kind)

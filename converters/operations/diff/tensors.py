@@ -68,7 +68,7 @@ Matches = dict[str, Match]
 def match_tensors(pairing: Pairing) -> Matches:
     names = [part.names if part else {} for part in (pairing.first, pairing.second)]
     mine, theirs = (part.tensors if part else {} for part in (pairing.first, pairing.second))
-    by_token = pairing.location.block is None
+    by_token = pairing.location.block is None and pairing.location.stack == "decoder"
     return {
         key: Match((names[0].get(key), names[1].get(key)), mine.get(key), theirs.get(key), by_token)
         for key in mine | theirs

@@ -70,7 +70,7 @@ def processor_files(checkpoint: Checkpoint, native: Draft) -> dict[str, bytes]:
     if (vision := checkpoint.config.vision_encoder) is None:
         return {}
     files, log, wanted = checkpoint.side_files, checkpoint.log, vision.normalization
-    stated = {"do_rescale": True, "rescale_factor": 1 / wanted.scale}
+    stated: dict[str, Any] = {"do_rescale": True, "rescale_factor": 1 / wanted.scale}
     stated |= {"do_normalize": True, "image_mean": wanted.mean, "image_std": wanted.std}
     documents = {}
     if found := _find(files):

@@ -58,8 +58,9 @@ def _context(zoo: Zoo, view: View, fields: Mapping[str, str]) -> dict[str, objec
 
 
 def _describe(zoo: Zoo, revision: Revision, fields: Mapping[str, str]) -> Inspection | str:
-    """Return the revision's architecture, or why it has none. Ambiguous files are read again with typed options."""
-    if revision.architecture or fields.keys().isdisjoint(ReadOptions.model_fields):
+    """Return the revision's architecture, or why it has none. Options that may change it are applied first."""
+    known = revision.architecture and "text_only" not in fields
+    if known or fields.keys().isdisjoint(ReadOptions.model_fields):
         return revision.architecture or revision.architecture_error or ""
     try:
         with zoo.data.workspace() as workspace:
