@@ -110,7 +110,7 @@ def _unpack(zoo: Zoo, caller: Caller, model: ModelName, request: CommitRequest) 
     form = [Part("files", name, map(memoryview, zoo.data.blobs.read(blob, 0, blob.size)))]
     if request.code_date:
         form.append(Part("code_date", None, iter([memoryview(request.code_date.isoformat().encode())])))
-    revision = receive_upload(zoo, caller, model, form, request.parent)
+    revision = receive_upload(zoo, caller, model, form, request.parent, request.message)
     with zoo.data.database.write() as session:
         retention.release(session, model, [sha256])
     retention.free_unused(zoo.data)

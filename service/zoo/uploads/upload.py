@@ -18,7 +18,12 @@ from blockport.service.zoo.uploads.form import Part
 
 
 def receive_upload(
-    zoo: Zoo, caller: Caller, model: ModelName, form: Iterable[Part], parent: str | None = None
+    zoo: Zoo,
+    caller: Caller,
+    model: ModelName,
+    form: Iterable[Part],
+    parent: str | None = None,
+    message: str | None = None,
 ) -> Revision:
     with zoo.data.staging() as workspace:
         upload = _Upload(workspace, zoo.limits)
@@ -31,6 +36,7 @@ def receive_upload(
             model,
             lambda *_: files,
             caller=caller,
+            message=message,
             options=upload.options,
             replacing=True,
             started_from=parent,

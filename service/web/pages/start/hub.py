@@ -33,8 +33,7 @@ def submit_import_form(request: Request, zoo: TheZoo, engine: TheEngine, caller:
         destination = fields.get("destination") or free_name(zoo, home_of(caller), source.repo.rpartition("/")[2])
         return read_request(ImportRequest, fields, source=str(source), destination=destination.strip())
 
-    context = partial(dict, hub=hub)
-    return start(request, IMPORT, read, "start/import.html", context, destination_of)
+    return start(request, IMPORT, read, "start/import.html", lambda: {"hub": hub}, destination_of)
 
 
 @router.get(f"{PREFIX}/export")
@@ -53,13 +52,14 @@ def submit_export_form(request: Request, engine: TheEngine, view: TheView, field
         "private": "private" in fields,
     }
     read = partial(read_request, ExportRequest, fields, **given)
-    return start(request, EXPORT, read, "start/export.html", partial(dict, view=view, hub=hub))
+    return start(request, EXPORT, read, "start/export.html", lambda: {"view": view, "hub": hub})
 
 
 def _hub(settings: Settings) -> str | None:
     """Return the Hub's address without any credentials in it, or None if the server has no Hub."""
-    url = settings.hub_endpoint
-    return url and f"{url.scheme}://{str(url).partition('://')[2].rpartition('@')[2]}".rstrip("/")
+    if (url := settings.hub_endpoint) is None:
+        return None
+    return f"{url.scheme}://{str(url).partition('://')[2].rpartition('@')[2]}".rstrip("/")
 
 
 def _without_address(name: str, hub: str | None) -> str:
