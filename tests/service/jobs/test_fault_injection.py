@@ -9,6 +9,7 @@ import io
 import os
 import random
 import signal
+import subprocess
 import tarfile
 import time
 
@@ -18,7 +19,7 @@ import psutil
 import blockport
 from blockport.converters.core.report import REPORT_FILE
 from support.backing import Backing, free_port, wait_for
-from support.checkpoints import EXAMPLE, fill
+from support.checkpoints import EXAMPLE
 from support.processes import Server
 
 JOBS = int(os.environ.get("BLOCKPORT_FAULT_JOBS", 24))
@@ -27,6 +28,15 @@ JOBS_PER_FAULT = 4
 TARGETS = ("fast-llm", "fast-llm-0.3", "blockport")
 # No two are equal, so none is answered with the output of another.
 RECIPES = [{"to": TARGETS[number % 3], "max_shard_size": 9_000 + 97 * number} for number in range(JOBS)]
+
+
+@contextlib.contextmanager
+def no_room_for_folders(disk):
+    """A full tmpfs, unlike a full disk, still has room for folders until it runs out of inodes."""
+    usual = os.statvfs(disk)
+    subprocess.run(["mount", "-o", f"remount,nr_inodes={usual.f_files - usual.f_ffree}", disk], check=True)
+    yield
+    subprocess.run(["mount", "-o", f"remount,nr_inodes={usual.f_files}", disk], check=True)
 
 
 class Fleet:
@@ -101,18 +111,21 @@ class Fleet:
         return self._restart(self.backing.store, "bucket")
 
     def fill_a_disk(self, _):
-        ballast = fill(self.disk)
-        # The others must not take every job from the worker with that disk.
-        for worker in self.workers[1:]:
-            worker.process.send_signal(signal.SIGSTOP)
-        seen = self.workers[0].log.count("disk is full")
         yield
-        self.submit(1)
-        wait_for(lambda: self.workers[0].log.count("disk is full") > seen)
-        for worker in self.workers[1:]:
-            worker.process.send_signal(signal.SIGCONT)
-        time.sleep(1)
-        ballast.unlink()
+        # These jobs need only an empty folder on the disk, so none may end and give its folder back.
+        for job_id in self.accepted:
+            self.api.finished(job_id)
+        wait_for(lambda: not self.workers[0].scratch)
+        seen = self.workers[0].log.count("disk is full")
+        with no_room_for_folders(self.disk):
+            # The others must not take the job from the worker with that disk.
+            for worker in self.workers[1:]:
+                worker.process.send_signal(signal.SIGSTOP)
+            self.submit(1)
+            wait_for(lambda: self.workers[0].log.count("disk is full") > seen)
+            for worker in self.workers[1:]:
+                worker.process.send_signal(signal.SIGCONT)
+            time.sleep(1)
 
 
 def test_no_job_is_lost_and_nothing_is_published_twice_or_left_behind(small_disk, tmp_path):
