@@ -151,6 +151,8 @@ class HubCommit:
 
 def _is_plain(name: str) -> bool:
     parts = name.split("/")
+    if parts[-1] == ".metadata":  # It is the one hidden file that a checkpoint needs.
+        parts.pop()
     return name.isprintable() and "\\" not in name and all(part and not part.startswith(".") for part in parts)
 
 
