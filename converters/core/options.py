@@ -84,11 +84,6 @@ class RevisionOptions(BaseModel):
     code_date: datetime.date | None = Field(
         default=None, description="The date of the Fast-LLM commit that wrote the source, for files that cannot tell."
     )
-    text_only: Annotated[bool | None, AfterValidator(lambda value: value or None)] = Field(
-        default=None,
-        exclude_if=lambda value: value is None,
-        description="Take the language model out of a vision-language model, and leave the rest behind.",
-    )
 
     def stated(self) -> dict[str, Any]:
         """Return the options that have a value, as keyword arguments."""
@@ -112,6 +107,11 @@ class ReadOptions(RevisionOptions):
         default=None,
         exclude_if=lambda value: value is None,
         description="The content of a Hugging Face or native config, for weights that store no architecture.",
+    )
+    text_only: Annotated[bool | None, AfterValidator(lambda value: value or None)] = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="Take the language model out of a vision-language model, and leave the rest behind.",
     )
 
 

@@ -12,6 +12,7 @@ from support.vision import vision_fixtures, write_vision
 
 def test_the_form_offers_the_language_model_and_its_formats(server, web, owner, tmp_path):
     server.upload_folder(model := f"{owner}/seeing", write_vision(tmp_path / "model"))
+    assert "Patches of 4" in Page(web.get(f"/models/{model}")).text
     url = f"/models/{model}/convert"
     whole, alone = Page(web.get(url)), Page(web.get(url, params={"text_only": "on"}))
     assert whole.values("input", "type", name="text_only") == ["checkbox"]
