@@ -6,7 +6,6 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from blockport.converters.core.options import read_options
 from blockport.converters.formats import registry
 from blockport.converters.io.documents import dump_yaml
 from blockport.converters.operations.inspection import short_config
@@ -97,12 +96,11 @@ def show_config(request: Request, zoo: TheZoo, view: TheView) -> Response:
         for name in registry.config_files()
         if (blob := blobs.get(name)) and blob.size <= SMALL_FILE_SIZE
     }
-    native, options = None, read_options(view.revision)
+    native = None
     if view.revision.architecture is not None:
         with zoo.data.workspace() as workspace:
             folder = zoo.check_out(view.revision.reference, workspace)
-            read = partial(short_config, folder, code_date=options.code_date, config=options.source_config)
-            native = zoo.pool.call(partial(dump_yaml, zoo.pool.call(read)))
+            native = dump_yaml(zoo.pool.call(partial(short_config, folder, code_date=view.revision.code_date)))
     return render(request, "config.html", view=view, stored=stored, native=native)
 
 
