@@ -54,11 +54,16 @@ class JobView:
         return str(self.asked.get("source") or self.asked.get("first") or self.asked.get("folder") or models[0] or "")
 
     @property
+    def is_about_a_revision(self) -> bool:
+        """This is true if the job's source is a revision, among whose pages the job's form is."""
+        return self.job.kind in _TABS and not self.source.startswith("/")
+
+    @property
     def form_url(self) -> str | None:
         """This address offers the job's form again, filled in. A plugin's job or a folder's child has no form."""
         if self.job.kind in _PAGES:
             return with_query(_PAGES[self.job.kind], again=self.job.id)
-        if self.job.kind not in _TABS or self.source.startswith("/"):
+        if not self.is_about_a_revision:
             return None
         model, _, revision = self.source.partition("@")
         query = {"other": self.asked["second"]} if self.job.kind == "diff" else {"again": self.job.id}

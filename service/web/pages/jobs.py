@@ -27,7 +27,7 @@ from blockport.service.web.reports import render_report
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.dependencies import TheZoo
 from blockport.service.zoo.names import parse_reference
-from blockport.service.zoo.schemas import RevisionLink, Term
+from blockport.service.zoo.schemas import Term
 
 router = APIRouter(prefix="/jobs")
 
@@ -102,16 +102,17 @@ def _context(zoo: Zoo, engine: Engine, caller: Caller, job: Job, page: PageReque
     view = JobView.of(job, caller)
     return {
         "view": view,
-        "output_exists": _exists(zoo, view.summary.revision),
+        "output_exists": (output := view.summary.revision) is not None and _exists(zoo, output.reference),
+        "source_is_gone": view.is_about_a_revision and not _exists(zoo, view.source),
         "children": children,
         "views": [JobView.of(each, caller) for each in children.items],
         "diff": _diff(zoo, engine, job.id, job.result.report) if isinstance(job.result, DiffResult) else None,
     }
 
 
-def _exists(zoo: Zoo, link: RevisionLink | None) -> bool:
+def _exists(zoo: Zoo, reference: str) -> bool:
     with suppress(NotFoundError):
-        return link is not None and bool(zoo.summary(*parse_reference(link.reference)))
+        return bool(zoo.summary(*parse_reference(reference)))
     return False
 
 

@@ -8,7 +8,7 @@ import pytest
 from blockport import convert
 from blockport.converters.operations.diff.report import BlockDifference
 from blockport.service.web.plot import Plot, plot_differences
-from support.checkpoints import EXAMPLE
+from support.checkpoints import EXAMPLE, fixture
 from support.pages import HOSTILE, Page, browsing
 
 
@@ -96,6 +96,18 @@ def test_a_changed_config_is_built_and_the_jobs_warnings_are_shown(server, web, 
     assert Page(web.get(path)).text.count("Warning.") == len(warnings) > 0
     assert "mlp.intermediate_size" in Page(web.get(f"/models/{model}/compare?other={model}-edited")).text
     assert "already succeeded" in Page(web.post(f"{path}/cancel"), 409).text
+
+
+def test_one_mixer_of_a_supernet_is_kept(server, web, owner):
+    model = server.upload_folder(f"{owner}/supernet", fixture("current/hf-apriel2-stochastic").checkpoint)["model"]
+    form = posted(web.get(f"/models/{model}/edit")) | {"device": "cuda"}
+    *_, choice = (name for name in form if name.startswith("select."))
+
+    path = Page(web.post(f"/models/{model}/edit", data=form | {choice: "0"})).path
+
+    assert server.http.post(f"/v1{path}/cancel").json()["request"]["select"] == {"0": choice.removeprefix("select.")}
+    server.http.delete(f"/v1/models/{model}")
+    assert not [link for link in Page(web.get(path)).values("a", "href") if model in link]
 
 
 def test_a_reader_compares_what_it_may_read_and_is_offered_no_job(guarded, owner, tmp_path):

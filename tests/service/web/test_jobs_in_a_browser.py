@@ -96,6 +96,22 @@ def test_a_model_goes_to_the_hub_and_a_mistyped_import_is_offered_again(start_se
     assert local.files("local/sent-2") == local.files("local/sent")
 
 
+def test_the_last_step_of_a_run_on_the_server_is_converted(start_server, visit, tmp_path):
+    for step in ("9", "100"):
+        (shutil.copytree(EXAMPLE, tmp_path / "runs" / "a" / "checkpoint" / step) / "ok").touch()
+    local = start_server(BLOCKPORT_BATCH_ROOTS=str(tmp_path / "runs"))
+    page = visit(local, "/batch")
+    page.get_by_text("Or a folder of the server").click()
+    page.get_by_role("textbox", name="Folder").fill(str(tmp_path / "runs"))
+    page.get_by_label("Only the last step").check()
+    page.get_by_role("checkbox", name="Verify").uncheck()
+    press(page, "Start the batch")
+
+    expect_status(page, "Succeeded")
+    models = local.http.get("/v1/models").json()["items"]
+    assert [each["id"] for each in models] == ["local/a.checkpoint.100-converted"]
+
+
 def test_blocks_are_dropped_and_replaced(server, visit, owner, model):
     page = visit(server, f"/models/{model}/edit", expected_status=422)
     page.get_by_label("Drop blocks").fill("7")
