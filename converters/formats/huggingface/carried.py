@@ -30,6 +30,10 @@ class Carried(BaseModel):
     """These are the keys that its type does not use."""
     idle: dict[str, Any] = Field(default_factory=dict)
     """These keys, by dotted path, mean something to its type, but may decide nothing in this model."""
+    layout: list[str] | None = None
+    """The model had these blocks when `idle` got a list of layers that its type ignores."""
+    aliases: list[str] = Field(default_factory=list)
+    """The source had these other names for its type's keys."""
 
     @classmethod
     def parse(cls, data: object, where: object) -> Self:

@@ -161,7 +161,7 @@ def interpret(
     )
     unused = _carry(family, keys, restored.spelling, complete=not isinstance(stated, ConfigError))
     if not isinstance(stated, ConfigError):
-        unused = with_idle_keys(unused, family, keys, stated[1])
+        unused = with_idle_keys(unused, family, keys, *stated)
     if partial:
         warn_of_differences(checkpoint.origin.era, checkpoint.config, keys.log)
         checkpoint = leave_behind(checkpoint, others)

@@ -23,7 +23,7 @@ from blockport.converters.formats.huggingface.caching import guard_cache
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried
 from blockport.converters.formats.huggingface.compare import differences
 from blockport.converters.formats.huggingface.families import READABLE, STOCK, WRITABLE, vision
-from blockport.converters.formats.huggingface.idle import restore_idle_keys
+from blockport.converters.formats.huggingface.idle import restore_aliases, restore_idle_keys
 from blockport.converters.formats.huggingface.templates.family import Family, NoSuchBlockError, ScreenedError
 from blockport.converters.formats.huggingface.templates.keys import parse_keys
 from blockport.converters.formats.huggingface.templates.tensors import HubTable
@@ -162,6 +162,7 @@ def _output(family: Family, fitted: _Fitted) -> Output:
     restore_idle_keys(family, keys, carried)
     guard_cache(family, checkpoint.config, keys)
     _complete(family, fitted)
+    restore_aliases(family, keys, carried)
     processor = processor_files(checkpoint, fitted.native)
     _trace_the_rest(family, fitted)
     for caveat in family.caveats(checkpoint.config):

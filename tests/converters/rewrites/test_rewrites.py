@@ -89,10 +89,12 @@ def test_the_canonical_spelling_undoes_the_implicit_one(source):
 def test_deinterleaving_puts_the_even_rows_of_each_head_first(source):
     tensors = rotary.deinterleave_rotary(source.tensors, source.config, lambda block, _: block == "normed")
     changed = {name for name in tensors if tensors[name] != source.tensors[name]}
-    assert changed == {"decoder.1.mixer.query.weight", "decoder.1.mixer.key.weight"}
+    # A norm's weight has an entry for each row of a head, so it must move with the rows.
+    assert changed == {f"decoder.1.mixer.{layer}.weight" for layer in ("query", "key", "query_norm")}
     for name in changed:
-        pairs = to_torch(source.tensors[name]).view(-1, 4, 2, 16)
-        assert torch.equal(to_torch(tensors[name]), pairs.transpose(1, 2).reshape(-1, 16))
+        stored = to_torch(source.tensors[name])
+        pairs = stored.view(-1, 4, 2, *stored.shape[1:])
+        assert torch.equal(to_torch(tensors[name]), pairs.transpose(1, 2).reshape(stored.shape))
 
 
 def test_a_residual_scale_is_not_folded_into_a_mixer_that_declares_no_output_layer(source, monkeypatch):

@@ -24,7 +24,7 @@ _REFUSED = {
     "add_cross_attention": (False, "only decoders without an encoder can be converted", UNSUPPORTED),
 }
 # The caches of transformers obey these in every type, even where the layers do not.
-_LAYER_KEYS = ("sliding_window", "layer_types", "layers_block_type", "attention_chunk_size")
+LAYER_KEYS = ("sliding_window", "layer_types", "layers_block_type", "attention_chunk_size")
 _DEPTH_KEYS = (DEPTH, "n_layer")
 
 
@@ -116,11 +116,9 @@ class Family:
             rotary.require_all_read(keys)
         if keys.unasked().get("sliding_window"):
             keys.log.note(f"No layer of this {self.name} uses `sliding_window`, though a cache in transformers may.")
-        ignored = {name: value for name, value in keys.unasked().items() if name in _LAYER_KEYS}
+        ignored = {name: value for name, value in keys.unasked().items() if name in LAYER_KEYS}
         keys.log.drop(keys.sources(*ignored), f"The layers of {self.name} ignore it.")
-        for name in (name for name, value in ignored.items() if isinstance(value, list)):
-            keys.pop(name)  # Such a list would be wrong for a model whose layers have changed, so it is not carried.
-        keys.asked += _LAYER_KEYS
+        keys.asked += LAYER_KEYS
         try:
             return ModelConfig.parse(native.plain()).resolve(), native
         except InvalidConfigError as error:

@@ -33,12 +33,28 @@ def round_trip(source, tmp_path, *, through="blockport", to="hf"):
         ("jamba", {"attn_layer_period": 8, "attn_layer_offset": 2}),
         ("gemma3_text", {"layer_types": ["full_attention"] * 3, "sliding_window": 7}),
         ("deepseek_v3", {"first_k_dense_replace": 7}),
+        ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [0, 9]}),
+        ("qwen3_moe", {"decoder_sparse_step": 1, "mlp_only_layers": [2, 0]}),
+        ("llama", {"layer_types": ["full_attention"] * 3}),
     ],
 )
 def test_keys_that_decide_nothing_come_back(name, keys, tmp_path):
     build(name, **{key: value for key, value in keys.items() if key != "expand"}).save_pretrained(tmp_path / "saved")
     _, config = round_trip(edited(tmp_path / "saved", tmp_path / "source", **keys), tmp_path)
     assert {key: config.get(key) for key in keys} == keys
+
+
+def test_an_alias_comes_back_beside_the_usual_name(saved, tmp_path):
+    count = config_of(saved("mixtral").folder)["num_local_experts"]
+    source = edited(saved("mixtral").folder, tmp_path / "source", without=["num_local_experts"], num_experts=count)
+    _, config = round_trip(source, tmp_path)
+    assert config["num_experts"] == config["num_local_experts"] == count
+
+
+def test_an_ignored_list_of_layers_is_dropped_once_the_layers_have_changed(saved, tmp_path):
+    source = edited(saved("llama").folder, tmp_path / "source", layer_types=["full_attention"] * 3)
+    blockport.edit(source, tmp_path / "out", to="hf", drop_blocks=[1], check=False)
+    assert "layer_types" not in config_of(tmp_path / "out")
 
 
 def test_a_carried_key_never_overrules_a_model_that_has_changed(saved, tmp_path):
