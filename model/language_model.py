@@ -22,6 +22,13 @@ from blockport.model.layers.embeddings import check_token
 from blockport.model.layers.vision import Images, ImageSizes, encode_images
 
 IGNORED_LABEL = -100
+WORDS, OUTPUT = "embed_tokens.weight", "lm_head.weight"
+STORED_NAMES = {
+    WORDS: "embeddings.word_embeddings_weight",
+    "final_norm.weight": "head.final_norm.weight",
+    "final_norm.bias": "head.final_norm.bias",
+}
+"""These parameters have other names in transformers than here and in a checkpoint, and so has the output matrix."""
 
 
 class LanguageModel(nn.Module):
@@ -50,6 +57,7 @@ class LanguageModel(nn.Module):
         self.vision_encoder = config.vision_encoder.get_layer(hidden_size) if config.vision_encoder else None
         config.freeze_if_unscaled(self)
         self.register_state_dict_post_hook(_drop_repeats)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_accept_transformers_names)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_restore_repeats)  # type: ignore[no-untyped-call]
 
     @property
@@ -211,6 +219,16 @@ def run_decoder(
         batch, time, _ = hidden.shape
         read = context.positions.new_full((batch,), time) if context.mask is None else context.mask.sum(1)
         cache.lengths = read if cache.lengths is None else cache.lengths + read
+
+
+def _accept_transformers_names(model: LanguageModel, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Take the state dict of the model in transformers too, which lists a tied matrix twice."""
+    words, output = state.get(prefix + WORDS), state.get(prefix + OUTPUT)
+    if model.config.tied_embedding_weight and words is not None and output is not None and words.equal(output):
+        del state[prefix + OUTPUT]
+    for name, stored in {**STORED_NAMES, OUTPUT: "head.output_weights"}.items():
+        if prefix + name in state:
+            state[prefix + stored] = state.pop(prefix + name)
 
 
 def _repeats(model: LanguageModel, prefix: str) -> Iterator[tuple[str, str]]:

@@ -20,19 +20,12 @@ from blockport.errors import CheckpointError, UsageError
 from blockport.model import document
 from blockport.model.context import Context
 from blockport.model.float32 import float32_tensors
-from blockport.model.language_model import LanguageModel, run_decoder
+from blockport.model.language_model import OUTPUT, STORED_NAMES, WORDS, LanguageModel, run_decoder
 from blockport.model.layers.embeddings import checked_ids
 from blockport.model.layers.vision import Images, encode_images
 from blockport.model.packing import Packing
 from blockport.model.pretrained.cache import BlockportCache
 from blockport.model.pretrained.config import BlockportConfig
-
-WORDS, OUTPUT = "embed_tokens.weight", "lm_head.weight"
-_ALWAYS_RENAMED = {
-    WORDS: "embeddings.word_embeddings_weight",
-    "final_norm.weight": "head.final_norm.weight",
-    "final_norm.bias": "head.final_norm.bias",
-}
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -100,7 +93,7 @@ class BlockportPreTrainedModel(PreTrainedModel):  # type: ignore[no-untyped-call
     @classmethod
     def _stored_names(cls) -> dict[str, str]:
         """transformers needs the two matrices in modules of their own, so a few parameters have other stored names."""
-        return {**_ALWAYS_RENAMED, cls._output_name: "head.output_weights"}
+        return {**STORED_NAMES, cls._output_name: "head.output_weights"}
 
     @classmethod
     def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
@@ -239,6 +232,8 @@ def _with_parameters(module: M, **parameters: Any) -> M:
     """Return a twin of the module that shares everything with it, except for these parameters."""
     twin = copy.copy(module)
     twin._parameters = {**module._parameters, **parameters}
+    for name in parameters:
+        vars(twin).pop(name, None)  # A plain attribute would hide the parameter.
     return twin
 
 

@@ -15,9 +15,9 @@ from transformers.modeling_outputs import (
 from blockport.errors import UsageError
 from blockport.model.config.section import known
 from blockport.model.kernels.functions import cast
-from blockport.model.language_model import IGNORED_LABEL
+from blockport.model.language_model import IGNORED_LABEL, OUTPUT, WORDS
 from blockport.model.layers.vision import Images, ImageSizes
-from blockport.model.pretrained.base import OUTPUT, WORDS, BlockportPreTrainedModel, Decoded
+from blockport.model.pretrained.base import BlockportPreTrainedModel, Decoded
 from blockport.model.pretrained.cache import CACHE_ARGUMENT, BlockportCache
 from blockport.model.pretrained.config import BlockportConfig
 
@@ -54,6 +54,9 @@ class BlockportForCausalLM(BlockportPreTrainedModel, GenerationMixin):  # type: 
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, device="meta")
         self.lm_head.weight = self.embed_tokens.weight if self.output_weights is None else self.output_weights
         self.output_weights = None
+        # A saved optimizer knows parameters only by their order, in which the head comes before the blocks.
+        for name in ("final_norm", "prediction_heads", "decoder", "prediction_blocks"):
+            self._modules[name] = self._modules.pop(name)
         self.post_init()  # type: ignore[no-untyped-call]
 
     @classmethod
