@@ -47,9 +47,10 @@ class Mamba2(nn.Module):
 
     def _dt_bias(self, r: Tensor) -> Tensor:
         layer: nn.Module = self.dt_proj
-        if isinstance(layer, Linear):
+        if isinstance(layer, Linear) and not layer.bias.is_meta:
             return layer.bias
         # An adapter around the layer may add to its bias, which must count twice before it is merged too.
+        # A layer that is offloaded has its bias only while it runs.
         at_zero: Tensor = layer(torch.zeros_like(r[:, :1]))
         return at_zero / self.config.dt_layer.output_multiplier
 

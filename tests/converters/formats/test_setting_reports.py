@@ -109,7 +109,8 @@ def without_weights(document):
     config, trace = family.read(keys)
     tensors = {name: LazyTensor.constant(spec.shape, FLOAT32, 1) for name, spec in config.tensors().items()}
     checkpoint = Checkpoint(Origin(path="", format="huggingface", era=family.name), config, tensors, trace)
-    return with_idle_keys(reader._carry(family, keys, None, complete=True), family, keys, trace).put_into(checkpoint)
+    carried = reader._carry(family, keys, None, complete=True)
+    return with_idle_keys(carried, family, keys, checkpoint.config, trace).put_into(checkpoint)
 
 
 def written(checkpoint, target):
