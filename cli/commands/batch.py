@@ -111,6 +111,7 @@ def batch(
             targets,
             selection,
             configs=configs,
+            config_file=None if config is None else Path(config),
             reference=reference,
             judge=judge,
             checksums=checksums,

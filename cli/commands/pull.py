@@ -24,11 +24,15 @@ def pull(
     with blockport.Client(server) as client, progress_bars() as progress:
         done = client.pull(reference, destination, overwrite=overwrite, progress=progress)
     revision = done.revision
-    ours = {file.path.partition("/")[0] for file in revision.files}
-    if others := sorted(path.name for path in destination.glob("[!.]*") if path.name not in ours):
-        listed = ", ".join(map(repr, others[:5])) + (" and more" if len(others) > 5 else "")
-        print(f"warning: {destination} also holds {listed}, which the revision does not.", file=sys.stderr)
+    if done.replaced:
+        print(f"Replaced by --overwrite: {_listed(done.replaced)}.", file=sys.stderr)
+    if done.others:
+        print(f"warning: {destination} also holds {_listed(done.others)}, which the revision lacks.", file=sys.stderr)
     if as_json:
         print_json(revision)
     else:
         print(f"Pulled {revision.reference}: fetched {display.size(done.moved)} of {display.size(revision.size)}.")
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return ", ".join(map(repr, names[:5])) + (" and more" if len(names) > 5 else "")

@@ -10,7 +10,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -56,6 +56,15 @@ def check_inputs(destination: Path, inputs: Collection[Path]) -> None:
     """Refuse if replacing the destination, or clearing its staging folder, would delete one of these files."""
     for folder in (destination, _staging_path(_resolve(destination))):
         require_no_inputs(folder, inputs)
+
+
+def clear_leftovers(destination: Path, check: Callable[[Path], None]) -> None:
+    """Delete the staging folder of a run that was killed after it had published, unless `check` refuses that."""
+    with suppress(OSError, OutputError):
+        if (staging := _staging_path(target := _resolve(destination))).is_dir():
+            check(staging)
+            with _locked(staging, target):
+                pass
 
 
 def _already_exists(destination: Path) -> OutputError:

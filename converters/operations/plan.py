@@ -56,7 +56,7 @@ class Plan:
 
 def make_plan(checkpoint: Checkpoint, options: ConvertOptions) -> Plan:
     keep = options.keep_optimizer or registry.format_of(options.to).targets[options.to].optimizer == "required"
-    output = make_output(_require_moments(checkpoint) if keep else without_moments(checkpoint), options.to)
+    output = make_output(_require_moments(checkpoint, options) if keep else without_moments(checkpoint), options.to)
     tensors = output.tensors
     if options.dtype:
         if keep:
@@ -107,14 +107,16 @@ def without_moments(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.replace(moments={}, dropped=checkpoint.dropped + dropped)
 
 
-def _require_moments(checkpoint: Checkpoint) -> Checkpoint:
+def _require_moments(checkpoint: Checkpoint, options: ConvertOptions) -> Checkpoint:
     if checkpoint.moments:
         return checkpoint
     cause = why_no_moments(checkpoint) or "it has none in a form that blockport reads"
-    resuming = " or ".join(name for name, target in registry.targets().items() if target.optimizer == "required")
+    steps = [f"leave out {option('keep_optimizer')}"] * options.keep_optimizer
+    if registry.targets()[options.to].optimizer == "required":
+        steps.append(f"choose a target other than {options.to}")
     raise UsageError(
         f"The optimizer state of {checkpoint.origin.path} cannot be kept: {cause}. "
-        f"Convert the weights alone: leave out {option('keep_optimizer')}, and choose a target other than {resuming}."
+        f"Convert the weights alone: {', and '.join(steps)}."
     )
 
 

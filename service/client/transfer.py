@@ -39,6 +39,10 @@ class Transfer:
     """This many bytes crossed the network."""
     kept_card: bool = False
     """This is true if a pushed revision kept the model's card in place of one from the folder."""
+    replaced: tuple[str, ...] = ()
+    """A pull replaced these files, because they differed from the revision's."""
+    others: tuple[str, ...] = ()
+    """The folder of a pull also holds these entries. Old weights among them may be loaded in place of the new ones."""
 
 
 class _Meter:
@@ -288,12 +292,15 @@ def pull(
             path.replace(folder / file.path)
         shutil.rmtree(waiting)
         sync(folder)
+        ours = {file.path.partition("/")[0] for file in revision.files}
+        others = tuple(sorted(path.name for path in folder.glob("[!.]*") if path.name not in ours))
     except OSError as error:
         raise OutputError(
             f"Cannot write {error.filename2 or error.filename or folder}: {error.strerror}. "
             "Correct that and run again to resume, or pull into another folder."
         ) from None
-    return Transfer(revision, meter.moved)
+    replaced = tuple(file.path for file in wanted if file.path in there)
+    return Transfer(revision, meter.moved, replaced=replaced, others=others)
 
 
 def _download(connection: Connection, revision: Revision, meter: _Meter, file: File, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Writing a folder that `from_pretrained` loads.
+"""This module writes a folder that `from_pretrained` loads.
 
 A family only proposes the keys that come nearest to the model. They are then read back, and must give the same
 model, so a setting that a family knows nothing of is refused and never dropped.
@@ -39,6 +39,8 @@ from blockport.errors import ConfigError
 from blockport.model.config.latent_attention import AnyAttentionConfig
 
 _ROUNDS = 3
+_HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+"""These keys count extra prediction heads, whose tensors the reader leaves out."""
 _PRECISION = {"bfloat16": 2**-8, "float16": 2**-11}
 
 
@@ -48,11 +50,11 @@ class _Fitted:
     native: Draft
     keys: Draft
     governed: set[str]
-    """The keys that mean something to the family, which a carried setting must not supply."""
+    """These keys mean something to the family, so a carried setting must not supply them."""
 
 
 class Writer:
-    """Of one checkpoint. It tries each family once, however many targets are asked about."""
+    """A writer serves one checkpoint. It tries each family once, however many targets are asked about."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -66,7 +68,7 @@ class Writer:
         return self._simplified[centred]
 
     def write(self, model_type: str | None) -> Output:
-        """As this type or, without one, as the simplest stock type that is exact, or else in the native format."""
+        """Write this type. Without one, write the simplest stock type that is exact, or else the native format."""
         if self._checkpoint.moments:
             raise UnfitError(["a Hugging Face folder holds no optimizer state"])
         refusals: dict[str, UnfitError] = {}
@@ -205,6 +207,8 @@ def _complete(family: Family, fitted: _Fitted) -> None:
     for name, value in others.items():
         if name not in keys.tree:
             keys.tree[name] = _with_origins(value, name, keys.log)
+    for name in filter(keys.get, _HEAD_COUNTS):
+        keys.set(name, 0, "The output has no tensors of extra prediction heads.")
     stretched = keys.get("rope_scaling.original_max_position_embeddings", 0) * keys.get("rope_scaling.factor", 0)
     context = carried.context_length or int(stretched) or family.context_length
     if context and family.context_key not in keys:

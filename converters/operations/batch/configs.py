@@ -9,6 +9,7 @@ from typing import get_args
 from blockport.converters.core.option_names import option
 from blockport.converters.core.report import BatchConfig, BatchItem, ConfigStatus, MigrationReport
 from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.io.overlap import require_no_inputs
 from blockport.converters.io.publish import publish_file
 from blockport.converters.operations.batch.discover import Found
 from blockport.converters.operations.migration.options import MigrateOptions
@@ -62,9 +63,10 @@ def _migrate(path: str, last: Step, old: Path, new: Path, dry_run: bool, overwri
     if options.to == RESUME and last.found.output.parent.name == STEP_FOLDERS[0]:
         checkpoint = read_checkpoint(last.found.folder, options)
         resumption = plan_resumption(checkpoint, last.found.folder, file, old, new, options, gpus=None)
-        report, command = resumption.config, resumption.command
+        report, command, named = resumption.config, resumption.command, resumption.named
     else:
-        report, command = _starting_anew(file, old, new, options), None
+        named = []
+        report, command = _starting_anew(file, old, new, options, named), None
 
     data, warnings = report.text.encode(errors="backslashreplace"), report.warnings
     status: ConfigStatus = "ready" if dry_run else "migrated"
@@ -73,8 +75,13 @@ def _migrate(path: str, last: Step, old: Path, new: Path, dry_run: bool, overwri
     elif os.path.lexists(destination) and not overwrite:
         status, command = "kept", None
         warnings = [f"{destination} differs, and may hold your edits. {option('overwrite')} replaces it.", *warnings]
-    elif not dry_run:
-        publish_file(destination, data, overwrite=overwrite)
+    else:
+        if os.path.lexists(destination):
+            require_no_inputs(destination, [file, *named])
+            replaced = "would be replaced" if dry_run else "was replaced"
+            warnings = [f"{destination} differed, and {replaced} with any edits that it held.", *warnings]
+        if not dry_run:
+            publish_file(destination, data, overwrite=overwrite)
     return BatchConfig(
         path=path,
         status=status,
@@ -87,10 +94,10 @@ def _migrate(path: str, last: Step, old: Path, new: Path, dry_run: bool, overwri
     )
 
 
-def _starting_anew(file: Path, old: Path, new: Path, options: ConvertOptions) -> MigrationReport:
+def _starting_anew(file: Path, old: Path, new: Path, options: ConvertOptions, named: list[Path]) -> MigrationReport:
     to = options.to if options.to in get_args(MigrateOptions.model_fields["to"].annotation) else "fast-llm"
     report = migrate_run_config(
-        file, old, new / _FRESH_FOLDER, MigrateOptions.parse(to=to, code_date=options.code_date), join=None
+        file, old, new / _FRESH_FOLDER, MigrateOptions.parse(to=to, code_date=options.code_date), join=None, named=named
     )
     if to == "blockport":
         return report

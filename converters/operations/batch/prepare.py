@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blockport.converters.core.report import BatchItem
+from blockport.converters.io.publish import clear_leftovers
 from blockport.converters.operations.batch.discover import Found
 from blockport.converters.operations.batch.recordings import Recordings
 from blockport.converters.operations.batch.sources import Sources
@@ -65,6 +66,8 @@ class Preparer:
             replaces=describe_output(destination, report) if overwrite else None,
         )
         if done := already_done(task, report):
+            if not self.dry_run:
+                clear_leftovers(destination, self.sources.require_none_in)
             return done
         try:
             if overwrite:

@@ -90,6 +90,7 @@ def batch(
         targets,
         Selection.of(include, exclude, latest, code_date, include_unfinished),
         configs=configs,
+        config_file=Path(config) if isinstance(config, str | os.PathLike) else None,
         reference=reference,
         judge=judge,
         checksums=checksums,
@@ -108,6 +109,7 @@ def run_batch(
     selection: Selection,
     *,
     configs: bool = False,
+    config_file: Path | None = None,
     reference: str | None = None,
     judge: StrPath | None = None,
     checksums: bool = False,
@@ -133,7 +135,8 @@ def run_batch(
     python = None if judge is None else find_interpreter(judge)
     skip = [] if root.resolve().is_relative_to(out.resolve()) else [out]
     found = discover(root, skip, recordings=recordings, with_config=options.source_config is not None)
-    preparer = Preparer(root, out, Sources(found), recordings, python, checksums, dry_run, overwrite)
+    sources = Sources(found, recordings, config_file)
+    preparer = Preparer(root, out, sources, recordings, python, checksums, dry_run, overwrite)
     chosen = selection.choose(found, f"under {root}")
 
     def options_for(found: Found, target: str) -> ConvertOptions:

@@ -59,7 +59,7 @@ def migrate_config(
     checkpoint = as_source(path) if path else None
     report = migrate_text(text, name, options, as_json=as_json, files=files, checkpoint=checkpoint)
     if output is not None:
-        check_output(Path(output), None if isinstance(source, Mapping) else Path(source))
+        check_output(Path(output), None if isinstance(source, Mapping) else Path(source), files.found)
         publish_file(Path(output), report.text.encode(), overwrite=overwrite)
     if options.strict:
         require_finished(report)

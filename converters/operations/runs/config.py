@@ -45,16 +45,19 @@ def metadata_of(step: Path) -> Metadata:
     return read_manifest(folder, folder.names()).metadata
 
 
-def migrate_run_config(file: Path, old: Path, new: Path, options: MigrateOptions, join: Join | None) -> MigrationReport:
+def migrate_run_config(
+    file: Path, old: Path, new: Path, options: MigrateOptions, join: Join | None, named: list[Path]
+) -> MigrationReport:
     """Migrate the config of the run in `old`. With `join` it resumes from that checkpoint, and without it starts anew.
 
-    The result names its files by absolute paths, so it can be launched from any folder.
+    The result names its files by absolute paths, so it can be launched from any folder. Each file that the config
+    names, and that is there, is added to `named`.
     """
     name = str(file)
     before = draft_of(read_document(LocalSource(file)), name)
     if not any(section in before for section in ("training", "batch", "data")):
         raise ConfigError(f"{name}: expected a training config, found no `training` section. Give the run's config.")
-    files = LocalFiles((*_launch_folder(before, old), Path(), old, file.parent))
+    files = LocalFiles((*_launch_folder(before, old), Path(), old, file.parent), named)
     to_do = _lean_on_checkpoint(before, join.old, options) if join else {}
     report = migrate_text(dump_yaml(before.plain()), name, options, files=files)
     if options.to == "blockport":  # A native config describes the model alone.

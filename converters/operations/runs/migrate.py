@@ -16,6 +16,7 @@ from blockport.converters.io.publish import check_destination, check_inputs, sta
 from blockport.converters.io.source import LocalSource, Source
 from blockport.converters.operations.convert import write_checkpoint
 from blockport.converters.operations.migration.migrate import require_finished
+from blockport.converters.operations.migration.output import require_not_named
 from blockport.converters.operations.options import ConvertOptions
 from blockport.converters.operations.plan import Plan
 from blockport.converters.operations.runs.config import LAUNCH_CONFIG
@@ -68,6 +69,8 @@ def migrate_run(
 
     checkpoint = read_checkpoint(step, options)
     resumption = plan_resumption(checkpoint, step, file, old, new, options, gpus)
+    if overwrite:
+        require_not_named(new, resumption.named)
     migration = resumption.config
     documents = {LAUNCH_CONFIG: migration.text.encode(errors="backslashreplace")}
     notes = [*migration.notes]

@@ -25,6 +25,8 @@ class Resumption:
     step: int
     command: str
     config: MigrationReport
+    named: list[Path]
+    """The config names these files and folders, such as its datasets."""
 
 
 def plan_resumption(
@@ -34,7 +36,8 @@ def plan_resumption(
     config_options = MigrateOptions.parse(to="fast-llm", gpus=gpus, code_date=options.code_date)
     join = Join(metadata_of(step), _converted_metadata(checkpoint, options))
     completed = join.new.free_form["completed_steps"]
-    migration = migrate_run_config(file, old, new, config_options, join)
+    named: list[Path] = []
+    migration = migrate_run_config(file, old, new, config_options, join, named)
     count = _gpus(migration, gpus)
     command = launch_command(
         new.resolve() / LAUNCH_CONFIG, join.new.model_type or "gpt", count, draft_of(join.old.distributed, str(step))
@@ -44,7 +47,7 @@ def plan_resumption(
         "gpus": count,
         "warnings": [*_warnings(old, step, completed, migration), *migration.warnings],
     }
-    return Resumption(completed, command, migration.model_copy(update=update))
+    return Resumption(completed, command, migration.model_copy(update=update), named)
 
 
 def _converted_metadata(checkpoint: Checkpoint, options: ConvertOptions) -> Metadata:

@@ -109,3 +109,10 @@ def test_fewer_tensors_in_the_output_do_not_read_as_a_loss(tmp_path):
         f"Every byte of the {before} source tensors is in the output. "
         f"Joined or split as the target stores them, they make {after} tensors."
     )
+
+
+def test_advice_on_optimizer_state_names_only_what_was_asked_for(tmp_path):
+    source = fixture("legacy/hf_starcoder2").checkpoint
+    with pytest.raises(blockport.UsageError, match="alone: choose a target other than fast-llm-resume.$"):
+        blockport.edit(source, tmp_path / "out", to="fast-llm-resume", drop_blocks="1")
+    assert refusal(source, to="fast-llm", keep_optimizer=True).endswith("alone: leave out --keep-optimizer.")

@@ -10,6 +10,7 @@ import blockport
 from blockport.converters.io import hub
 from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS, ROOT
 from support.editing import assert_recorded, copy
+from support.runs import plant_run
 
 CONFIG = ROOT / "examples" / "tiny-shared-hybrid.yaml"
 TRAINING = ROOT / "examples" / "legacy-training.yaml"
@@ -158,3 +159,72 @@ def test_a_config_may_be_kept_beside_a_checkpoint(tmp_path):
     for target in ("fast-llm", "fast-llm-0.3"):
         assert blockport.migrate_config(TRAINING, to=target, output=output, overwrite=True).text == output.read_text()
     assert_recorded(output.parent, EXAMPLE_LOGITS)
+
+
+@pytest.mark.parametrize("option", ["config", "source_config"])
+def test_the_configs_of_an_edit(option, tmp_path):
+    blockport.convert(EXAMPLE, tmp_path / "out", to="blockport")
+    given = {option: tmp_path / "out" / "config.json"}
+    assert_refused(tmp_path, blockport.edit, EXAMPLE, tmp_path / "out", drop_blocks="1", **given)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_the_dataset_that_a_training_config_names(link, tmp_path, monkeypatch):
+    run = plant_run(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    view = linked(tmp_path / "data", tmp_path / "view", link)
+    for folder in (tmp_path / "data", view):
+        assert_refused(tmp_path, blockport.migrate_config, run / "config.yaml", output=folder / "all.yaml")
+        assert_refused(tmp_path, lambda *paths, to, **rest: blockport.migrate_run(*paths, **rest), run, folder)
+
+
+def test_a_batch_keeps_the_config_that_it_was_given(tmp_path):
+    copy(EXAMPLE, tmp_path / "root" / "a")
+    paths, config = (tmp_path / "root", tmp_path / "out"), tmp_path / "out" / "a" / "config.json"
+    blockport.batch(*paths, to="blockport", jobs=1)
+    before = config.read_bytes()
+    (row,) = blockport.batch(*paths, to="fast-llm", config=config, jobs=1).items
+    assert (row.status, "which this run reads" in row.error, config.read_bytes()) == ("failed", True, before)
+
+
+def test_a_batch_keeps_the_recording_of_another_checkpoint(tmp_path):
+    root, out = tmp_path / "root", tmp_path / "out"
+    copy(EXAMPLE, root / "a")
+    copy(EXAMPLE, root / "b")
+    (out / "a").mkdir(parents=True)
+    (out / "a" / "kept").touch()
+    (root / "a.logits").touch()
+    (root / "b.logits").symlink_to(out / "a" / "kept")
+    report = blockport.batch(root, out, to="fast-llm", reference="{name}.logits", include="a", overwrite=True, jobs=1)
+    assert "holds kept, which this run reads" in report.items[0].error
+
+
+def test_a_batch_says_which_config_it_replaced_and_never_replaces_the_runs_own(tmp_path):
+    own, written = plant_run(tmp_path / "root") / "config.yaml", tmp_path / "out" / "runs" / "a" / "training.yaml"
+    written.parent.mkdir(parents=True)
+    before = own.read_bytes()
+
+    def migrate(**options):
+        paths = tmp_path / "root", tmp_path / "out"
+        return blockport.batch(*paths, to="fast-llm-resume", configs=True, overwrite=True, jobs=1, **options).configs[0]
+
+    written.symlink_to(own)
+    assert (migrate().status, own.read_bytes()) == ("failed", before)
+    written.unlink()
+    written.write_text("edited")
+    assert "would be replaced" in migrate(dry_run=True).warnings[0]
+    assert "was replaced" in migrate().warnings[0]
+
+
+def test_a_rerun_clears_what_a_worker_left_after_publishing_unless_a_source_is_there(tmp_path):
+    root, out = tmp_path / "root", tmp_path / "out"
+    copy(EXAMPLE, root / "a")
+    blockport.batch(root, out, to="fast-llm", jobs=1)
+    old = copy(EXAMPLE, out / ".a.blockport-partial" / "old")
+    blockport.batch(root, out, to="fast-llm", dry_run=True, jobs=1)
+    linked(old, root / "b")
+    blockport.batch(root, out, to="fast-llm", include="a", jobs=1)
+    assert_recorded(root / "b", EXAMPLE_LOGITS)
+    shutil.rmtree(root / "b")
+    assert blockport.batch(root, out, to="fast-llm", jobs=1).counts == {"unchanged": 1}
+    assert sorted(os.listdir(out)) == ["a", "blockport_batch.json"]

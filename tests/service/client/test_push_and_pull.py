@@ -127,7 +127,10 @@ def test_a_pull_resumes_checks_and_does_not_overwrite(server, owner, folder, tmp
         (out / "empty").write_text("mine")
         with pytest.raises(OutputError, match="--overwrite"):
             client.pull(reference, out)
-        assert client.pull(reference, out, overwrite=True).moved == 0
+        (out / "model.safetensors").touch()
+        done = client.pull(reference, out, overwrite=True)
+        assert (done.moved, done.replaced, done.others) == (0, ("empty",), ("model.safetensors",))
+        (out / "model.safetensors").unlink()
         assert contents(out) == contents(folder)
 
         with pytest.raises(StopError):

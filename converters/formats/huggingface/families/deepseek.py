@@ -211,4 +211,5 @@ DEEPSEEK_V3 = Family(
     context_length=4096,
     limits=groups_of_two,
     skipped_heads=_layers_of_extra_heads,
+    written={"num_nextn_predict_layers": 0},  # transformers otherwise assumes one extra head.
 )

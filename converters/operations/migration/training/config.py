@@ -21,11 +21,16 @@ class LocalFiles:
 
     roots: tuple[Path, ...] = ()
     """A relative path is tried in each of these folders."""
+    found: list[Path] = field(default_factory=list)
+    """This collects every file and folder that was found, since the output must not replace one."""
 
     def find(self, path: object) -> LocalSource | None:
         candidates = (root / path for root in self.roots if isinstance(path, str) and path)
         # Unlike Path.exists, this gives False for a name that is too long or that we may not look at.
-        return next(map(LocalSource, filter(os.path.exists, candidates)), None)
+        if (first := next(filter(os.path.exists, candidates), None)) is None:
+            return None
+        self.found.append(first)
+        return LocalSource(first)
 
 
 @dataclass

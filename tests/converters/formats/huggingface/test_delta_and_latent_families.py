@@ -133,6 +133,24 @@ def test_extra_prediction_heads_are_left_out_by_name(name, extra, saved, tmp_pat
 
 
 @pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("nemotron_h", "num_nextn_predict_layers"),
+        ("deepseek_v3", "num_nextn_predict_layers"),
+        ("deepseek_v3", "num_mtp_layers"),
+        ("qwen3_next", "mtp_num_hidden_layers"),
+    ],
+)
+def test_an_output_promises_no_extra_prediction_heads(name, key, saved, tmp_path):
+    source = edited(saved(name).folder, tmp_path / "source", **{key: 2})
+    blockport.convert(source, tmp_path / "native", to="blockport")
+    blockport.convert(tmp_path / "native", tmp_path / "back", to="hf")
+    assert getattr(transformers.AutoConfig.from_pretrained(tmp_path / "back"), key) == 0
+    changes = blockport.convert(source, tmp_path / "direct", to="hf", dry_run=True).config_changes
+    assert [(each.old, each.new) for each in changes if each.source == key] == [(2, 0)]
+
+
+@pytest.mark.parametrize(
     ("name", "settings", "named"),
     [
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
