@@ -186,3 +186,16 @@ def test_an_adapter_of_both_stacks_is_merged(tmp_path):
     ours = blockport.load(LLAVA.checkpoint, adapter=tmp_path / "adapter")
     inputs = vision_inputs(ours.config)
     assert_close(ours(**inputs), model(**inputs).logits, atol=1e-4, rtol=0)
+
+
+def test_a_tokenizer_names_the_image_token_and_brings_its_own_processor(tmp_path):
+    (tokenizer := tmp_path / "tokenizer").mkdir()
+    (tokenizer / "vocab.json").write_text(json.dumps({"[IMG_END]": 46, "<image>": 47}))
+    source = perturbed(pixtral_like(), tmp_path / "source")
+    blockport.convert(source, tmp_path / "made", to="hf", tokenizer=tokenizer)
+    made = document(tmp_path / "made", "processor_config.json")
+    assert [made[f"image_{name}"] for name in ("token", "break_token", "end_token")] == ["<image>", "", "[IMG_END]"]
+
+    (tokenizer / "processor_config.json").write_text(json.dumps(own := made | {"image_end_token": ""}))
+    blockport.convert(source, tmp_path / "given", to="hf", tokenizer=tokenizer)
+    assert document(tmp_path / "given", "processor_config.json") == own
