@@ -21,7 +21,7 @@ OUTER = "outer"
 
 
 def text_only_advice() -> str:
-    return f"To take its language model alone, convert it with {option('text_only')}"
+    return f"To take its language model alone, use {option('text_only')} when you convert it"
 
 
 @dataclass(frozen=True)
