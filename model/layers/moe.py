@@ -60,7 +60,9 @@ class MixtureOfExperts(nn.Module):
         first: nn.Module = self.layer_1
         second: nn.Module = self.layer_2
         activation, gated = known(self.config.activation), self.config.gated
-        if isinstance(first, ExpertStack) and isinstance(second, ExpertStack):
+        # An offloaded layer has its weight only while it is called.
+        offloaded = any(weight.is_meta for layer in (first, second) for weight in layer.parameters())
+        if isinstance(first, ExpertStack) and isinstance(second, ExpertStack) and not offloaded:
             return context.kernels.experts(x, chosen, weights, first.weight, second.weight, activation, gated)
         # A kernel would read the layers' weights, and pass over the adapters that are wrapped around them.
         order = chosen.flatten().argsort(stable=True)

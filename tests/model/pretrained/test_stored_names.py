@@ -43,7 +43,7 @@ def test_either_model_loads_the_state_dict_of_the_other(small, tmp_path):
     assert_close([native(IDS), other(IDS).logits], [model(IDS).logits] * 2)
 
 
-def test_a_device_map_may_use_the_stored_names(small, tmp_path):
+def test_a_device_map_may_use_the_stored_names_and_offload_every_layer(hybrid, tmp_path):
     places = {"embeddings": "cpu", "head": "cpu", "decoder": "disk"}
-    model = load(small, device_map=places, offload_folder=tmp_path)
-    assert_close(model(IDS).logits, blockport.load(small)(IDS))
+    model = load(hybrid, device_map=places, offload_folder=tmp_path)
+    assert_close(model(IDS).logits, blockport.load(hybrid)(IDS))
