@@ -105,11 +105,11 @@ def test_ordinary_norms_are_centred_for_a_type_that_stores_them_so(saved, tmp_pa
     assert_close(logits_of(pretrained(tmp_path / "out")), logits_of(other))
 
 
-def test_the_text_model_of_a_qwen3_5_converts_as_the_refusal_says(tmp_path):
+def test_a_text_model_that_transformers_took_from_a_qwen3_5_converts(tmp_path):
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "num_position_embeddings": 4}
     config = transformers.Qwen3_5Config(text_config=MODELS["qwen3_5_text"], vision_config=vision)
     perturb(transformers.Qwen3_5ForConditionalGeneration(config)).save_pretrained(tmp_path / "both")
-    with pytest.raises(blockport.CheckpointError, match="save_pretrained"):
+    with pytest.raises(blockport.CheckpointError, match="--text-only"):
         blockport.inspect(tmp_path / "both")
     text = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "both")
     text.save_pretrained(tmp_path / "text")

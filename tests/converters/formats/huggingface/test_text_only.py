@@ -67,7 +67,7 @@ def test_the_language_model_computes_what_the_whole_does_for_text(kind, original
     whole = save_theirs(source := tmp_path / "whole", kind, text, tower, original_names)
     (source / "preprocessor_config.json").write_text("{}")
     if kind != "mistral3":
-        with pytest.raises(BlockportError, match="use --text-only"):
+        with pytest.raises(BlockportError, match="alone.*--text-only"):
             blockport.convert(source, tmp_path / "text", to="hf")
 
     report = blockport.convert(source, tmp_path / "text", to="hf", text_only=True)
