@@ -1,4 +1,4 @@
-"""What a loaded model keeps of its checkpoint without using it, so that saving the model loses nothing."""
+"""A loaded model keeps the parts of its checkpoint that it does not use, so that saving it loses nothing."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

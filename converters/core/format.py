@@ -1,4 +1,4 @@
-"""The protocol that every checkpoint format follows."""
+"""Every checkpoint format follows the protocol in this module."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -79,6 +79,10 @@ class Format(Protocol):
     def needs_values(self, name: str) -> bool:
         """Tell whether `read` looks past the header of this weight file, so that `inspect` must download it."""
         return False
+
+    def step_counts(self, checkpoint: Checkpoint) -> Mapping[str, object]:
+        """Return the counts from which this format's trainer would resume, by name. Adam's own count comes first."""
+        return {}
 
     def fit_check(self, checkpoint: Checkpoint) -> FitCheck:
         """Return the check that `inspect` runs on each target. Override this if there is a faster way than writing."""

@@ -1,4 +1,4 @@
-"""The list of checkpoint formats. Nothing here imports a format until it is needed, which keeps `--help` quick."""
+"""The registry lists the checkpoint formats. It imports none until it is needed, which keeps `--help` quick."""
 
 from collections.abc import Iterator
 from functools import cache

@@ -39,12 +39,12 @@ class Source(ABC):
 
     @property
     def local(self) -> Path | None:
-        """The path, if this is an ordinary file or folder of this machine."""
+        """Return the path, if this is an ordinary file or folder of this machine."""
         return None
 
     @property
     def known_sha256(self) -> str | None:
-        """The file's hash, if it can be told without reading the file."""
+        """Return the file's hash, if it can be told without reading the file."""
         return None
 
     @property

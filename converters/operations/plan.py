@@ -112,7 +112,7 @@ def _require_moments(checkpoint: Checkpoint, options: ConvertOptions) -> Checkpo
         return checkpoint
     cause = why_no_moments(checkpoint) or "it has none in a form that blockport reads"
     steps = [f"leave out {option('keep_optimizer')}"] * options.keep_optimizer
-    if registry.targets()[options.to].optimizer == "required":
+    if registry.format_of(options.to).targets[options.to].optimizer == "required":
         steps.append(f"choose a target other than {options.to}")
     raise UsageError(
         f"The optimizer state of {checkpoint.origin.path} cannot be kept: {cause}. "

@@ -1,20 +1,16 @@
 """The `optimizer` check compares Adam's moments and the step count of two checkpoints, without torch."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.report import Check
-from blockport.converters.core.settings import setting_at
+from blockport.converters.formats import registry
 from blockport.converters.parity.comparison.findings import Findings, Location, some
 from blockport.converters.parity.comparison.identity import Pairing
 from blockport.converters.tensors.compare import Pair, compare_bits, is_zero
 from blockport.converters.tensors.dtypes import common_type
 from blockport.converters.tensors.lazy import LazyTensor
 from blockport.converters.tensors.nodes import Constant
-
-_COUNTS = ("optimizer.current_step", "completed_steps")
-"""These are Adam's own count, which sets its bias correction, and the trainer's, which sets the learning rate."""
 
 
 def check_optimizer(first: Checkpoint, second: Checkpoint, pairings: list[Pairing]) -> tuple[Check, list[LazyTensor]]:
@@ -44,7 +40,8 @@ def check_optimizer(first: Checkpoint, second: Checkpoint, pairings: list[Pairin
         problem = f"the moments are not the same, in {len(changed)} of all {len(pairs)} tensors"
         findings.fail(location, problem, lambda: (names, []))
 
-    counts = {path: [_count(each, path) for each in (first, second)] for path in _COUNTS}
+    stated = _step_counts(first), _step_counts(second)
+    counts = {path: [each.get(path) for each in stated] for path in stated[0] | stated[1]}
     if settings := [f"{path}: {mine} and {theirs}" for path, (mine, theirs) in counts.items() if mine != theirs]:
         findings.fail(Location("step count"), "training would resume from another step", lambda: ([], settings))
     if stateless:
@@ -71,5 +68,6 @@ def _is_absent(moment: LazyTensor) -> bool:
     return not moment.extents() and any(isinstance(node, Constant) for node in moment.node.walk())
 
 
-def _count(checkpoint: Checkpoint, path: str) -> Any:
-    return setting_at(checkpoint.carried, ["fast_llm", "metadata", *path.split(".")])
+def _step_counts(checkpoint: Checkpoint) -> dict[str, object]:
+    """Ask every format, since a checkpoint carries a trainer's counts through the others."""
+    return {path: count for each in registry.formats() for path, count in each.step_counts(checkpoint).items()}

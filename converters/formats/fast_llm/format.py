@@ -6,10 +6,13 @@ from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.format import FitCheck, Format, Target
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.output import Output
+from blockport.converters.core.settings import setting_at
 from blockport.converters.formats.fast_llm.metadata import METADATA_FILE, STATE_DICT_INDEX, is_unfinished, weight_files
 from blockport.converters.io.source import Source
 
 _RESUME = "fast-llm-resume"
+_COUNTS = ("optimizer.current_step", "completed_steps")
+"""These are Adam's own count, which sets its bias correction, and the trainer's, which sets the learning rate."""
 
 
 class FastLLMFormat(Format):
@@ -45,6 +48,9 @@ class FastLLMFormat(Format):
 
     def needs_values(self, name: str) -> bool:
         return name.startswith("rank_")  # The layouts of flat training shards are told apart by their values.
+
+    def step_counts(self, checkpoint: Checkpoint) -> Mapping[str, object]:
+        return {path: setting_at(checkpoint.carried, ["fast_llm", "metadata", *path.split(".")]) for path in _COUNTS}
 
     def read(self, folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         from blockport.converters.formats.fast_llm.reader import read

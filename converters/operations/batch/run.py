@@ -15,7 +15,7 @@ from blockport.converters.formats.reading import ConfigArgument, config_document
 from blockport.converters.operations.batch.configs import Step, migrate_configs
 from blockport.converters.operations.batch.discover import Found, discover
 from blockport.converters.operations.batch.prepare import Preparer
-from blockport.converters.operations.batch.record import recall_fits, record
+from blockport.converters.operations.batch.record import BATCH_REPORT_FILE, recall_fits, record
 from blockport.converters.operations.batch.recordings import Recordings
 from blockport.converters.operations.batch.selection import CodeDates, Selection
 from blockport.converters.operations.batch.sources import Sources
@@ -136,6 +136,8 @@ def run_batch(
     skip = [] if root.resolve().is_relative_to(out.resolve()) else [out]
     found = discover(root, skip, recordings=recordings, with_config=options.source_config is not None)
     sources = Sources(found, recordings, config_file)
+    if (out / BATCH_REPORT_FILE).is_symlink():  # The rows are written through it.
+        sources.require_none_in(out / BATCH_REPORT_FILE)
     preparer = Preparer(root, out, sources, recordings, python, checksums, dry_run, overwrite)
     chosen = selection.choose(found, f"under {root}")
 

@@ -26,7 +26,7 @@ from blockport.converters.operations.batch.targets import targets_that_fit
 from blockport.converters.operations.convert import run_conversion
 from blockport.converters.operations.destination import Folder
 from blockport.converters.operations.options import ConvertOptions
-from blockport.converters.operations.runs.folder import RESUME, run_of
+from blockport.converters.operations.runs.folder import warn_if_taken_for_a_step
 from blockport.converters.parity.outside.request import OutsideCode
 from blockport.errors import BlockportError, CheckpointError, VerificationError
 
@@ -157,19 +157,8 @@ def outcome_of(report: ConversionReport) -> dict[str, Any]:
         "format": report.source.format,
         "era": report.source.era,
         **evidence_of(report),
-        "warnings": report.warnings + lacking + _looks_resumable(report),
+        "warnings": report.warnings + lacking + warn_if_taken_for_a_step(report),
     }
-
-
-def _looks_resumable(report: ConversionReport) -> list[str]:
-    """Fast-LLM's trainer resumes from any checkpoint/STEP that has an `ok` file, and crashes unless it holds shards."""
-    place = Path(report.destination).absolute()
-    if report.target == RESUME or "ok" not in report.files or place.parent.name != "checkpoint" or not run_of(place):
-        return []
-    return [
-        "This output serves as a `pretrained` model only. A trainer would take it for a checkpoint to resume from, and "
-        f"crash. To resume, use the target {RESUME}, or `blockport migrate-run`."
-    ]
 
 
 def already_done(task: Task, stored: dict[str, Any] | None) -> BatchItem | None:

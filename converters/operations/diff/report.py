@@ -27,7 +27,7 @@ class SettingDifference(Record):
 
 
 class TensorDifference(Record):
-    """Of the pairs of fields, the first is for the first checkpoint. It is null where that lacks the tensor."""
+    """A field that is a pair has one entry for each checkpoint, which is null where that lacks the tensor."""
 
     name: str = Field(description="Its native name. That of an Adam moment ends in `/exp_avgs` or `/exp_avgs_sq`.")
     second_name: str | None = Field(default=None, description="Its name in the second checkpoint, if that is another.")

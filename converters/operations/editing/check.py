@@ -21,7 +21,8 @@ def check_edit(
     outcome = check_conversion(edited.checkpoint, output, planned, request)
     written = outcome.checks["logits"]
     if fault := next((each for each in outcome.checks.values() if each.status == "failed"), None):
-        detail = f"The output is not the edited model. {fault.detail}"
+        # A check also fails if the source holds NaN, and then nothing differs.
+        detail = "The output is not the edited model. " * bool(fault.tensors or fault.settings) + fault.detail
         return replace(outcome, checks={"edit": fault.model_copy(update={"detail": detail})})
     if written.status == "skipped":
         return replace(outcome, checks={"edit": written})

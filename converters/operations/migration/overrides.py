@@ -36,7 +36,7 @@ class Overrides:
 
     @property
     def has_no_blocks(self) -> bool:
-        """Whether the config is from the time when one `transformer` section served all layers."""
+        """This says whether the config is from the time when one `transformer` section served all layers."""
         return "decoder" not in self.stated
 
     def with_implied_keys(self) -> dict[str, Any]:

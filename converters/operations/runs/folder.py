@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from blockport.converters.core.report import ConversionReport
 from blockport.converters.io.source import LocalSource
 from blockport.errors import CheckpointError
 
@@ -54,3 +55,14 @@ def run_of(step: Path) -> Path | None:
     if step.parent.name in STEP_FOLDERS:
         return step.parent.parent
     return step.parents[2] if step.parent.parent.name == "export" else None
+
+
+def warn_if_taken_for_a_step(report: ConversionReport) -> list[str]:
+    """Fast-LLM's trainer resumes from any checkpoint/STEP that has an `ok` file, and crashes unless it holds shards."""
+    place = Path(report.destination).absolute()
+    if report.target == RESUME or "ok" not in report.files or place.parent.name != "checkpoint" or not run_of(place):
+        return []
+    return [
+        "This output serves as a `pretrained` model only. A trainer would take it for a checkpoint to resume from, and "
+        f"crash. To resume, use the target {RESUME}, or `blockport migrate-run`."
+    ]

@@ -1,4 +1,4 @@
-"""The catalogue, the jobs and the tokens."""
+"""This version creates the catalogue, the jobs and the tokens."""
 
 import secrets
 

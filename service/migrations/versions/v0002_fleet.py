@@ -1,4 +1,4 @@
-"""What several processes need to share a zoo: who runs a job, its finished shards, and keys in a bucket."""
+"""This version lets processes share a zoo. It adds who runs a job, its finished shards, and keys in a bucket."""
 
 import secrets
 

@@ -116,3 +116,11 @@ def test_advice_on_optimizer_state_names_only_what_was_asked_for(tmp_path):
     with pytest.raises(blockport.UsageError, match="alone: choose a target other than fast-llm-resume.$"):
         blockport.edit(source, tmp_path / "out", to="fast-llm-resume", drop_blocks="1")
     assert refusal(source, to="fast-llm", keep_optimizer=True).endswith("alone: leave out --keep-optimizer.")
+
+
+def test_an_edit_blames_the_source_for_its_nan(tmp_path):
+    model = blockport.load(fixture("legacy/hf_starcoder2").checkpoint)
+    model.state_dict()["decoder.0.mlp.layer_1.weight"][0, 0] = float("nan")
+    blockport.save(model, tmp_path / "source")
+    with pytest.raises(blockport.VerificationError, match=r"nothing was written\. The source holds NaN"):
+        blockport.edit(tmp_path / "source", tmp_path / "out", drop_blocks="1")

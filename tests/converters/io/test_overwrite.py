@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -228,3 +229,15 @@ def test_a_rerun_clears_what_a_worker_left_after_publishing_unless_a_source_is_t
     shutil.rmtree(root / "b")
     assert blockport.batch(root, out, to="fast-llm", jobs=1).counts == {"unchanged": 1}
     assert sorted(os.listdir(out)) == ["a", "blockport_batch.json"]
+
+
+def test_the_environment_of_a_judge(tmp_path):
+    (python := tmp_path / "venv" / "bin" / "python").parent.mkdir(parents=True)
+    python.symlink_to(sys.executable)
+    assert_refused(tmp_path, blockport.convert, EXAMPLE, tmp_path / "venv", judge=python)
+
+
+def test_a_batch_writes_its_rows_through_no_link_to_a_source(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "blockport_batch.json").symlink_to(copy(EXAMPLE, tmp_path / "root" / "a") / "metadata.yaml")
+    assert_refused(tmp_path, blockport.batch, tmp_path / "root", tmp_path / "out")

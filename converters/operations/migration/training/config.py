@@ -38,7 +38,7 @@ class TrainingConfig:
     settings: Draft
     files: LocalFiles
     is_old: bool
-    """Whether it was written for a version before 0.4."""
+    """This says whether it was written for a version before 0.4."""
     has_mamba: bool = False
     to_do: dict[str, str] = field(default_factory=dict)
     """Each key that is left to the user has a text that says what to do."""
