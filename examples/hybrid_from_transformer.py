@@ -1,6 +1,6 @@
 """Turn a trained transformer into a hybrid, and mend the damage with a brief LoRA fine-tuning, on the CPU.
 
-    python examples/hybrid_from_transformer.py OUT [--source SRC] [--mixer gdn] [--steps 24]
+    python examples/hybrid_from_transformer.py OUT [--source SRC] [--mixer kda] [--steps 12]
 
 It needs transformers and peft. The text is the language reference that comes with Python.
 """
@@ -76,7 +76,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("--source", default="hf://HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--mixer", default="gdn", choices=["gdn", "kda", "mamba_2"])
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--mixer", default="kda", choices=["gdn", "kda", "mamba_2"])
+    parser.add_argument("--steps", type=int, default=12)
     for stage, value in main(**vars(parser.parse_args())):
         print(f"{stage:24}{value:.3f}", flush=True)

@@ -11,12 +11,17 @@ from dataclasses import dataclass
 from blockport.converters.core.checkpoint import Weights
 from blockport.converters.tensors.lazy import LazyTensor, concatenate, side_by_side
 from blockport.model.config import AttentionConfig, MixerConfig
-from blockport.model.config.delta import GatedDeltaNetConfig, KimiDeltaAttentionConfig
+from blockport.model.config.delta import DeltaRuleConfig, GatedDeltaNetConfig, KimiDeltaAttentionConfig
 from blockport.model.config.section import known
 from blockport.model.config.ssm import Mamba2Config
 
 _GATE_SCALE = 0.05
-"""The output gate starts nearly shut. An untrained mixer then adds little noise, yet every weight gets a gradient."""
+"""A gate's input starts near zero, yet every weight gets a gradient. A SiLU is then nearly shut, a sigmoid half open.
+
+A SiLU gate cannot start open: without a bias it would vary at random, and drown what the attention's weights give.
+"""
+_OPEN_NORM = 0.3
+"""This is the output norm's weight behind a sigmoid gate. It was chosen by the loss of SmolLM2-135M."""
 _CONVOLUTION_TAP = 0.5
 """The convolution passes on the current token alone, halved so that the SiLU after it is nearer to linear."""
 _DECAY_RATE = 0.1
@@ -37,7 +42,9 @@ def sized_like(attention: AttentionConfig, kind: str) -> MixerConfig | None:
     if kind == "gdn":
         return GatedDeltaNetConfig(key_heads=heads, value_heads=heads, key_head_dim=size, value_head_dim=size)
     if kind == "kda":
-        return KimiDeltaAttentionConfig(heads=heads, head_dim=size)
+        return KimiDeltaAttentionConfig.parse(
+            {"heads": heads, "head_dim": size, "normalization": {"activation": "sigmoid"}}
+        )
     if kind == "mamba_2":
         sizes = {"d_inner": heads * size, "d_xb": attention.widths[1], "state_size": size}
         biased = {layer: {"bias": {"enabled": True}} for layer in ("dt_layer", "convolution_layer")}
@@ -69,6 +76,7 @@ def derive(attention: AttentionConfig, old: Weights, mixer: MixerConfig, seeded:
     }
     if isinstance(mixer, Mamba2Config):
         return convolutions | _for_scan(attention, projections, mixer, seeded)
+    assert isinstance(mixer, DeltaRuleConfig)
     return convolutions | _for_delta_rule(attention, projections, mixer, seeded)
 
 
@@ -90,13 +98,13 @@ def _for_scan(
         "in_proj.c.weight": Made(query.tensor.take(order), query.sources),
         "in_proj.b.weight": key,
         "in_proj.x.weight": value,
-        "in_proj.z.weight": _nearly_shut(seeded["in_proj.z.weight"]),
+        "in_proj.z.weight": _near_zero(seeded["in_proj.z.weight"]),
         "out_proj.weight": Made(output.tensor.transpose().take(order).transpose(), output.sources),
     }
 
 
 def _for_delta_rule(
-    attention: AttentionConfig, projections: list[Made], mixer: MixerConfig, seeded: Weights
+    attention: AttentionConfig, projections: list[Made], mixer: DeltaRuleConfig, seeded: Weights
 ) -> dict[str, Made]:
     query, key, value, output = projections
     heads, size = attention.heads, known(attention.head_size)
@@ -105,25 +113,27 @@ def _for_delta_rule(
     def of_heads(part: Made, chosen: Sequence[int]) -> Made:
         return Made(concatenate([part.tensor.rows(head * size, size) for head in chosen]), part.sources)
 
-    decay = {"A_log": _filled(seeded["A_log"], math.log(_DECAY_RATE)), "dt_bias": _filled(seeded["dt_bias"], 0)}
+    fixed = {"A_log": _filled(seeded["A_log"], math.log(_DECAY_RATE)), "dt_bias": _filled(seeded["dt_bias"], 0)}
+    if mixer.normalization.activation == "sigmoid":
+        fixed["norm.weight"] = _filled(seeded["norm.weight"], _OPEN_NORM - mixer.normalization.zero_centered)
     if isinstance(mixer, GatedDeltaNetConfig):
         # Several value heads may share a query and a key, which are then those of the first of them.
         step = heads // mixer.key_heads
-        gate = _nearly_shut(seeded["in_proj_qkvz.weight"].rows(0, mixer.values))
+        gate = _near_zero(seeded["in_proj_qkvz.weight"].rows(0, mixer.values))
         parts = of_heads(query, range(0, heads, step)), of_heads(key, group_of[::step]), of_heads(value, group_of), gate
         sources = tuple(dict.fromkeys(name for part in parts for name in part.sources))
         joined = Made(concatenate([part.tensor for part in parts]), sources)
-        return decay | {"in_proj_qkvz.weight": joined, "out_proj.weight": output}
-    return decay | {
+        return fixed | {"in_proj_qkvz.weight": joined, "out_proj.weight": output}
+    return fixed | {
         "q_proj.weight": query,
         "k_proj.weight": of_heads(key, group_of),
         "v_proj.weight": of_heads(value, group_of),
-        "g_b_proj.weight": _nearly_shut(seeded["g_b_proj.weight"]),
+        "g_b_proj.weight": _near_zero(seeded["g_b_proj.weight"]),
         "o_proj.weight": output,
     }
 
 
-def _nearly_shut(gate: LazyTensor) -> Made:
+def _near_zero(gate: LazyTensor) -> Made:
     return Made(gate.affine(_GATE_SCALE).cast(gate.dtype))
 
 

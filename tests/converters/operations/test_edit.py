@@ -143,6 +143,20 @@ def test_a_new_mixer_starts_from_the_attention(mixer, llama, tmp_path):
     assert all(parameter.grad.any() for parameter in model.decoder[3].mixer.parameters())
 
 
+def test_a_derived_kda_points_the_way_of_the_attention_and_is_not_shut(llama, tmp_path):
+    """On one token, attention returns its value. So does the delta rule, with the sign of query times key."""
+    blockport.edit(llama, tmp_path / "out", replace="0=kda", check=False)
+    old, model, seen = pretrained(llama).model.layers[0].self_attn, blockport.load(tmp_path / "out"), {}
+    model.decoder[0].mixer.register_forward_pre_hook(lambda _, inputs: seen.update(hidden=inputs[0]))
+    model.decoder[0].mixer.o_proj.register_forward_pre_hook(lambda _, inputs: seen.update(read=inputs[0]))
+    model(INPUT_IDS[:1, :1])
+
+    values = old.v_proj(seen["hidden"]).view(GROUPS, SIZE).repeat_interleave(HEADS // GROUPS, 0)
+    read = seen["read"].view(HEADS, SIZE)
+    assert torch.cosine_similarity(read, torch.nn.functional.silu(values / 2)).abs().min() > 0.99
+    assert 0.1 < read.square().mean().sqrt() < 0.16
+
+
 def test_a_smaller_state_keeps_each_query_with_its_key_and_value(llama, tmp_path):
     config = short_config(llama)
     (block,) = config["blocks"].values()
