@@ -86,8 +86,10 @@ def record(session: Session, action: Action, subject: str, owners: Collection[st
 
 
 def _queue_messages(session: Session, message: _Message, owners: Collection[str]) -> None:
-    # The lock keeps a webhook from being removed before its message is committed.
-    for webhook in session.scalars(select(WebhookRow).with_for_update(read=True, key_share=True)).all():
+    if "webhooks" not in session.info:
+        # The lock keeps a webhook from being removed before its message is committed.
+        session.info["webhooks"] = session.scalars(select(WebhookRow).with_for_update(read=True, key_share=True)).all()
+    for webhook in session.info["webhooks"]:
         if webhook.owners is None or any(owner in webhook.owners for owner in owners):
             name, body = f"msg_{secrets.token_hex(16)}", message.model_dump_json()
             session.add(MessageRow(id=name, webhook_id=webhook.id, body=body, due_at=message.timestamp))

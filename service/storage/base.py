@@ -36,6 +36,10 @@ class Storage(ABC):
         """Within this block, the database can be written even if it shares a full disk with the store."""
         return nullcontext()
 
+    def free_space(self) -> int | None:
+        """Return the bytes that the store can still take, or None if it knows no bound."""
+        return None
+
     @abstractmethod
     def adopt(self, session: Session, blobs: Collection[StagedBlob], replaced: Collection[Blob]) -> None:
         """Keep the staged blobs whose rows the session has just written. `replaced` lists damaged copies to drop."""

@@ -1,6 +1,6 @@
 """This module creates models, sets their tags, and deletes models and revisions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from sqlalchemy import ColumnElement, delete, select
@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 
 from blockport.errors import UsageError
 from blockport.service.changes.trail import record
+from blockport.service.infra.database import batches
 from blockport.service.infra.errors import ConflictError, NoRevisionError
 from blockport.service.infra.names import check_name
 from blockport.service.zoo.catalogue import Zoo, describe_model, find_model, find_newest, find_revision
@@ -66,13 +67,21 @@ def delete_model(zoo: Zoo, name: ModelName) -> None:
 
 
 def pin(session: Session, job_id: str, references: Iterable[str]) -> None:
-    """Keep revisions from being deleted until `unpin`."""
-    for serial in {find_revision(session, *parse_reference(each), lock=True).serial for each in sorted(references)}:
+    """Keep revisions, each `owner/name@id`, from being deleted until `unpin`. A batch can name thousands."""
+    wanted = {revision: model for model, revision in map(parse_reference, references)}
+    for keys in batches(model.key for model in wanted.values()):
+        session.execute(select(ModelRow.serial).where(ModelRow.key.in_(keys)).order_by(ModelRow.key).with_for_update())
+    serials = dict[str, int]()
+    for ids in batches(wanted):
+        found = session.execute(select(RevisionRow.id, RevisionRow.serial).where(RevisionRow.id.in_(ids)))
+        serials.update(found.all())
+    for revision, model in wanted.items():
+        serial = serials.get(revision) or find_revision(session, model, revision).serial  # This says what is gone.
         session.add(PinRow(job_id=job_id, revision_serial=serial))
 
 
-def unpin(session: Session, job_id: str) -> None:
-    session.execute(delete(PinRow).filter_by(job_id=job_id))
+def unpin(session: Session, job_ids: Collection[str]) -> None:
+    session.execute(delete(PinRow).where(PinRow.job_id.in_(job_ids)))
 
 
 def sweep(zoo: Zoo) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel
 from sqlalchemy import Select, delete, func, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, selectinload
 
 from blockport.service.access.caller import RIGHTS
 from blockport.service.changes.actor import current_actor
-from blockport.service.infra.database import now
+from blockport.service.infra.database import batches, now
 from blockport.service.infra.limits import Limits
 from blockport.service.infra.logs import current
 from blockport.service.infra.presence import is_served
@@ -142,14 +142,18 @@ def requeue(session: Session, row: JobRow, setback: str | None = None, delay: fl
 
 def finish(session: Session, row: JobRow, status: Status) -> None:
     """End a job, and cancel its unfinished child jobs."""
-    row.status, row.run, row.live_key, row.finished_at = status, None, None, now()
-    unpin(session, row.id)
-    session.execute(delete(ShardRow).filter_by(job_id=row.id))
-    tally_ending(session, row)
-    record_ending(session, row, status)
+    endings: list[tuple[JobRow, Status]] = [(row, status)]
     if row.queue == PARENT_QUEUE:
-        for child in session.scalars(unfinished_children(row.serial).order_by(JobRow.serial).with_for_update()).all():
-            finish(session, child, "cancelled")
+        children = unfinished_children(row.serial).order_by(JobRow.serial).options(selectinload(JobRow.owners))
+        endings += [(child, "cancelled") for child in session.scalars(children.with_for_update()).all()]
+    # A batch can have thousands of children, so none of them gets a statement of its own.
+    for ids in batches(each.id for each, _ in endings):
+        unpin(session, ids)
+        session.execute(delete(ShardRow).where(ShardRow.job_id.in_(ids)))
+    for each, ending in endings:
+        each.status, each.run, each.live_key, each.finished_at = ending, None, None, now()
+        tally_ending(session, each)
+        record_ending(session, each, ending)
 
 
 def unfinished_children(parent_serial: int) -> Select[JobRow]:

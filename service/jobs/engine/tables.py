@@ -24,7 +24,8 @@ class JobRow(Table):
 
     parent_serial: Mapped[int | None] = mapped_column(ForeignKey("jobs.serial"), index=True)
     parent_row: Mapped["JobRow | None"] = relationship(remote_side=serial)
-    # A parent keeps its list of checkpoints and their jobs here. The list is written together with the children.
+    # A parent keeps its list of checkpoints and their jobs here. The list is written once all its children exist.
+    # A child that had nothing to do keeps its own entry, which could not be worked out again after a crash.
     entries: Mapped[list[Document] | None] = mapped_column(JSON(none_as_null=True), deferred=True)
 
     # Equal requests have the same key. It is also in `live_key` until the job ends, so only one of them is ever live.

@@ -40,6 +40,9 @@ class DataDir(Storage):
     def freeing_space(self) -> AbstractContextManager[None]:
         return self.reserve.lent()
 
+    def free_space(self) -> int:
+        return shutil.disk_usage(self.scratch).free
+
     def adopt(self, session: Session, blobs: Collection[StagedBlob], replaced: Collection[Blob]) -> None:
         hashes = {blob.sha256 for blob in blobs}
         self.journal.record([sha256 for sha256 in hashes if not self.blobs.has(sha256)], "in")

@@ -10,11 +10,11 @@ from pydantic import BaseModel, Field
 from sqlalchemy import ColumnElement, Select, distinct, func, select
 from sqlalchemy.orm import Session
 
-from blockport.converters.core import display
 from blockport.service.access.caller import Caller
 from blockport.service.infra.database import Database, batches
-from blockport.service.infra.errors import QuotaError
+from blockport.service.storage.base import Storage
 from blockport.service.storage.blobs import Blob
+from blockport.service.storage.room import Room
 from blockport.service.storage.tables import BlobRow
 from blockport.service.zoo.schemas import Content
 from blockport.service.zoo.tables import FileRow, ModelRow, RevisionRow
@@ -62,12 +62,16 @@ def require_room(session: Session, quotas: Quotas, owner: str, files: Iterable[B
     for batch in batches(new):
         for _, sha256 in session.execute(_files(own).where(FileRow.sha256.in_(batch))):
             del new[sha256]
-    used, needed = _sizes(session, own).get(owner, 0), sum(new.values())
-    if needed and used + needed > quota:
-        raise QuotaError(
-            f"{owner} stores {display.size(used)} of its quota of {display.size(quota)}, so it has no room for "
-            f"{display.size(needed)} more. Delete revisions, or ask the server's operator to raise BLOCKPORT_QUOTAS."
-        )
+    Room(owner, _sizes(session, own).get(owner, 0), quota).require(sum(new.values()))
+
+
+def room_for(data: Storage, quotas: Quotas, owner: str) -> Room:
+    """Measure the room that is left for a job's output."""
+    owner, used = owner.lower(), 0
+    if (quota := _quota(quotas, owner)) is not None:
+        with data.database.read() as session:
+            used = _sizes(session, ModelRow.owner_key == owner).get(owner, 0)
+    return Room(owner, used, quota, data.free_space())
 
 
 def _quota(quotas: Quotas, owner: str) -> int | None:

@@ -1,7 +1,10 @@
 """`POST /v1/edits` gives the files of a local edit, as a revision that is never verified against its source."""
 
+import pytest
+
 import blockport
 from blockport.converters.core.report import REPORT_FILE
+from blockport.converters.operations.inspection import short_config
 from support.checkpoints import EXAMPLE
 
 EDIT = {"replace": "1=gdn", "drop_blocks": [0], "seed": 3}
@@ -42,3 +45,16 @@ def test_an_edit_that_cannot_work_is_not_queued(server, owner):
 
     assert (beyond.status_code, garbled.status_code) == (422, 422)
     assert "`drop_blocks` names block 9" in beyond.json()["detail"]
+
+
+def test_an_edit_that_the_disk_cannot_hold_is_not_queued(start_server, setup, refusal):
+    if setup:
+        pytest.skip("A bucket has no known size.")
+    server = start_server(BLOCKPORT_MAX_UPLOAD_SIZE="1000PB")
+    server.upload_folder("team/old")
+    config = short_config(EXAMPLE) | {"hidden_size": 2**20}
+    config["embeddings"]["vocab_size"] = 2**30
+    body = {"source": "team/old", "destination": "team/new", "config": config}
+
+    assert "too full for an output of" in refusal(server.http.post("/v1/edits", json=body), 507, "storage-failed")
+    assert server.http.get("/v1/jobs").json()["items"] == []

@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+import blockport
 from blockport.errors import UsageError
 from blockport.service.access.caller import LOCAL_USER
 from blockport.service.infra.settings import Settings
@@ -51,6 +52,18 @@ def test_a_model_goes_to_the_hub_and_comes_back(local, guarded, owner):
     assert (back["files"], back["format"]) == (files, "fast_llm")
     assert local.history(f"{owner}/back") == [fetched["result"]["revision"]]
     assert local.scratch == []
+
+
+def test_the_client_exports_and_imports(local, guarded, owner):
+    local.upload_folder(f"{owner}/old")
+    with blockport.Client(local.url) as client:
+        sent = client.export_model(f"{owner}/old", f"upstream/{owner}", private=True, message="First").wait()
+        fetched = client.import_model(sent.destination, f"{owner}/back", code_date="2025-08-01").wait()
+        back = client.revision(fetched.reference)
+
+        assert back.files == client.revision(f"{owner}/old").files
+    assert sent.destination == fetched.source == f"hf://upstream/{owner}@{guarded.history(f'upstream/{owner}')[0]}"
+    assert (sent.removed, str(back.code_date)) == ([], "2025-08-01")
 
 
 def test_an_export_lists_what_it_removed_and_keeps_the_rest(local, guarded, owner, example_files):

@@ -48,9 +48,14 @@ def test_a_quota_refuses_uploads_and_jobs_until_room_is_made(guarded, owner, ref
     assert "BLOCKPORT_QUOTAS" in refusal(guarded.upload("cramped/c", tokenizer(10)), 413, "quota-exceeded")
     announced = guarded.http.post("/v1/models/cramped/c/uploads", json={"files": [{"sha256": "0" * 64, "size": 1}]})
     refusal(announced, 413, "quota-exceeded")
-    job = guarded.finished(guarded.convert(f"{owner}/old", "cramped/c").json()["id"])
+    refusal(guarded.convert(f"{owner}/old", "cramped/c"), 413, "quota-exceeded")
+    edit = {"source": f"{owner}/old", "destination": "cramped/c", "vocab_size": 10**6}
+    refusal(guarded.http.post("/v1/edits", json=edit), 413, "quota-exceeded")
+    batch = {"models": [f"{owner}/old"], "destination": "cramped", "to": "fast-llm", "verify": False}
+    (item,) = guarded.finished(guarded.http.post("/v1/batches", json=batch).json()["id"])["result"]["items"]
 
-    assert job["error"]["type"] == "urn:blockport:quota-exceeded"
+    assert item["error_type"] == "quota-exceeded"
+    assert guarded.job(item["job"])["progress"] is None  # It wrote nothing.
     assert use(guarded, "cramped") == {"owner": "cramped", "models": 2, "revisions": 2, "size": 1000, "quota": 1000}
     guarded.wait_for(lambda: guarded.blobs <= blobs)
     for name in "ab":

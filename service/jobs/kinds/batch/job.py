@@ -18,11 +18,14 @@ from blockport.service.jobs.kinds.batch.plan import Planned, plan_batch, plan_ch
 from blockport.service.jobs.kinds.batch.schemas import BatchEntry, BatchRequest, BatchResult
 from blockport.service.jobs.kinds.conversion.job import CONVERSION
 from blockport.service.jobs.kinds.conversion.schemas import ConversionResult
+from blockport.service.jobs.kinds.planning import digest
 from blockport.service.zoo.catalogue import find_newest
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.tables import RevisionRow
 
 _POLL_SECONDS = 0.25
+_CHILDREN_AT_ONCE = 50
+_PAUSE_SECONDS = 0.1
 
 
 def _run(run: Run, request: BatchRequest) -> Publish:
@@ -60,26 +63,41 @@ def _plan(run: Run, request: BatchRequest) -> list[Planned]:
 
 
 def _create_children(run: Run, planned: list[Planned]) -> list[BatchEntry]:
-    """Create and queue the child jobs in one transaction, so that a crash leaves all of them or none."""
-    entries = []
-    with run.claim.edit() as (session, parent):
-        for entry, submission in planned:
-            update = {}
-            if submission is not None:
-                row = rows.new_row(CONVERSION, submission)
-                row.parent_serial, update["job"] = parent.serial, row.id
-                output = ModelName.parse(submission.request.model_dump()["destination"])
-                before = find_newest(session, output)
-                if rows.take_shortcut(session, row, submission):
-                    update["status"] = "unchanged"
-                    if before and before is not find_newest(session, output):  # It was copied from another model.
-                        update["replaced"] = before.reference
-                else:
-                    rows.queue(session, row, run.settings)
-                session.add(row)
-            entries.append(entry.model_copy(update=update))
-        parent.entries = [entry.model_dump(mode="json") for entry in entries]
+    """Create and queue the child jobs, a few in each transaction, so that other writers need not wait for them all."""
+    entries = list[BatchEntry]()
+    for start in range(0, len(planned), _CHILDREN_AT_ONCE):
+        run.check(after=_PAUSE_SECONDS if start else 0)
+        with run.claim.edit() as (session, parent):
+            some = planned[start : start + _CHILDREN_AT_ONCE]
+            entries += [_ensure_child(run, session, parent, *each) for each in some]
+    documents = [entry.model_dump(mode="json") for entry in entries]
+    with run.claim.edit() as (_, parent):
+        parent.entries = documents
     return entries
+
+
+def _ensure_child(
+    run: Run, session: Session, parent: JobRow, entry: BatchEntry, submission: rows.Submission | None
+) -> BatchEntry:
+    """A child's id follows from its checkpoint, so a run that takes over after a crash finds those that exist."""
+    child_id = digest([parent.id, parent.attempt, entry.path])[:32]
+    if row := session.scalar(select(JobRow).filter_by(id=child_id)):
+        return BatchEntry(**row.entries[0]) if row.entries else entry.model_copy(update={"job": child_id})
+    if submission is None:
+        return entry
+    row, entry = rows.new_row(CONVERSION, submission), entry.model_copy(update={"job": child_id})
+    row.id, row.parent_serial = child_id, parent.serial
+    output = ModelName.parse(submission.request.model_dump()["destination"])
+    before = find_newest(session, output)
+    if rows.take_shortcut(session, row, submission):
+        # The newest revision is another if the output was copied from another model.
+        replaced = before.reference if before and before is not find_newest(session, output) else None
+        entry = entry.model_copy(update={"status": "unchanged", "replaced": replaced})
+        row.entries = [entry.model_dump(mode="json")]
+    else:
+        rows.queue(session, row, run.settings)
+    session.add(row)
+    return entry
 
 
 def _count_unfinished(run: Run) -> int:

@@ -26,6 +26,7 @@ from blockport.service.jobs.kinds.conversion.work import convert, rehearse, veri
 from blockport.service.jobs.kinds.folders import Roots
 from blockport.service.jobs.kinds.planning import check_out_recording, digest, fix_recording, readable
 from blockport.service.zoo.catalogue import Zoo, describe_revision, find_newest, find_report_lists
+from blockport.service.zoo.maintenance.usage import room_for
 from blockport.service.zoo.names import CARD, ModelName
 from blockport.service.zoo.publishing import Derivation, Draft, ensure_model, has_own_card, publish, publish_copy
 from blockport.service.zoo.schemas import Revision, size_warnings
@@ -54,17 +55,14 @@ def _plan(zoo: Zoo, settings: Settings, caller: Caller, request: ConversionReque
         inputs, request = [*inputs, holder], request.model_copy(update={"reference": reference})
 
     recipe = recipe_of(request, settings)
-    with zoo.data.database.read() as session:
-        known = _find_output(session, caller, destination, recipe) is not None
-    if not (known or _is_large_and_fits(source, request.to)):
+    if not (is_made(zoo, caller, destination, recipe) or _is_large_and_fits(source, request.to)):
         with zoo.data.workspace() as workspace:
             folder = zoo.check_out(source.reference, workspace)
             tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
             adapter = zoo.check_out(request.adapter, workspace) if request.adapter else None
             outside = OutsideCode(check_out_recording(zoo, workspace, request.reference))
-            zoo.pool.call(
-                partial(rehearse, workspace, folder, request.destination, tokenizer, adapter, request.options, outside)
-            )
+            work = partial(rehearse, workspace, folder, request.destination, tokenizer, adapter, request.options)
+            zoo.pool.call(partial(work, outside, room_for(zoo.data, zoo.limits.quotas, destination.owner)))
     return Submission(
         request,
         inputs=inputs,
@@ -141,6 +139,12 @@ def _find_output(session: Session, caller: Caller, destination: ModelName, recip
     return session.scalar(query.order_by(ModelRow.key != destination.key, RevisionRow.serial.desc()).limit(1))
 
 
+def is_made(zoo: Zoo, caller: Caller, destination: ModelName, recipe: str) -> bool:
+    """Tell whether the caller may read the output of an equal job, so that nothing need be written."""
+    with zoo.data.database.read() as session:
+        return _find_output(session, caller, destination, recipe) is not None
+
+
 def reuse(
     zoo: Zoo, caller: Caller, destination: ModelName, recipe: str, session: Session
 ) -> tuple[ConversionResult, list[str]] | None:
@@ -181,8 +185,9 @@ def _run(run: Run, request: ConversionRequest) -> Publish:
     adapter = zoo.check_out(request.adapter, workspace) if request.adapter else None
     outside = OutsideCode(check_out_recording(zoo, workspace, request.reference), _judge_of(request, run.settings))
     finished = finished_shards(run, recipe)
+    room = room_for(zoo.data, zoo.limits.quotas, ModelName.parse(request.destination).owner)
     work = partial(
-        convert, workspace, folder, request.destination, tokenizer, adapter, request.options, outside, finished
+        convert, workspace, folder, request.destination, tokenizer, adapter, request.options, outside, room, finished
     )
     output = run.in_child(work, partial(keep_shard, run, recipe), torch=request.options.verify)
 

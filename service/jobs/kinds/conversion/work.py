@@ -17,6 +17,7 @@ from blockport.converters.parity.outside.request import OutsideCode
 from blockport.converters.tensors.tasks import content_size
 from blockport.service.storage.blobs import Blob, StagedBlob
 from blockport.service.storage.reports import Packed, pack
+from blockport.service.storage.room import Room
 from blockport.service.storage.tensor_lists import Survey
 from blockport.service.storage.workspace import Workspace
 
@@ -27,6 +28,7 @@ class IntoStore:
 
     workspace: Workspace
     label: str
+    room: Room = field(default_factory=Room)
     finished: Mapping[str, Blob] = field(default_factory=dict)
     """An earlier run of the same conversion wrote these shards."""
     keep: Callable[[str, StagedBlob], Blob] = lambda _, blob: blob
@@ -34,7 +36,8 @@ class IntoStore:
     files: dict[str, Blob] = field(default_factory=dict)
 
     def check(self, source: Source | None, size: int, inputs: Collection[SourceFile] = ()) -> list[str]:
-        """Nothing is replaced, and the store tells whether it has room as each file is written."""
+        """Refuse an output that cannot fit, before any of it is written. Nothing is ever replaced."""
+        self.room.require(size, sum(blob.size for blob in self.finished.values()))
         return []
 
     @contextmanager
@@ -68,10 +71,11 @@ def convert(
     adapter: Source | None,
     options: ConvertOptions,
     outside: OutsideCode,
+    room: Room,
     finished: Mapping[str, Blob],
     parent: Parent,
 ) -> Output:
-    output = IntoStore(workspace, destination, finished, parent.ask)
+    output = IntoStore(workspace, destination, room, finished, parent.ask)
     report = run_conversion(
         source,
         output,
@@ -93,10 +97,11 @@ def rehearse(
     adapter: Source | None,
     options: ConvertOptions,
     outside: OutsideCode,
+    room: Room,
 ) -> None:
     """Raise the error of a conversion that the files' headers show cannot work."""
     # Looking for the device would import torch, so that is left to the job.
-    output, options = IntoStore(workspace, destination), options.model_copy(update={"device": "cpu"})
+    output, options = IntoStore(workspace, destination, room), options.model_copy(update={"device": "cpu"})
     run_conversion(source, output, options, tokenizer=tokenizer, adapter=adapter, outside=outside, dry_run=True)
 
 

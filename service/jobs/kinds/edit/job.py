@@ -12,13 +12,14 @@ from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.kind import JobKind
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.run import Publish, Run
-from blockport.service.jobs.kinds.conversion.job import publish_once, reuse
+from blockport.service.jobs.kinds.conversion.job import is_made, publish_once, reuse
 from blockport.service.jobs.kinds.conversion.schemas import ConversionResult
 from blockport.service.jobs.kinds.conversion.shards import finished_shards, keep_shard
 from blockport.service.jobs.kinds.edit.work import edit, planned_size
 from blockport.service.jobs.kinds.planning import digest, readable
 from blockport.service.jobs.kinds.requests import Destination, Device, Source, request_config
 from blockport.service.zoo.catalogue import Zoo
+from blockport.service.zoo.maintenance.usage import room_for
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.publishing import Derivation, Draft
 
@@ -57,6 +58,8 @@ def _plan(zoo: Zoo, _: Settings, caller: Caller, request: EditRequest) -> Submis
         size = zoo.pool.call(partial(planned_size, workspace, folder, request.destination, words, request.options))
     # A short request can describe a model of any size, so it is held to what its sender could have uploaded.
     zoo.limits.check("max_upload_size", size)
+    if not is_made(zoo, caller, destination, request.recipe):
+        room_for(zoo.data, zoo.limits.quotas, destination.owner).require(size)
     return Submission(
         request,
         inputs=[request.source, *filter(None, [tokenizer])],
@@ -70,7 +73,8 @@ def _run(run: Run, request: EditRequest) -> Publish:
     folder_of, recipe = partial(run.zoo.check_out, workspace=run.workspace), request.recipe
     source, tokenizer = folder_of(request.source), folder_of(request.tokenizer) if request.tokenizer else None
     finished = finished_shards(run, recipe)
-    work = partial(edit, run.workspace, source, request.destination, tokenizer, request.options, finished)
+    room = room_for(run.zoo.data, run.zoo.limits.quotas, ModelName.parse(request.destination).owner)
+    work = partial(edit, run.workspace, source, request.destination, tokenizer, request.options, room, finished)
     output = run.in_child(work, partial(keep_shard, run, recipe), torch=request.check)
     derivation = Derivation(request.source, request.tokenizer, request.options.writing, recipe, output.report)
     draft = Draft(ModelName.parse(request.destination), output.files, output.architecture, derivation=derivation)

@@ -9,6 +9,7 @@ from blockport.converters.operations.editing.run import run_edit
 from blockport.service.jobs.kinds.conversion.work import IntoStore, Output
 from blockport.service.storage.blobs import Blob
 from blockport.service.storage.reports import pack
+from blockport.service.storage.room import Room
 from blockport.service.storage.workspace import Workspace
 
 
@@ -18,10 +19,11 @@ def edit(
     destination: str,
     tokenizer: Source | None,
     options: EditOptions,
+    room: Room,
     finished: Mapping[str, Blob],
     parent: Parent,
 ) -> Output:
-    output = IntoStore(workspace, destination, finished, parent.ask)
+    output = IntoStore(workspace, destination, room, finished, parent.ask)
     report = run_edit(source, output, options, tokenizer=tokenizer, checksums=True, progress=parent.report)
     return Output(pack(report), output.files, workspace.describe(workspace.assemble(destination, output.files)))
 
