@@ -18,12 +18,18 @@ def make_output(checkpoint: Checkpoint, target: str) -> Output:
     chosen = registry.format_of(target)
     try:
         _check_contents(checkpoint, chosen.targets[target])
-        return chosen.write(checkpoint.fork(), target)
+        output = chosen.write(checkpoint.fork(), target)
     except UnfitError as error:
         obstacles = "; ".join(error.obstacles[:5]) + ("; and more" if len(error.obstacles) > 5 else "")
         raise UnsupportedTargetError(
             f"{target} cannot hold this model: {obstacles}. {_alternatives(checkpoint)}"
         ) from None
+    if checkpoint.config.vision_encoder:
+        # This module takes long to import, and text models do without it.
+        from blockport.converters.formats.huggingface.vision.processor import warn_of_mismatches
+
+        warn_of_mismatches(checkpoint, output.checkpoint)
+    return output
 
 
 def reserved_names(target: str) -> set[str]:

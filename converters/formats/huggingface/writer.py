@@ -165,7 +165,7 @@ def _output(family: Family, fitted: _Fitted) -> Output:
     guard_cache(family, checkpoint.config, keys)
     _complete(family, fitted)
     restore_aliases(family, keys, carried)
-    processor = processor_files(checkpoint, fitted.native)
+    processor = processor_files(checkpoint, fitted.native, keys, family.encoder.edge_key) if family.encoder else {}
     _trace_the_rest(family, fitted)
     for caveat in family.caveats(checkpoint.config):
         checkpoint.log.warn(caveat)

@@ -33,11 +33,6 @@ def _encoder_of(config: ModelConfig) -> VisionEncoderConfig:
     return known(config.vision_encoder)
 
 
-def longest_edge(vision: VisionEncoderConfig) -> int:
-    """Return the usual limit on an image's sides, raised to a whole number of tokens as the processor would."""
-    return parts.round_up(1024, vision.embeddings.patch_height * (vision.merger.size if vision.merger else 1))
-
-
 def _from_text(name: str, default: Any) -> Setting:
     """Describe a setting of the encoder that follows one of the text model's keys."""
     return Setting(key(name, default).read, lambda _: {})
@@ -112,7 +107,7 @@ LLAVA = Encoder(
         f"{OUTER}.vision_feature_select_strategy": Fixed("full", "default", "every patch must reach the decoder"),
     },
     respell=_respell_pixtral,
-    derived=lambda config: {f"{TOWER}.image_size": longest_edge(_encoder_of(config))},
+    edge_key=f"{TOWER}.image_size",
     limits=_needs_image_token,
 )
 MISTRAL3 = replace(
@@ -174,9 +169,7 @@ def _apriel2_derived(config: ModelConfig) -> Mapping[str, Any]:
     vision = _encoder_of(config)
     patch = vision.embeddings.patch_height
     values = zip(_MIRRORS, (CHANNELS, vision.num_blocks, patch, patch), strict=True)
-    return {f"{_APRIEL2}.{name}": value for name, value in values} | {
-        f"{_BLOCK}.mixer.rotary.max_image_size": longest_edge(vision)
-    }
+    return {f"{_APRIEL2}.{name}": value for name, value in values}
 
 
 def _apriel2_caveats(config: ModelConfig) -> Iterator[str]:
@@ -229,6 +222,7 @@ APRIEL2 = Encoder(
         f"{_PATCHES}.input_channels": _COLOURS,
     },
     respell=_respell_apriel2,
+    edge_key=f"{_BLOCK}.mixer.rotary.max_image_size",
     derived=_apriel2_derived,
     limits=_needs_image_token,
 )

@@ -12,12 +12,19 @@ from blockport.converters.core.draft import Draft, cause_of
 from blockport.converters.core.option_names import option
 from blockport.converters.core.output import UnfitError
 from blockport.converters.formats.huggingface.templates.keys import Keys, Template, read_template, write_template
+from blockport.converters.formats.huggingface.templates.parts import round_up
 from blockport.errors import ConfigError
-from blockport.model.config import ModelConfig
+from blockport.model.config import ModelConfig, VisionEncoderConfig
 from blockport.model.config.section import known
 from blockport.model.config.vision import ENCODER
 
 OUTER = "outer"
+_USUAL_EDGE = 1024
+
+
+def token_edge(vision: VisionEncoderConfig) -> int:
+    """Return the side of one image token, in pixels. A processor rounds an image's sides up to a multiple of it."""
+    return vision.embeddings.patch_height * (vision.merger.size if vision.merger else 1)
 
 
 def text_only_advice() -> str:
@@ -43,6 +50,8 @@ class Encoder:
     block: Template
     """All blocks of the encoder are alike."""
     fixed: Mapping[str, Fixed]
+    edge_key: str
+    """This key limits an image's sides. Past it, the type's code may give patches wrong positions, without an error."""
     respell: Callable[[Keys], None] = lambda _: None
     derived: Callable[[ModelConfig], Mapping[str, Any]] = lambda _: {}
     """It returns the keys that the type's code needs, but which decide nothing about the logits."""
@@ -70,3 +79,4 @@ class Encoder:
             write_template(self.block, vision.blocks[name], block, keys, vision.hidden_size)
         for path, value in {**{path: each.value for path, each in self.fixed.items()}, **self.derived(config)}.items():
             keys.set(path, value)
+        keys.set(self.edge_key, round_up(_USUAL_EDGE, token_edge(vision)))

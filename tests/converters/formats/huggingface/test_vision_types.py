@@ -99,6 +99,7 @@ def test_what_transformers_saved_goes_in_and_out(kind, text, options, tmp_path):
     written = document(tmp_path / "back")
     assert (written["model_type"], written["text_config"]["model_type"]) == (kind, text)
     assert written["vision_config"]["image_size"] == 48
+    assert document(tmp_path / "back", "preprocessor_config.json")["size"] == {"longest_edge": 48}
     assert_close(run_theirs(tmp_path / "back", inputs), expected)
 
 
@@ -199,3 +200,43 @@ def test_a_tokenizer_names_the_image_token_and_brings_its_own_processor(tmp_path
     (tokenizer / "processor_config.json").write_text(json.dumps(own := made | {"image_end_token": ""}))
     blockport.convert(source, tmp_path / "given", to="hf", tokenizer=tokenizer)
     assert document(tmp_path / "given", "processor_config.json") == own
+
+
+@pytest.mark.parametrize("target", ["blockport", "fast-llm", "hf:llava"])
+def test_a_processor_that_does_not_fit_the_model_is_named(target, tmp_path):
+    (tokenizer := tmp_path / "tokenizer").mkdir()
+    (tokenizer / "vocab.json").write_text(json.dumps({"[IMG]": 46, "<image>": 47}))
+    source = perturbed(pixtral_like(normalization=NORMALIZATION), tmp_path / "source")
+    blockport.convert(source, fitting := tmp_path / "fitting", to="hf:llava", tokenizer=tokenizer)
+
+    def warnings(tokenizer):
+        return " ".join(
+            blockport.convert(source, tmp_path / "out", to=target, tokenizer=tokenizer, dry_run=True).warnings
+        )
+
+    assert "does not fit" not in warnings(fitting)
+    for number, (name, key, value, words) in enumerate(
+        [
+            ("preprocessor_config.json", "image_mean", 0.5, "normalises images otherwise"),
+            ("preprocessor_config.json", "patch_size.width", 4, "has a patch_size"),
+            ("processor_config.json", "patch_size", 14, "has a patch_size of 14"),
+            ("processor_config.json", "spatial_merge_size", 2, "spatial_merge_size of 2"),
+            ("processor_config.json", "image_token", "[IMG]", "is not token 47"),
+        ]
+    ):
+        change(changed := copy(fitting, tmp_path / str(number)), key, value, name)
+        assert warnings(changed).count(words) == 1
+
+
+def test_an_export_has_positions_for_the_largest_image_of_its_processor(tmp_path):
+    source = perturbed(pixtral_like(), tmp_path / "source")
+    (source / "preprocessor_config.json").write_text(json.dumps({"size": {"longest_edge": 1539}}))
+    blockport.convert(source, tmp_path / "llava", to="hf:llava")
+    assert document(tmp_path / "llava")["vision_config"]["image_size"] == 1540
+
+
+def test_a_processor_that_contradicts_the_metadata_of_training_is_named(tmp_path):
+    folder = copy(LLAVA.checkpoint, tmp_path / "export")
+    for settings, warns in (({}, False), ({"image_mean": 0.5}, True)):
+        (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+        assert any("that training did" in each for each in blockport.inspect(folder).warnings) == warns
