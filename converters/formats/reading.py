@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from blockport.converters.containers import training_state
-from blockport.converters.containers.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, side_files
+from blockport.converters.containers.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_FILE, side_files
 from blockport.converters.containers.foreign import known_form, why_unreadable
+from blockport.converters.containers.pytorch.saved import NestedStateError
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.display import some
 from blockport.converters.core.option_names import option
@@ -128,7 +129,12 @@ def _read_format(folder: Source, names: list[str], options: ReadOptions) -> Chec
     given = options.source_config is not None
     for each in registry.formats():
         if each.detect(folder, names):
-            checkpoint = each.read(folder, names, options)
+            try:
+                checkpoint = each.read(folder, names, options)
+            except NestedStateError:  # The file has transformers' name, so only its content shows a trainer's state.
+                if pytorch.find_weights(names) != TORCH_FILE:
+                    raise
+                checkpoint = pytorch.PyTorchFormat().read(folder, names, options)
             if given and checkpoint.origin.format != pytorch.NAME:
                 checkpoint.log.note(f"{folder} states its own architecture, so the given config was not used for it.")
             return checkpoint

@@ -96,6 +96,10 @@ class Saved:
         raise CheckpointError(f"{self._file}: expected values for {name}, found none. {COPY_AGAIN}")
 
 
+class NestedStateError(CheckpointError):
+    """The file has dicts in its dict, as a trainer's state does."""
+
+
 def read_state_dict(source: Source) -> Contents:
     """Read a file that holds tensors by name, and nothing else."""
     saved = Saved.open(source)
@@ -103,6 +107,8 @@ def read_state_dict(source: Source) -> Contents:
         raise CheckpointError(f"{source}: expected tensors by name, found {describe(saved.value)}. {SAVE_AGAIN}")
     if not all(map(is_tensor_name, saved.value)):
         raise CheckpointError(f"{source}: expected tensors by name, found a key that is no name. {SAVE_AGAIN}")
+    if nested := next((name for name, value in saved.value.items() if isinstance(value, dict)), None):
+        raise NestedStateError(f"{source}: expected a tensor at {nested}, found a dict. {SAVE_AGAIN}")
     return Contents({name: saved.tensor(name, value) for name, value in saved.value.items()})
 
 

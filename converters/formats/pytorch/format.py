@@ -11,6 +11,7 @@ from blockport.converters.core.format import Format, Target
 from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.output import Output, UnfitError
 from blockport.converters.formats.native import CONFIG_FILE, MODEL_TYPE
+from blockport.converters.io.documents import read_document
 from blockport.converters.io.source import Source
 
 NAME = "pytorch"
@@ -39,7 +40,10 @@ class PyTorchFormat(Format):
     targets: Mapping[str, Target] = {}
 
     def detect(self, folder: Source, names: list[str]) -> bool:
-        return CONFIG_FILE in names and find_weights(names) not in (None, *HUB_LAYOUTS)
+        weights = find_weights(names) if CONFIG_FILE in names else None
+        if weights in (TORCH_FILE, TORCH_INDEX):  # The native format itself has only safetensors.
+            return is_native(read_document(folder / CONFIG_FILE))
+        return weights not in (None, *HUB_LAYOUTS)
 
     def is_part(self, name: str) -> bool:
         return name in (FSDP_FOLDER, "optimizer_0")

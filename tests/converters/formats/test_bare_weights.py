@@ -67,6 +67,10 @@ FORMS = {
     ),
     "accelerate": (accelerate, ["optimizer_0", "random_states_0.pkl"]),
     "gathered": (lambda folder, state: torch.save(state, folder / "pytorch_model_fsdp.bin"), []),
+    "nested under transformers' name": (
+        lambda folder, state: torch.save({"model": state, "optimizer": moments(state)}, folder / "pytorch_model.bin"),
+        ["optimizer"],
+    ),
     "nested": (nested, ["ema", "optimizer"]),
     "safetensors": (
         lambda folder, state: save_file({k: v.clone() for k, v in state.items()}, folder / "a.safetensors"),
@@ -159,3 +163,12 @@ def test_a_real_fsdp2_save_of_two_processes_converts_bit_for_bit(llama, tmp_path
     report = blockport.convert(tmp_path / "save", tmp_path / "out", to="hf", config=original / "config.json")
     assert_same_bits(tmp_path / "out", original)
     assert [item.name for item in report.dropped] == ["optimizer", "lm_head.weight"]
+
+
+def test_a_native_config_lies_beside_a_file_with_transformers_name(llama, tmp_path):
+    blockport.convert(llama[0], tmp_path / "native", to="blockport")
+    (shard,) = (tmp_path / "native").glob("*.safetensors")
+    (source := tmp_path / "source").mkdir()
+    torch.save(load_file(shard), source / "pytorch_model.bin")
+    shutil.copy(tmp_path / "native/config.json", source)
+    assert not blockport.diff(source, llama[0]).differs
