@@ -31,3 +31,7 @@ def refuse_lfs_pointer(file: SourceFile, start: bytes) -> None:
     """`start` holds the first eight bytes of the file."""
     if start == b"version ":
         raise CheckpointError(f"{file}: expected weights, found a Git LFS pointer; run `git lfs pull`.")
+
+
+class NestedStateError(CheckpointError):
+    """A file has dicts where tensors were expected, as a trainer's state does."""

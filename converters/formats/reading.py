@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from blockport.converters.containers import training_state
+from blockport.converters.containers.base import NestedStateError
 from blockport.converters.containers.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_FILE, side_files
 from blockport.converters.containers.foreign import known_form, why_unreadable
-from blockport.converters.containers.pytorch.saved import NestedStateError
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.display import some
 from blockport.converters.core.option_names import option

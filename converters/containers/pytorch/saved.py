@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from blockport.converters.containers.base import Contents, refuse_lfs_pointer
+from blockport.converters.containers.base import Contents, NestedStateError, refuse_lfs_pointer
 from blockport.converters.containers.pytorch.archives import Span, Storage, open_archive, storage_type
 from blockport.converters.containers.pytorch.pickles import PERSISTENT, Name, Record, describe
 from blockport.converters.io.files import COPY_AGAIN, Extent
@@ -94,10 +94,6 @@ class Saved:
                     f"{self._file}: expected a known element type for {name}, found {found}. {SAVE_AGAIN}"
                 )
         raise CheckpointError(f"{self._file}: expected values for {name}, found none. {COPY_AGAIN}")
-
-
-class NestedStateError(CheckpointError):
-    """The file has dicts in its dict, as a trainer's state does."""
 
 
 def read_state_dict(source: Source) -> Contents:
