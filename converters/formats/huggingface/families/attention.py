@@ -152,7 +152,14 @@ def _qwen(name: str, mixer: Template) -> Family:
     )
 
 
-QWEN2 = _qwen("qwen2", {**attention(32, 32, rotary=rotary(context=32768)), **biases(QKV, True)})
+# Qwen2's own config has no `head_dim`, and Fast-LLM refuses a `pretrained` one that states it.
+_UNUSUAL_HEAD_SIZE = Setting(
+    key("head_dim", None).read,
+    lambda place: {} if place.value * place.section["heads"] == place.hidden_size else {"head_dim": place.value},
+)
+QWEN2 = _qwen(
+    "qwen2", {**attention(32, 32, rotary=rotary(context=32768), head_size=_UNUSUAL_HEAD_SIZE), **biases(QKV, True)}
+)
 QWEN3 = _qwen(
     "qwen3",
     attention(
