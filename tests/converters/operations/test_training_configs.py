@@ -327,3 +327,9 @@ def test_an_apriel_export_gets_its_pattern_in_full():
     config = {"training": {"export": {"format": "apriel_ssm_thinker_hybrid"}}, "model": {"base_model": base_model}}
     decoder = blockport.migrate_config(config, to="fast-llm").config["model"]["base_model"]["decoder"]
     assert decoder["pattern"] == ["attention", "mamba_2"] * 2
+
+
+@pytest.mark.parametrize("inner", [{"type": "Random"}, {"type": None}, {"path": "shard"}])
+def test_a_dataset_of_an_unknown_type_is_left_to_do(inner):
+    report = migrate(8, data={"datasets": {"training": {"type": "slice", "dataset": inner}}})[-1]
+    assert "which 0.4 refuses" in report.obsolete_keys["data.datasets.training"]

@@ -11,6 +11,7 @@ from blockport.converters.operations.migration.training.config import TrainingCo
 from blockport.errors import BlockportError
 
 _TYPES = ("random", "memmap", "concatenated", "slice", "sampled", "blended", "file", "concatenated_memmap", "fim")
+_TYPES_OF_0_4 = ("random", "memmap", "concatenated", "slice", "blended", "file", "fim", "streaming", "test_slow")
 _PHASES = ("Training", "Validation", "Test")
 _REMOVED = {"memmap": ("num_documents", "num_tokens"), "blended": ("legacy",)}
 _MAX_NESTED_FILES = 8
@@ -125,6 +126,12 @@ class _Migration:
         if kind == "sampled" and isinstance(definition.get("dataset"), dict):
             return self._sampled(definition)
 
+        if kind not in _TYPES_OF_0_4:
+            found = "no type" if definition.get("type") is None else f"the type {kind!r:.80}"
+            self.config.to_do.setdefault(
+                self.key,
+                f"A dataset here has {found}, which 0.4 refuses. Give it a type such as memmap, file or random.",
+            )
         new = {key: value for key, value in definition.items() if key not in _REMOVED.get(kind, ())}
         if removed := [key for key in definition if key not in new]:
             self.reasons.append(f"0.4 refuses {' and '.join(removed)} in a {kind} dataset.")
