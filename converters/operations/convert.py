@@ -122,7 +122,7 @@ def convert(
 
 
 def run_conversion(
-    source: StrPath | Source,
+    source: StrPath | Source | Checkpoint,
     destination: Destination,
     options: ConvertOptions,
     *,
@@ -160,14 +160,19 @@ def run_conversion(
 
 
 def read_source(
-    source: StrPath | Source, destination: Destination, options: ConvertOptions, adapter: StrPath | Source | None = None
+    source: StrPath | Source | Checkpoint,
+    destination: Destination,
+    options: ConvertOptions,
+    adapter: StrPath | Source | None = None,
 ) -> Checkpoint:
-    """Read the source, and refuse options that cannot work."""
+    """Read the source, unless the caller has, and refuse options that cannot work."""
     if options.device != "cpu":
         require_torch("Using a device")
         from blockport.converters.runtime.weights import find_device
 
         find_device(options.device)
+    if isinstance(source, Checkpoint):
+        return source
     if is_hub_source(source):
         destination.check(None, 0)  # This refuses a bad destination before a long download.
     return read_checkpoint(source, options, adapter=adapter)

@@ -1,6 +1,7 @@
 """A batch may have several targets. Each checkpoint goes to the first that can hold it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from blockport.converters.core.checkpoint import Checkpoint
@@ -8,6 +9,8 @@ from blockport.converters.core.report import BatchItem, TargetFit
 from blockport.converters.formats import registry
 from blockport.converters.formats.writing import fit_targets
 from blockport.converters.operations.options import ConvertOptions
+from blockport.converters.rewrites.blocks import drop_fillers
+from blockport.converters.rewrites.sharing import unshare
 from blockport.errors import UnsupportedTargetError, UsageError
 
 T = TypeVar("T")
@@ -26,7 +29,33 @@ def parse_targets(to: object) -> list[str]:
 
 
 def targets_that_fit(checkpoint: Checkpoint, options: ConvertOptions) -> list[str]:
-    return fitting_names(fit_targets(checkpoint, keep_optimizer=options.keep_optimizer), options)
+    """Trying every target costs more than converting a small checkpoint, so the steps of a run share the answer."""
+    if checkpoint.config.vision_encoder:  # Its processor and its tokenizer have a say too.
+        return fitting_names(fit_targets(checkpoint, keep_optimizer=options.keep_optimizer), options)
+    known = _fits_of(_what_decides(checkpoint), options.keep_optimizer)
+    if not known:
+        known += fitting_names(fit_targets(checkpoint, keep_optimizer=options.keep_optimizer), options)
+    return list(known)
+
+
+@lru_cache(maxsize=64)
+def _fits_of(model: str, keep_optimizer: bool) -> list[str]:
+    """Return the list in which this process remembers the targets of a model. It is empty at first."""
+    return []
+
+
+def _what_decides(checkpoint: Checkpoint) -> str:
+    """Describe all that a writer may refuse a checkpoint for. Of the weights' values, only fillers of zeros count."""
+    carried = {
+        # A trainer's metadata counts its steps, and a writer asks only which entries it has.
+        name: section | {"metadata": {key: type(value) for key, value in section["metadata"].items()}}
+        if isinstance(section, dict) and isinstance(section.get("metadata"), dict)
+        else section
+        for name, section in checkpoint.carried.items()
+    }
+    configs = checkpoint.config, drop_fillers(unshare(checkpoint.fork())).config
+    types = sorted({tensor.dtype.name for tensor in checkpoint.tensors.values()})
+    return repr(([each.model_dump() for each in configs], checkpoint.trace.tree, carried, types, [*checkpoint.moments]))
 
 
 def fitting_names(fits: Mapping[str, TargetFit], options: ConvertOptions) -> list[str]:

@@ -183,12 +183,16 @@ def _met_outside_code(task: Task, report: ConversionReport) -> bool:
 
 
 def perform(task: Task, progress: Progress) -> BatchItem:
-    source, destination = Path(task.source), Folder(Path(task.destination), task.overwrite, task.fingerprint)
-    described = _describe_source(task)
+    destination = Folder(Path(task.destination), task.overwrite, task.fingerprint)
+    described: dict[str, Any] = {}
     try:
+        checkpoint = read_checkpoint(Path(task.source), task.options)
+        described = {"format": checkpoint.origin.format, "era": checkpoint.origin.era}
+        with suppress(BlockportError):  # What keeps another target from being tried need not stop this one.
+            described["fits"] = targets_that_fit(checkpoint, task.options)
         outside = OutsideCode.of(task.reference, task.judge)
         report = run_conversion(
-            source,
+            checkpoint,
             destination,
             task.options,
             outside=outside,
@@ -201,13 +205,3 @@ def perform(task: Task, progress: Progress) -> BatchItem:
         return task.item(status="failed", error=str(error), error_type=error.code, **evidence, **described)
     outcome = described | outcome_of(report)
     return task.item(status="ready" if task.dry_run else "converted", destination=task.destination, **outcome)
-
-
-def _describe_source(task: Task) -> dict[str, Any]:
-    """Even a failed row tells the format and the targets that fit, if the source can be read."""
-    try:
-        checkpoint = read_checkpoint(Path(task.source), task.options)
-        origin = checkpoint.origin
-        return {"format": origin.format, "era": origin.era, "fits": targets_that_fit(checkpoint, task.options)}
-    except BlockportError:
-        return {}

@@ -96,3 +96,39 @@ def test_configs_follow_their_checkpoints_and_edits_are_kept(tmp_path):
     assert ([each.status for each in again.configs], written.read_text()) == (["kept"], "edited")
     stored = json.loads((out / "blockport_batch.json").read_text())["configs"]
     assert [each["path"] for each in stored] == ["runs/b/config.yaml", "runs/a/config.yaml"]
+
+
+def test_the_steps_of_a_run_are_fitted_once(tmp_path, monkeypatch):
+    from blockport.converters.formats.reading import read_checkpoint
+    from blockport.converters.operations.batch import targets
+    from blockport.converters.operations.options import ConvertOptions
+
+    tried, fit_targets = [], targets.fit_targets
+    monkeypatch.setattr(targets, "fit_targets", lambda *args, **named: tried.append(1) or fit_targets(*args, **named))
+    targets._fits_of.cache_clear()
+
+    def fits(folder):
+        return targets.targets_that_fit(read_checkpoint(folder), ConvertOptions(to="hf"))
+
+    steps = [copy(EXAMPLE, tmp_path / name) for name in "12"]
+    for number, step in enumerate(steps):
+        metadata = yaml.safe_load((step / "metadata.yaml").read_text())
+        metadata["metadata"]["completed_steps"] = number
+        (step / "metadata.yaml").write_text(yaml.safe_dump(metadata))
+    assert "fast-llm" in fits(steps[0])
+    assert (fits(steps[1]), len(tried)) == (fits(steps[0]), 1)
+    assert "fast-llm" not in fits(MAMBA_1.checkpoint)
+
+
+def test_equal_configs_fit_other_targets_if_one_has_fillers(tmp_path):
+    """A frozen MLP of zeros is no MLP, which is all that a `mamba` can hold."""
+    from safetensors.numpy import load_file, save_file
+
+    block = {"mixer": {"type": "mamba"}, "mlp": None, "normalization": {"type": "rms_norm"}}
+    config = {"hidden_size": 16, "embeddings": {"vocab_size": 9}, "blocks": {"a": block}}
+    blockport.init(config | {"head": {"normalization": {"type": "rms_norm"}}}, tmp_path / "model")
+    blockport.convert(tmp_path / "model", tmp_path / "root/zeros", to="fast-llm-0.3")
+    shard = copy(tmp_path / "root/zeros", tmp_path / "root/ones") / "model_0.safetensors"
+    save_file({name: value + 1 for name, value in load_file(shard).items()}, shard)
+    found = rows(blockport.batch(tmp_path / "root", tmp_path / "out", to="blockport", jobs=1, dry_run=True), "fits")
+    assert ["hf:mamba" in found[name][0] for name in ("zeros", "ones")] == [True, False]
