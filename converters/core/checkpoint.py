@@ -58,6 +58,8 @@ class Checkpoint:
     """These settings belong to one format, not to the model. Every writer stores them, so they survive a round trip."""
     folder: Source | None = None
     """It was read from these files. A model that was made in memory has none."""
+    unrelated: tuple[str, ...] = ()
+    """These subfolders of `folder` are no part of it, as a run's other iterations and its logs are not."""
     documents: tuple[SourceFile, ...] = ()
     """These record its configs and indexes before any was read, so that a later change can be noticed."""
     stock: bool = False

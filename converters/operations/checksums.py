@@ -2,10 +2,11 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
+from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.evidence import Side
 from blockport.converters.core.report import REPORT_FILE, Checksums
 from blockport.converters.io.files import unreadable
@@ -24,9 +25,14 @@ class Hasher:
         self._folders: dict[Side, dict[str, Future[str]]] = {}
         self._reference: Future[str] | None = None
 
-    def add_folder(self, side: Side, folder: Source | None) -> None:
+    def add_folder(self, side: Side, folder: Source | None, without: Collection[str] = ()) -> None:
         if self._pool and folder is not None:
-            self._folders[side] = {name: self._pool.submit(self._sha256, file) for name, file in _files(folder)}
+            files = _files(folder, {*without, REPORT_FILE})  # A report cannot hold its own hash.
+            self._folders[side] = {name: self._pool.submit(self._sha256, file) for name, file in files}
+
+    def add_checkpoint(self, side: Side, checkpoint: Checkpoint | None) -> None:
+        if checkpoint is not None:
+            self.add_folder(side, checkpoint.folder, checkpoint.unrelated)
 
     def add_reference(self, file: Source | None) -> None:
         if self._pool and file is not None:
@@ -71,13 +77,13 @@ def hashing(wanted: bool) -> Iterator[Hasher]:
             pool.shutdown(cancel_futures=True)
 
 
-def _files(folder: Source, prefix: str = "") -> Iterator[tuple[str, Source]]:
-    """Yield a checkpoint's files as `push` sends them, but for the report, which cannot hold its own hash."""
+def _files(folder: Source, without: Collection[str], prefix: str = "") -> Iterator[tuple[str, Source]]:
+    """Yield a checkpoint's files as `push` sends them, but for the files and folders in `without`."""
     for name in folder.names():
         child = folder / name
-        if is_litter(name) or prefix + name == REPORT_FILE:
+        if is_litter(name) or prefix + name in without:
             continue
         if child.is_file():
             yield prefix + name, child
         elif child.is_folder():
-            yield from _files(child, f"{prefix}{name}/")
+            yield from _files(child, without, f"{prefix}{name}/")

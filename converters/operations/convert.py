@@ -243,7 +243,7 @@ def write_checkpoint(
         return conclude(ran_model=False, hashes=None)
     with hashing(checksums) as hasher, destination.write(plan, _counter(plan, progress)) as folder:
         hasher.add_folder("output", folder)
-        hasher.add_folder("source", checkpoint.folder)
+        hasher.add_checkpoint("source", checkpoint)
         hasher.add_reference(outside.reference)
         checks["tensors"] = check_written(plan, folder, checks["tensors"])
         ran_model = False

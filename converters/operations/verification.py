@@ -69,8 +69,8 @@ def verify(
 
     checks: dict[CheckName, Check] = {"tensors": _check_reading([first] if second is None else [first, second])}
     with hashing(checksums) as hasher:
-        hasher.add_folder("source", first.folder)
-        hasher.add_folder("output", second.folder if second else None)
+        hasher.add_checkpoint("source", first)
+        hasher.add_checkpoint("output", second)
         hasher.add_reference(outside.reference)
         outcome = compare_checkpoints(first, second, Request(outside, kernels, full_run, place, progress))
         if outcome.checks["logits"].status == "skipped" and not outcome.ran_model:

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from blockport.converters.containers.folder import is_weight_file
 from blockport.converters.core.report import REPORT_FILE
+from blockport.converters.formats import registry
 from blockport.service.access.caller import Caller
 from blockport.service.storage.blobs import Blob
 from blockport.service.storage.workspace import Workspace
@@ -69,7 +70,15 @@ def _find_source(session: Session, listed: Mapping[str, str], model: ModelName, 
     query = select(RevisionRow).join(RevisionRow.model).where(RevisionRow.serial.in_(holds))
     query = query.where(caller.reads(ModelRow.owner_key) if caller else own).order_by(~own, RevisionRow.serial.desc())
     candidates = session.scalars(query.limit(_MAX_CANDIDATES)).all()
-    return next((row.reference for row in candidates if _same_files(listed, blobs_of(row))), None)
+    return next((row.reference for row in candidates if _same_files(listed, _comparable(listed, blobs_of(row)))), None)
+
+
+def _comparable(listed: Mapping[str, str], files: Mapping[str, Blob]) -> Mapping[str, Blob]:
+    """The report about a run's folder lists only the iteration that was read, so the other subfolders do not count."""
+    names = sorted({path.partition("/")[0] for path in listed})
+    if not any(each.is_run(names) for each in registry.formats()):
+        return files
+    return {path: blob for path, blob in files.items() if "/" not in path or path.partition("/")[0] in names}
 
 
 def _last_name(path: str) -> str:

@@ -32,8 +32,11 @@ def read_run(run: Source, names: list[str]) -> Checkpoint:
     checkpoint = read_iteration(run / step, (run / step).names())
     checkpoint.log.note(f"Read {step}, which {TRACKER} names as the latest iteration.")
     # The run's other folders hold its other iterations and its logs, which are no part of this checkpoint.
-    files, dropped = side_files(run, {step, TRACKER, *(name for name in names if not (run / name).is_file())})
-    return checkpoint.replace(side_files=files | checkpoint.side_files, dropped=checkpoint.dropped + dropped)
+    others = tuple(name for name in names if name != step and not (run / name).is_file())
+    files, dropped = side_files(run, {step, TRACKER, *others})
+    return checkpoint.replace(
+        side_files=files | checkpoint.side_files, dropped=checkpoint.dropped + dropped, unrelated=others
+    )
 
 
 def read_iteration(folder: Source, names: list[str]) -> Checkpoint:

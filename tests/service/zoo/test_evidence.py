@@ -133,3 +133,15 @@ def test_other_code_that_ran_only_the_output_does_not_prove_a_conversion(output)
 
     assert (weigh(alone).evidence, weigh(conversion, alone, conversion).evidence) == ("unverified", "independent")
     assert weigh(conversion, alone).detail.startswith("On the output transformers agrees, but blockport's reading")
+
+
+def test_an_output_finds_the_megatron_run_that_has_other_iterations_too(server, owner, tmp_path):
+    from support.megatron import GPT
+
+    def files(folder):
+        return [(str(path.relative_to(folder)), path.read_bytes()) for path in folder.rglob("*") if path.is_file()]
+
+    run = server.upload(f"{owner}/run", [*files(GPT.checkpoint), ("iter_0000001/common.pt", b"older")]).json()
+    blockport.convert(GPT.checkpoint, tmp_path / "out", to="blockport", checksums=True)
+    output = server.upload(f"{owner}/out", files(tmp_path / "out")).json()
+    assert "{model}@{revision}".format(**run) in str(output["lineage"])

@@ -162,3 +162,12 @@ def test_a_function_that_the_args_name_is_never_called(tmp_path):
     with pytest.raises(blockport.ConfigError, match=r"hidden_size: expected a whole number, found posix\.mkdir"):
         blockport.inspect(tmp_path / "other")
     assert not (tmp_path / "made").exists()
+
+
+def test_checksums_of_a_run_cover_only_the_iteration_that_was_read(tmp_path):
+    run = shutil.copytree(GPT.checkpoint, tmp_path / "run")
+    files = {path.relative_to(run).as_posix() for path in run.rglob("*") if path.is_file()}
+    shutil.copytree(run / ITERATION, run / "iter_0000001")
+    report = blockport.convert(run, tmp_path / "out", to="blockport", checksums=True)
+    assert report.checksums.source.keys() == files
+    assert blockport.verify(run, tmp_path / "out", checksums=True).checksums.source == report.checksums.source
