@@ -5,10 +5,14 @@ import os
 
 import pytest
 import yaml
+from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 import blockport
 from blockport.cli.main import app
+from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.operations.batch import targets
+from blockport.converters.operations.options import ConvertOptions
 from support.checkpoints import EXAMPLE, fixture
 from support.editing import assert_recorded, copy
 from support.runs import plant_run
@@ -99,9 +103,6 @@ def test_configs_follow_their_checkpoints_and_edits_are_kept(tmp_path):
 
 
 def test_the_steps_of_a_run_are_fitted_once(tmp_path, monkeypatch):
-    from blockport.converters.formats.reading import read_checkpoint
-    from blockport.converters.operations.batch import targets
-    from blockport.converters.operations.options import ConvertOptions
 
     tried, fit_targets = [], targets.fit_targets
     monkeypatch.setattr(targets, "fit_targets", lambda *args, **named: tried.append(1) or fit_targets(*args, **named))
@@ -122,7 +123,6 @@ def test_the_steps_of_a_run_are_fitted_once(tmp_path, monkeypatch):
 
 def test_equal_configs_fit_other_targets_if_one_has_fillers(tmp_path):
     """A frozen MLP of zeros is no MLP, which is all that a `mamba` can hold."""
-    from safetensors.numpy import load_file, save_file
 
     block = {"mixer": {"type": "mamba"}, "mlp": None, "normalization": {"type": "rms_norm"}}
     config = {"hidden_size": 16, "embeddings": {"vocab_size": 9}, "blocks": {"a": block}}

@@ -331,5 +331,5 @@ def test_an_apriel_export_gets_its_pattern_in_full():
 
 @pytest.mark.parametrize("inner", [{"type": "Random"}, {"type": None}, {"path": "shard"}])
 def test_a_dataset_of_an_unknown_type_is_left_to_do(inner):
-    report = migrate(8, data={"datasets": {"training": {"type": "slice", "dataset": inner}}})[-1]
+    report = migrate(8, data={"datasets": {"training": {"type": "slice", "dataset": inner}}})
     assert "which 0.4 refuses" in report.obsolete_keys["data.datasets.training"]

@@ -11,6 +11,7 @@ from blockport.converters.core.report import REPORT_FILE, Check, ConversionRepor
 from blockport.service.zoo.evidence import standing, verdict
 from blockport.service.zoo.schemas import StoredReport
 from support.checkpoints import EXAMPLE
+from support.megatron import GPT
 
 
 def hashes(folder):
@@ -136,7 +137,6 @@ def test_other_code_that_ran_only_the_output_does_not_prove_a_conversion(output)
 
 
 def test_an_output_finds_the_megatron_run_that_has_other_iterations_too(server, owner, tmp_path):
-    from support.megatron import GPT
 
     def files(folder):
         return [(str(path.relative_to(folder)), path.read_bytes()) for path in folder.rglob("*") if path.is_file()]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import save_file
+from transformers import Qwen2Config, Qwen2ForCausalLM
 
 import blockport
 from blockport.converters.formats import registry
@@ -160,7 +161,7 @@ def test_exports_in_transformers_4(saved, with_transformers, tmp_path):
 @pytest.mark.parametrize(("stated", "written"), [({}, None), ({"head_dim": 4}, 4)])
 def test_qwen2_states_only_an_unusual_head_size_since_fast_llm_refuses_the_key(stated, written, tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.Qwen2Config(vocab_size=9, num_hidden_layers=1, **sizes, **stated)
-    transformers.Qwen2ForCausalLM(config).save_pretrained(tmp_path / "source")
+    config = Qwen2Config(vocab_size=9, num_hidden_layers=1, **sizes, **stated)
+    Qwen2ForCausalLM(config).save_pretrained(tmp_path / "source")
     blockport.convert(tmp_path / "source", tmp_path / "out", to="hf:qwen2")
     assert json.loads((tmp_path / "out/config.json").read_text()).get("head_dim") == written
