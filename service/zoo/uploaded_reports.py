@@ -62,7 +62,8 @@ def _same_files(listed: Mapping[str, str], files: Mapping[str, Blob]) -> bool:
 
 def _find_source(session: Session, listed: Mapping[str, str], model: ModelName, caller: Caller | None) -> str | None:
     """Find a revision with these files among those that the uploader may read, so that the answer reveals no other."""
-    weights = next((sha256 for path, sha256 in listed.items() if is_weight_file(path) and sha256.isalnum()), None)
+    hashes = (sha256 for path, sha256 in listed.items() if is_weight_file(path) or path.endswith(".distcp"))
+    weights = next(filter(str.isalnum, hashes), None)
     if weights is None:
         return None
     own = ModelRow.owner_key == model.owner.lower()

@@ -137,11 +137,10 @@ def test_other_code_that_ran_only_the_output_does_not_prove_a_conversion(output)
 
 
 def test_an_output_finds_the_megatron_run_that_has_other_iterations_too(server, owner, tmp_path):
-
     def files(folder):
         return [(str(path.relative_to(folder)), path.read_bytes()) for path in folder.rglob("*") if path.is_file()]
 
     run = server.upload(f"{owner}/run", [*files(GPT.checkpoint), ("iter_0000001/common.pt", b"older")]).json()
     blockport.convert(GPT.checkpoint, tmp_path / "out", to="blockport", checksums=True)
     output = server.upload(f"{owner}/out", files(tmp_path / "out")).json()
-    assert "{model}@{revision}".format(**run) in str(output["lineage"])
+    assert output["lineage"]["source"] == "{model}@{revision}".format(**run)
