@@ -102,4 +102,6 @@ def test_a_shrunk_config_converts_and_agrees_with_transformers(name, tmp_path):
         assert_same_bits(weights_of(back), weights_of(source))
         kept = {key: value for key, value in document.items() if key not in RESPELLED and value is not None}
         kept |= {"model_type": config.model_type, "architectures": [type(model).__name__]}
+        if "num_nextn_predict_layers" in kept:
+            kept["num_nextn_predict_layers"] = 0  # An export has no extra heads, and promises none.
         assert {key: config_of(back).get(key) for key in kept} == kept
