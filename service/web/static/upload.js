@@ -56,19 +56,21 @@ function findCheckpoints(files) {
   const others = [...holders].filter((folder) => folder !== root && (stepOf(folder) || !holders.has(root)));
   const found = others.sort().map((folder) => checkpointIn(folder, files));
   found.sort((a, b) => a.unfinished - b.unfinished || (stepOf(b.folder) ?? -1) - (stepOf(a.folder) ?? -1));
-  if (found.length && !holders.has(root)) return found;
-  const own = files.filter(({ path }) => !others.some((folder) => path.startsWith(folder)));
-  return [checkpointIn(root, own), ...found];
+  const whole = checkpointIn(root, files);
+  if (!found.length) return [whole];
+  const own = checkpointIn(root, files.filter(({ path }) => !others.some((folder) => path.startsWith(folder))));
+  const hasWeights = holders.has(root) && own.files.some(({ path }) => WEIGHTS.test(path));
+  return [...(hasWeights ? [own] : []), ...found, { ...whole, remark: ", with all that is in it" }];
 }
 
 const archiveOf = ({ files }) => (ARCHIVE.test(files[0].path) ? files[0].path : "");
 
 function describe(checkpoint) {
-  const { folder, files, unfinished } = checkpoint;
+  const { folder, files, unfinished, remark = "" } = checkpoint;
   const total = files.reduce((sum, { file }) => sum + file.size, 0);
   const count = `${files.length} ${files.length === 1 ? "file" : "files"}, ${size(total)}`;
   const name = folder.slice(0, -1) || archiveOf(checkpoint);
-  return `${name && `${name}: `}${count}${unfinished ? ", unfinished" : ""}`;
+  return `${name && `${name}: `}${count}${unfinished ? ", unfinished" : remark}`;
 }
 
 // `run/checkpoint/100` becomes `run-100`.

@@ -64,7 +64,7 @@ def test_a_runs_folder_offers_its_steps_and_the_last_finished_one_first(server, 
     page = visit(server, "/upload")
 
     choose(page, run)
-    expect(page.locator("#step option")).to_contain_text(["checkpoint/100", "checkpoint/9", "unfinished"])
+    expect(page.locator("#step option")).to_contain_text(["checkpoint/100", "checkpoint/9", "unfinished", "with all"])
     expect(page.get_by_label("Model name")).to_have_value(f"local/{owner}-100")
     page.locator("#step").select_option(index=1)
     upload(page)
