@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import blockport
 from blockport.converters.formats.reading import read_checkpoint
+from blockport.converters.operations.inspection import short_config
 from blockport.converters.rewrites.scales import fold_embedding_scale
 from blockport.converters.runtime.weights import load_model
 from blockport.errors import ConfigError, UnsupportedTargetError, UsageError
@@ -178,3 +179,16 @@ def test_the_manuals_example_runs():
     exec(code, example)
     assert example["logits"].shape == (1, 14, 1000)
     assert len(example["new_tokens"][0]) == 8
+
+
+def test_an_edit_says_that_it_changes_how_images_are_read(tmp_path):
+    config = short_config(source := write_vision(tmp_path / "source"))
+    assert "query_layer" not in config["vision_encoder"]["blocks"]["image"]["mixer"]
+
+    def warnings(**options):
+        return " ".join(blockport.edit(source, tmp_path / "edited", dry_run=True, **options).warnings)
+
+    assert warnings(config=config) == warnings(drop_blocks=[1]) == ""
+    assert "image token, 47, is no longer" in warnings(vocab_size=47)
+    config["vision_encoder"]["num_blocks"] += 1
+    assert "changes the vision encoder" in warnings(config=config)

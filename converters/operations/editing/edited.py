@@ -10,6 +10,7 @@ from blockport.converters.operations.editing.options import EditOptions
 from blockport.converters.operations.editing.weights import gather_weights
 from blockport.converters.rewrites.common import with_config
 from blockport.converters.tensors.coverage import Coverage
+from blockport.model.config import ModelConfig
 
 _NO_OPTIMIZER = "an edited model starts without Adam's state"
 
@@ -26,6 +27,7 @@ def apply_edit(source: Checkpoint, options: EditOptions, config_name: str) -> Ed
     blueprint = make_blueprint(source.config, options, config_name)
     tensors, fates = gather_weights(source, blueprint, options)
     _warn_of_blocks(source, blueprint, options)
+    _warn_of_encoder(source, blueprint.config)
     checkpoint = with_config(source, blueprint.config, "The edit changed it.").replace(
         tensors=tensors,
         dropped=(*source.dropped, *_left_behind(source, tensors, fates)),
@@ -89,3 +91,20 @@ def _warn_of_blocks(source: Checkpoint, blueprint: Blueprint, options: EditOptio
             owners.setdefault(parent.name, set()).add(use.owner)
     for name in (name for name, paths in owners.items() if len(paths) > 1):
         source.log.warn(f"The uses of the shared block `{name}` now differ, so they no longer all share its weights.")
+
+
+def _warn_of_encoder(source: Checkpoint, config: ModelConfig) -> None:
+    """Warn of changes to how the model reads images, since the check of an edit measures only text."""
+    before, after = source.config.vision_encoder, config.vision_encoder
+    if after is None:
+        return
+    if after != before:
+        source.log.warn(
+            "The edit changes the vision encoder, whose tensors are kept wherever their names and shapes match. "
+            "The check measures how far the logits move only for text, so try the model with images."
+        )
+    if config.embeddings.vocab_size <= after.image_token < source.config.embeddings.vocab_size:
+        source.log.warn(
+            f"The image token, {after.image_token}, is no longer in the vocabulary, so no Hugging Face type can hold "
+            f"the model. To keep it, choose a vocabulary of at least {after.image_token + 1:,} tokens."
+        )

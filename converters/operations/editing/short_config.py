@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from blockport.model.config import BlockConfig, ModelConfig
 from blockport.model.config.base import InvalidConfigError
 from blockport.model.config.section import Defaults
+from blockport.model.config.vision import ENCODER
 
 _ALWAYS = re.compile(
     r"type|blocks|block_pattern|num_blocks|((key|value)_)?(heads|head_(groups|size|dim))|d_inner|intermediate_size"
@@ -19,11 +21,15 @@ def shorten(config: ModelConfig) -> dict[str, Any]:
     _, defaults = config.inherit(Defaults(config.hidden_size))
     data = config.model_dump()
 
-    def shorten_block(block: dict[str, Any], whole: BlockConfig) -> None:
-        _prune(block, lambda: BlockConfig.parse(block).resolve(defaults) == whole)
+    def shorten_block(block: dict[str, Any], whole: BlockConfig, inherited: Defaults) -> None:
+        _prune(block, lambda: BlockConfig.parse(block).resolve(inherited) == whole)
 
     for name, block in data["blocks"].items():
-        shorten_block(block, config.blocks[name])
+        shorten_block(block, config.blocks[name], defaults)
+    if vision := config.vision_encoder:
+        _, within = vision.inherit(replace(defaults, hidden_size=vision.hidden_size))
+        for name, block in data[ENCODER]["blocks"].items():
+            shorten_block(block, vision.blocks[name], within)
     _prune(data, lambda: ModelConfig.parse(data).resolve() == config)
     return data
 
