@@ -120,15 +120,13 @@ def blobs_of(row: RevisionRow | None) -> dict[str, Blob]:
 def shown_to(caller: Caller, revision: Revision) -> Revision:
     """Return the revision without the names and hashes of those sources that the caller may not read."""
     lineage = revision.lineage and caller.conceal(revision.lineage)
-    reports = [_without_private_hashes(caller.conceal(stored)) for stored in revision.reports]
+    reports = [_without_private_files(caller.conceal(stored)) for stored in revision.reports]
     return revision.model_copy(update={"lineage": lineage, "reports": reports})
 
 
-def _without_private_hashes(stored: StoredReport) -> StoredReport:
-    """A hash would let its reader confirm a guess at what a private revision holds."""
+def _without_private_files(stored: StoredReport) -> StoredReport:
+    """A file's hash would let its reader confirm a guess at what a private revision holds."""
     report = stored.report
-    if report.checksums is None:
-        return stored
     hidden: dict[str, object] = {}
     if report.source.path == "private":
         hidden["source"] = {}
@@ -136,7 +134,8 @@ def _without_private_hashes(stored: StoredReport) -> StoredReport:
         hidden["output"] = {}
     if (report.reference or "").startswith("private:"):
         hidden["reference"] = None
-    report = report.model_copy(update={"checksums": report.checksums.model_copy(update=hidden)})
+        report = report.model_copy(update={"reference": "private"})  # The file's path belongs to that revision too.
+    report = report.model_copy(update={"checksums": report.checksums and report.checksums.model_copy(update=hidden)})
     return stored.model_copy(update={"report": report})
 
 
