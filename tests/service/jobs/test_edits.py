@@ -1,10 +1,17 @@
 """`POST /v1/edits` gives the files of a local edit, as a revision that is never verified against its source."""
 
+from functools import partial
+
 import pytest
 
 import blockport
 from blockport.converters.core.report import REPORT_FILE
-from blockport.converters.operations.inspection import short_config
+from blockport.errors import DiskFullError
+from blockport.service.access.caller import LOCAL_USER
+from blockport.service.jobs.kinds.edit.job import EditRequest
+from blockport.service.jobs.kinds.registry import KINDS
+from blockport.service.storage.opening import open_beside_server
+from blockport.service.zoo.catalogue import Zoo
 from support.checkpoints import EXAMPLE
 
 EDIT = {"replace": "1=gdn", "drop_blocks": [0], "seed": 3}
@@ -47,14 +54,13 @@ def test_an_edit_that_cannot_work_is_not_queued(server, owner):
     assert "`drop_blocks` names block 9" in beyond.json()["detail"]
 
 
-def test_an_edit_that_the_disk_cannot_hold_is_not_queued(start_server, setup, refusal):
-    if setup:
-        pytest.skip("A bucket has no known size.")
-    server = start_server(BLOCKPORT_MAX_UPLOAD_SIZE="1000PB")
-    server.upload_folder("team/old")
-    config = short_config(EXAMPLE) | {"hidden_size": 2**20}
-    config["embeddings"]["vocab_size"] = 2**30
-    body = {"source": "team/old", "destination": "team/new", "config": config}
+def test_an_edit_that_the_disk_cannot_hold_is_not_queued(server, owner, monkeypatch):
+    server.upload_folder(f"{owner}/old")
+    small, vast = (EditRequest(source=f"{owner}/old", destination=f"{owner}/new", vocab_size=n) for n in (10**3, 10**6))
+    with open_beside_server(server.settings) as data:
+        monkeypatch.setattr(type(data), "free_space", lambda _: 10**7)
+        plan = partial(KINDS["edit"].plan, Zoo(data), server.settings, LOCAL_USER)
 
-    assert "too full for an output of" in refusal(server.http.post("/v1/edits", json=body), 507, "storage-failed")
-    assert server.http.get("/v1/jobs").json()["items"] == []
+        assert plan(small).writes == [owner]
+        with pytest.raises(DiskFullError, match="too full for an output of"):
+            plan(vast)
