@@ -170,6 +170,7 @@ class Client:
         exclude: str | Sequence[str] | None = None,
         latest: bool | None = None,
         include_unfinished: bool | None = None,
+        reference: str | None = None,
         verify: bool | None = None,
         full_run: bool | None = None,
         device: str | None = None,

@@ -127,6 +127,9 @@ def batch(
     include_unfinished: Annotated[
         bool, typer.Option("--include-unfinished", help="Also steps that lack an `ok` file but are whole.")
     ] = False,
+    reference: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Each checkpoint's recorded logits. {name} stands for its name.")
+    ] = None,
     verify: Verify = None,
     full_run: options.FullRun = False,
     device: options.Device = "cpu",

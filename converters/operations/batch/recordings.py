@@ -24,10 +24,13 @@ class Recordings:
     def matches(self, file_name: str) -> bool:
         return bool(re.fullmatch(".+".join(map(re.escape, self.pattern.split(_NAME))), file_name))
 
+    def name_for(self, checkpoint_name: str) -> str:
+        return self.pattern.replace(_NAME, checkpoint_name)
+
     def find(self, checkpoint: Path) -> Path:
         """Return the recording in the checkpoint's folder, or else the one next to that folder."""
         folder = Path(os.path.abspath(checkpoint))  # noqa: PTH100 - keeps the name of a link
-        name = self.pattern.replace(_NAME, folder.name)
+        name = self.name_for(folder.name)
         for path in (folder / name, folder.parent / name):
             if os.path.isfile(path):  # noqa: PTH113 - never raises
                 return path

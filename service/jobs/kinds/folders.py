@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from blockport.converters.operations.batch.task import own_files
+from blockport.converters.operations.batch.task import own_files, survey
+from blockport.converters.operations.options import ConvertOptions
 from blockport.errors import CheckpointError, UsageError
 from blockport.service.infra.errors import ForbiddenError, NotFoundError
 from blockport.service.infra.settings import Settings
@@ -47,15 +48,26 @@ class Roots:
         """Return a checkpoint's files by their paths in it. A broken link is left out, so the reader reports it."""
         files = {}
         for path in own_files(folder):
-            name, target = path.relative_to(folder).as_posix(), Path(os.path.realpath(path))
-            if self._root_of(target) is None:
-                raise CheckpointError(
-                    f"{name} is a link that leads out of the folders that this server reads. "
-                    "Put a copy of the file in its place."
-                )
+            name = path.relative_to(folder).as_posix()
+            target = self._follow(path, name)
             if os.path.isfile(target):  # noqa: PTH113 - never raises
                 files[name] = target
         return files
+
+    def recording(self, path: Path) -> Path:
+        """Return the file that holds a checkpoint's recording. One next to a root lies outside it."""
+        if self._root_of(path) is None:
+            raise CheckpointError(
+                f"{path.name} is not in the folders that this server reads. Put it in the checkpoint."
+            )
+        return self._follow(path, path.name)
+
+    def fingerprint(self, folder: Path, options: ConvertOptions, recording: Path | None) -> str:
+        """Return a text that changes with a checkpoint's files, and with its recording, which may lie outside it."""
+        fingerprint = survey(folder, options)[1]
+        if recording is None:
+            return fingerprint
+        return f"{fingerprint} {(status := self.recording(recording).stat()).st_size} {status.st_mtime_ns}"
 
     def label(self, folder: Path) -> str:
         """Return the name by which an output refers to its source. The name reveals nothing above the root."""
@@ -65,6 +77,14 @@ class Roots:
         """Return the folder's path below its root, or its name if it is a root itself."""
         root = self._root_of(folder)
         return folder.name if root in (None, folder) else str(folder.relative_to(str(root)))
+
+    def _follow(self, path: Path, name: str) -> Path:
+        if self._root_of(target := Path(os.path.realpath(path))) is None:
+            raise CheckpointError(
+                f"{name} is a link that leads out of the folders that this server reads. "
+                "Put a copy of the file in its place."
+            )
+        return target
 
     def _root_of(self, path: Path) -> Path | None:
         if path.is_relative_to(self.data_dir):

@@ -8,10 +8,11 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from blockport.service.infra.names import check_name
 from blockport.service.zoo.names import name_from_path
-from support.checkpoints import EXAMPLE, fixture
+from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS, fixture
 
 
 @pytest.fixture(scope="module")
@@ -221,3 +222,29 @@ def test_several_targets_are_tried_in_order(lab, root, owner):
     assert (item["error_type"], item["fits"]) == ("unsupported-target", items[1]["fits"])
     assert "blockport" in item["fits"]
     assert start(lab, to="fast-llm,nothing", **body).status_code == 422
+
+
+def test_each_checkpoint_of_a_folder_meets_its_recording(lab, root, owner):
+    folder = root / owner
+    for name in ("recorded", "bare", "linked"):
+        plant(folder / name)
+    shutil.copy(EXAMPLE_LOGITS, folder / "recorded.safetensors")
+    (folder / "linked.safetensors").symlink_to(EXAMPLE_LOGITS)
+    body = {"folder": str(folder), "destination": owner, "reference": "{name}.safetensors"}
+    bare, linked, recorded = run(lab, **body)["result"]["items"]
+    assert ("no recording" in bare["error"], "leads out" in linked["error"]) == (True, True)
+    assert (recorded["status"], recorded["evidence"]) == ("converted", "independent")
+    assert statuses(run(lab, **body)["result"])["recorded"] == "unchanged"
+
+    logits = load_file(EXAMPLE_LOGITS)
+    save_file(logits | {"logits": logits["logits"] + 1}, folder / "recorded.safetensors")
+    assert run(lab, **body)["result"]["items"][2]["error_type"] == "verification-failed"
+
+
+def test_each_model_meets_its_recording(lab, owner, example_files):
+    lab.upload(f"{owner}/bare", example_files)
+    lab.upload(f"{owner}/recorded", [*example_files, ("logits.safetensors", EXAMPLE_LOGITS.read_bytes())])
+    body = {"models": [f"{owner}/*"], "destination": owner, "suffix": "-new"}
+    assert start(lab, **body, reference="../logits.safetensors").status_code == 422
+    bare, recorded = run(lab, **body, reference="logits.safetensors")["result"]["items"]
+    assert (bare["error_type"], recorded["evidence"]) == ("invalid-checkpoint", "independent")

@@ -8,13 +8,15 @@ from pathlib import Path, PurePosixPath
 from sqlalchemy import select
 
 from blockport.converters.core.options import read_options
+from blockport.converters.core.report import BatchItem
 from blockport.converters.formats.reading import LONE_TOKENIZER
 from blockport.converters.io.source import Source
 from blockport.converters.operations.batch.discover import Found, discover
+from blockport.converters.operations.batch.recordings import Recordings
 from blockport.converters.operations.batch.selection import Selection
 from blockport.converters.operations.batch.targets import parse_targets
-from blockport.converters.operations.batch.task import survey, triage
-from blockport.errors import BlockportError, UsageError
+from blockport.converters.operations.batch.task import triage
+from blockport.errors import BlockportError, CheckpointError, UsageError
 from blockport.service.access.caller import Caller
 from blockport.service.infra.errors import ForbiddenError, NotFoundError
 from blockport.service.infra.names import check_name
@@ -27,7 +29,7 @@ from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
 from blockport.service.jobs.kinds.folders import Roots
 from blockport.service.jobs.kinds.planning import digest
 from blockport.service.storage.workspace import Workspace
-from blockport.service.zoo.catalogue import Zoo, find_revision
+from blockport.service.zoo.catalogue import Zoo, blobs_of, find_revision
 from blockport.service.zoo.names import MAIN, ModelName, name_from_path, parse_reference
 from blockport.service.zoo.tables import InspectionRow, ModelRow, RevisionRow, TagRow
 
@@ -47,6 +49,8 @@ def plan_batch(zoo: Zoo, settings: Settings, caller: Caller, request: BatchReque
         request = request.model_copy(update={"folder": str(Roots.of(settings).folder(request.folder))})
     else:
         request = _fix_models(zoo, caller, request)
+    if _recordings(request):
+        request = request.model_copy(update={"verify": True})
     targets = parse_targets(request.to)
     request, warnings = resolve_defaults(zoo, caller, request.model_copy(update={"to": targets[0]}))
     request = request.model_copy(update={"to": ",".join(targets)})
@@ -64,6 +68,10 @@ def _selection(request: BatchRequest) -> Selection:
     return Selection(
         tuple(request.include), tuple(request.exclude), request.latest, request.code_dates, request.include_unfinished
     )
+
+
+def _recordings(request: BatchRequest) -> Recordings | None:
+    return None if request.reference is None else Recordings(request.reference)
 
 
 def _as_found(reference: str) -> Found:
@@ -122,7 +130,13 @@ def plan_children(zoo: Zoo, settings: Settings, request: BatchRequest, warnings:
         return (_plan_model(zoo, settings, request, reference, warnings) for reference in request.models or ())
     roots = Roots.of(settings)
     root = roots.folder(request.folder)
-    found = discover(root, [roots.data_dir], follow_links=False, with_config=request.source_config is not None)
+    found = discover(
+        root,
+        [roots.data_dir],
+        follow_links=False,
+        recordings=_recordings(request),
+        with_config=request.source_config is not None,
+    )
     found = _selection(request).choose(found, f"under {root}")
     return (_plan_folder(zoo, settings, request, each, warnings) for each in found)
 
@@ -130,10 +144,15 @@ def plan_children(zoo: Zoo, settings: Settings, request: BatchRequest, warnings:
 def _plan_model(zoo: Zoo, settings: Settings, batch: BatchRequest, reference: str, warnings: Sequence[str]) -> Planned:
     with zoo.data.database.read() as session:
         row = find_revision(session, *parse_reference(reference))
-        size, format_, stored = row.size, row.format, read_options(row)
+        size, format_, stored, files = row.size, row.format, read_options(row), blobs_of(row)
     found = _as_found(reference)
     request = _child_request(batch, found, reference, _output_of(reference, batch))
     request = request.model_copy(update=dict(read_options(request, stored)))
+    if recordings := _recordings(batch):
+        if (name := recordings.name_for(found.path.name)) not in files:
+            error = f"It has no recording: {name} is not among its files. Upload one with it, or exclude this model."
+            return _failed(BatchItem(path=str(found.path), status="ready", size=size, format=format_), error)
+        request = request.model_copy(update={"reference": f"{reference}:{name}"})
     request, fits = _choose_target(zoo, request, partial(zoo.check_out, reference))
     entry = BatchEntry(path=str(found.path), status="ready", size=size, format=format_, target=request.to, fits=fits)
     return entry, _child(zoo, request, [reference], recipe_of(request, settings), warnings)
@@ -151,6 +170,12 @@ def _plan_folder(zoo: Zoo, settings: Settings, batch: BatchRequest, found: Found
     item, _ = triage(found, batch.options)
     if item.status != "ready":
         return BatchEntry(**dict(item)), None
+    try:
+        recording = recordings.find(found.folder) if (recordings := _recordings(batch)) else None
+        if recording:
+            roots.recording(recording)
+    except CheckpointError as error:
+        return _failed(item, str(error))
     # The name spells the path from the root, so that two runs do not both become `checkpoint.1000`.
     output = ModelName(batch.destination, name_from_path(roots.relative(found.folder), batch.suffix))
     request, fits = _choose_target(
@@ -159,10 +184,15 @@ def _plan_folder(zoo: Zoo, settings: Settings, batch: BatchRequest, found: Found
         lambda workspace: workspace.assemble(roots.label(found.folder), roots.files(found.folder)),
     )
     entry = BatchEntry(**dict(item, target=request.to, fits=fits))
-    _, fingerprint = survey(found.folder, request.options)
+    request = request.model_copy(update={"reference": recording and str(recording)})
+    fingerprint = roots.fingerprint(found.folder, request.options, recording)
     return entry, replace(
         _child(zoo, request, [], recipe_of(request, settings, fingerprint), warnings), administers=[EVERY_OWNER]
     )
+
+
+def _failed(item: BatchItem, error: str) -> Planned:
+    return BatchEntry(**dict(item, status="failed", error=error, error_type=CheckpointError.code)), None
 
 
 def _child_request(batch: BatchRequest, found: Found, source: str, output: ModelName) -> ConversionRequest:

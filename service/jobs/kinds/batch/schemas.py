@@ -46,6 +46,11 @@ class BatchRequest(ConversionFields):
     exclude: list[Text] = Field(default=[], max_length=_MAX_PATTERNS, description="No paths that match a glob.")
     latest: bool = Field(default=False, description="Only the last finished step of each run in the folder.")
     include_unfinished: bool = Field(default=False, description="Also steps that lack an `ok` file but are whole.")
+    reference: Text | None = Field(
+        default=None,
+        description="The file name of each checkpoint's recorded logits, in its revision, or in or next to its folder. "
+        "`{name}` stands for the model's or the folder's name. It implies `verify`.",
+    )
     code_dates: dict[Text, datetime.date] = Field(
         default={}, max_length=_MAX_PATTERNS, description="By glob. The longest that matches wins over `code_date`."
     )

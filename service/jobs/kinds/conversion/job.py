@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from sqlalchemy import select
@@ -11,7 +12,6 @@ import blockport
 from blockport.converters.core.options import read_options
 from blockport.converters.core.report import ConversionReport
 from blockport.converters.formats import registry
-from blockport.converters.operations.batch.task import survey
 from blockport.converters.parity.outside.request import Judge, OutsideCode
 from blockport.errors import MissingDependencyError, require_torch
 from blockport.service.access.caller import Caller
@@ -176,14 +176,20 @@ def _run(run: Run, request: ConversionRequest) -> Publish:
     if request.source.startswith("/"):
         roots = Roots.of(run.settings)
         place = roots.folder(request.source)
-        recipe, source = recipe_of(request, run.settings, survey(place, request.options)[1]), roots.label(place)
+        recorded = Path(request.reference) if request.reference else None
+        recipe = recipe_of(request, run.settings, roots.fingerprint(place, request.options, recorded))
+        source, reference = roots.label(place), roots.label(recorded) if recorded else None
         folder = workspace.assemble(source, roots.files(place))
+        recording = (
+            workspace.assemble(source, {recorded.name: roots.recording(recorded)}) / recorded.name if recorded else None
+        )
     else:
         recipe, source = recipe_of(request, run.settings), request.source
-        folder = zoo.check_out(source, workspace)
+        folder, reference = zoo.check_out(source, workspace), request.reference
+        recording = check_out_recording(zoo, workspace, reference)
     tokenizer = zoo.check_out(request.tokenizer, workspace) if request.tokenizer else None
     adapter = zoo.check_out(request.adapter, workspace) if request.adapter else None
-    outside = OutsideCode(check_out_recording(zoo, workspace, request.reference), _judge_of(request, run.settings))
+    outside = OutsideCode(recording, _judge_of(request, run.settings))
     finished = finished_shards(run, recipe)
     room = room_for(zoo.data, zoo.limits.quotas, ModelName.parse(request.destination).owner)
     work = partial(
@@ -192,7 +198,7 @@ def _run(run: Run, request: ConversionRequest) -> Publish:
     output = run.in_child(work, partial(keep_shard, run, recipe), torch=request.options.verify)
 
     warnings = output.report.summary.warnings + run.job.warnings + size_warnings(output.report.summary.files)
-    report = output.report.updated(warnings=warnings, reference=request.reference)
+    report = output.report.updated(warnings=warnings, reference=reference)
     draft = Draft(
         ModelName.parse(request.destination),
         output.files,
