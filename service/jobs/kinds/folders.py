@@ -58,7 +58,7 @@ class Roots:
         """Return the file that holds a checkpoint's recording. One next to a root lies outside it."""
         if self._root_of(path) is None:
             raise CheckpointError(
-                f"{path.name} is not in the folders that this server reads. Put it in the checkpoint."
+                f"{path.name} is not in the folders that this server reads. Move it into one."
             )
         return self._follow(path, path.name)
 
