@@ -117,6 +117,8 @@ def _load(checkpoint: Checkpoint, offloaded: bool) -> tuple[Any, dict[str, Any]]
         config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         if getattr(config, "use_mamba_kernels", False):  # Version 4 then refuses to run Jamba without CUDA kernels.
             config.use_mamba_kernels = False
+        if hasattr(config, "_experts_implementation"):  # The default of version 5 refuses widths that are not aligned.
+            config._experts_implementation = "eager"
         weights: dict[str, Tensor] | None = None
         if offloaded:
             weights = {name: Deferred.of(tensor) for name, tensor in checkpoint.stored.items()}

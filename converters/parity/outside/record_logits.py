@@ -59,6 +59,8 @@ class Transformers:
         config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         if getattr(config, "use_mamba_kernels", False):
             config.use_mamba_kernels = False
+        if hasattr(config, "_experts_implementation"):  # The default of version 5 refuses widths that are not aligned.
+            config._experts_implementation = "eager"
         sees = getattr(getattr(config, "vision_config", None), "model_type", None) == "pixtral"
         auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         model, loading = auto.from_pretrained(

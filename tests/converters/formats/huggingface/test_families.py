@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import save_file
-from transformers import Qwen2Config, Qwen2ForCausalLM
+from transformers import MixtralConfig, MixtralForCausalLM, Qwen2Config, Qwen2ForCausalLM
 
 import blockport
 from blockport.converters.formats import registry
@@ -165,3 +165,9 @@ def test_qwen2_states_only_an_unusual_head_size_since_fast_llm_refuses_the_key(s
     Qwen2ForCausalLM(config).save_pretrained(tmp_path / "source")
     blockport.convert(tmp_path / "source", tmp_path / "out", to="hf:qwen2")
     assert json.loads((tmp_path / "out/config.json").read_text()).get("head_dim") == written
+
+
+def test_transformers_is_a_witness_for_experts_of_any_width(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 14, "num_attention_heads": 2, "num_key_value_heads": 2}
+    MixtralForCausalLM(MixtralConfig(vocab_size=9, num_hidden_layers=1, **sizes)).save_pretrained(tmp_path)
+    assert blockport.verify(tmp_path).checks["independent"].status == "passed"
