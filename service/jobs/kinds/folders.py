@@ -57,9 +57,7 @@ class Roots:
     def recording(self, path: Path) -> Path:
         """Return the file that holds a checkpoint's recording. One next to a root lies outside it."""
         if self._root_of(path) is None:
-            raise CheckpointError(
-                f"{path.name} is not in the folders that this server reads. Move it into one."
-            )
+            raise CheckpointError(f"{path.name} is not in the folders that this server reads. Move it into one.")
         return self._follow(path, path.name)
 
     def fingerprint(self, folder: Path, options: ConvertOptions, recording: Path | None) -> str:
