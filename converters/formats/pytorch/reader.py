@@ -1,6 +1,7 @@
 """This module joins bare weights to a Hugging Face or native config, whose own reader then interprets them."""
 
 from pathlib import Path
+from typing import Any
 
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.display import some
@@ -9,6 +10,7 @@ from blockport.converters.core.options import ReadOptions
 from blockport.converters.core.report import Origin
 from blockport.converters.formats import native
 from blockport.converters.formats.huggingface import reader as huggingface
+from blockport.converters.formats.huggingface.vision.language import names_in_whole, text_settings
 from blockport.converters.formats.pytorch.format import NAME, find_weights, is_native
 from blockport.converters.formats.pytorch.state import NOT_THE_MODEL, open_state, pick_model
 from blockport.converters.io.documents import read_document
@@ -32,12 +34,7 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
             f"architecture. Put the model's {native.CONFIG_FILE} beside it, or give a Hugging Face or native config "
             f"with {option('source_config')}."
         )
-    words = (
-        [WORDS]
-        if is_native(document)
-        else huggingface.embedding_names(huggingface.family_of(document, path, text_only=True))
-    )
-    stored, dropped = pick_model(state, words, folder / weights)
+    stored, dropped = pick_model(state, _embedding_names(document, path), folder / weights)
     if is_native(document):
         checkpoint = native.interpret(folder, path, document, lambda: (stored, state.files))
     else:
@@ -50,3 +47,11 @@ def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         why_no_moments="blockport does not read the optimizer of a PyTorch training state",
         stock=False,  # transformers cannot load these files.
     )
+
+
+def _embedding_names(document: dict[str, Any], path: Source) -> list[str]:
+    """Return the names that the word embeddings may have, counted from the top of the whole model."""
+    if is_native(document):
+        return [WORDS]
+    family = huggingface.family_of(document, path, text_only=True)
+    return huggingface.embedding_names(family) + (names_in_whole(family) if text_settings(document) else [])

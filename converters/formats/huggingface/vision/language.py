@@ -36,6 +36,7 @@ _ALWAYS_TEXT = {
     **dict.fromkeys(("llava_hybrid_ssm", "llava_hybrid"), "apriel_ssm_thinker_hybrid"),
 }
 _HOLDERS = ("language_model", "text_model")
+_ROOTS = ("language_model.model.", "model.language_model.", "model.text_model.")
 _HEAD = "lm_head"
 
 
@@ -61,6 +62,12 @@ def respell_text(outer: str, keys: Keys) -> None:
             if keys.get(path) == "mrope":
                 keys.set(path, "default", "For text, all three axes of position are one.")
     keys.asked.clear()  # Restating a key is not reading it.
+
+
+def names_in_whole(family: Family) -> list[str]:
+    """Return the names that a text model's word embeddings may have within a vision-language model."""
+    usual = family.spellings[0]
+    return [root + usual.words.removeprefix(usual.root) for root in _ROOTS]
 
 
 def take_language(family: Family, stored: Weights) -> tuple[Family, Weights, Weights]:

@@ -240,3 +240,12 @@ def test_a_processor_that_contradicts_the_metadata_of_training_is_named(tmp_path
     for settings, warns in (({}, False), ({"image_mean": 0.5}, True)):
         (folder / "preprocessor_config.json").write_text(json.dumps(settings))
         assert any("that training did" in each for each in blockport.inspect(folder).warnings) == warns
+
+
+@pytest.mark.parametrize("text_only", [False, True])
+def test_a_trainers_state_dict_is_read_with_its_encoder(text_only, tmp_path):
+    in_memory = transformers.AutoModelForImageTextToText.from_pretrained(LLAVA.checkpoint).state_dict()
+    (tmp_path / "config.json").write_text(json.dumps(document(LLAVA.checkpoint)))
+    for state in (in_memory, {"model": in_memory, "step": 3}, {"model": stored(LLAVA.checkpoint), "step": 3}):
+        torch.save(state, tmp_path / "state.pt")
+        assert not blockport.diff(tmp_path, LLAVA.checkpoint, text_only=text_only).differs
