@@ -22,14 +22,14 @@ from blockport.cli.commands.migrate_config import migrate_config
 from blockport.cli.commands.migrate_run import migrate_run
 from blockport.cli.commands.pull import pull
 from blockport.cli.commands.push import push
-from blockport.cli.commands.ready import ready
 from blockport.cli.commands.record import record
-from blockport.cli.commands.serve import serve
-from blockport.cli.commands.storage import storage
-from blockport.cli.commands.token import token
+from blockport.cli.commands.server.ready import ready
+from blockport.cli.commands.server.serve import serve
+from blockport.cli.commands.server.storage import storage
+from blockport.cli.commands.server.token import token
+from blockport.cli.commands.server.webhook import webhook
+from blockport.cli.commands.server.worker import worker
 from blockport.cli.commands.verify import verify
-from blockport.cli.commands.webhook import webhook
-from blockport.cli.commands.worker import worker
 from blockport.cli.options import EXIT_REFUSED, Command
 
 app = typer.Typer(

@@ -53,7 +53,7 @@ def with_transformers(provided):
 
 @pytest.fixture(scope="session")
 def backing():
-    from support.backing import Backing  # The GPU tests also run where the service's packages are missing.
+    from support.service.backing import Backing  # The GPU tests also run where the service's packages are missing.
 
     with Backing() as started:
         yield started

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from support.backing import compose_config, free_port, wait_for
 from support.checkpoints import EXAMPLE, ROOT
+from support.service.backing import compose_config, free_port, wait_for
 
 SECRETS = {"BLOCKPORT_DATABASE_PASSWORD": "one-secret", "BLOCKPORT_S3_SECRET_ACCESS_KEY": "another-secret"}
 

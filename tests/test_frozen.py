@@ -9,10 +9,10 @@ import pytest
 import blockport
 from blockport.converters.formats.native import FORMAT_VERSION
 from blockport.service.storage.disk.embedded import open_data_dir
-from support.backing import program
 from support.checkpoints import EXAMPLE_LOGITS, ROOT
 from support.editing import assert_recorded
-from support.processes import Server
+from support.service.backing import program
+from support.service.processes import Server
 
 FROZEN = ROOT / "tests" / "frozen"
 

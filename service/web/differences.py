@@ -43,4 +43,4 @@ def render_diff(packed: Packed[DiffReport], files: FileDifferences | None, depth
     """Render a diff's whole report, which is heavy work for a large model. The first model has `depth` blocks."""
     report = packed.unpack()
     plot = plot_differences(report.blocks, depth) if report.blocks else None
-    return Markup(TEMPLATES.get_template("diff_report.html").render(report=report, files=files, plot=plot))
+    return Markup(TEMPLATES.get_template("report/diff_report.html").render(report=report, files=files, plot=plot))

@@ -16,7 +16,7 @@ R = TypeVar("R", bound=CheckedReport)
 def render_report(packed: Packed[R], json_url: str, conceal: Callable[[bytes], bytes] = bytes) -> Markup:
     report = packed.unpack(conceal)
     return Markup(
-        TEMPLATES.get_template("report.html").render(report=report, plots=plots_of(report), json_url=json_url)
+        TEMPLATES.get_template("report/report.html").render(report=report, plots=plots_of(report), json_url=json_url)
     )
 
 

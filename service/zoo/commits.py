@@ -22,7 +22,7 @@ from blockport.service.zoo.names import CARD, SHORT_REVISION_ID, ModelName
 from blockport.service.zoo.publishing import Draft, add_revision, changed_paths, ensure_model
 from blockport.service.zoo.schemas import Revision
 from blockport.service.zoo.tables import ModelRow, RevisionRow
-from blockport.service.zoo.uploaded_reports import reported_derivation
+from blockport.service.zoo.uploads.reports import reported_derivation
 
 Edit = Callable[[str | None, dict[str, Blob]], Mapping[str, Blob]]
 """An edit maps the id and the files of the newest revision to the files of the next. It may be called repeatedly."""

@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from support.checkpoints import EXAMPLE
-from support.processes import Server
+from support.service.processes import Server
 
 
 @pytest.fixture(scope="session", params=["embedded", "fleet"])

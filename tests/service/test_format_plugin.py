@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import blockport
 from support.checkpoints import EXAMPLE, EXAMPLE_LOGITS, ROOT
-from support.processes import Server
+from support.service.processes import Server
 
 
 def install(folder, entry_point):

@@ -9,7 +9,7 @@ from sqlalchemy import create_engine
 from blockport.errors import UsageError
 from blockport.service.infra.settings import Settings
 from support.checkpoints import ROOT
-from support.processes import Process
+from support.service.processes import Process
 
 FLEET = {"DATABASE_URL": "postgresql://me:secret@127.0.0.1/zoo", "BUCKET": "s3://zoo"}
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.processes import Server
+from support.service.processes import Server
 
 
 def test_the_check_names_damaged_blobs_and_the_files_that_use_them(start_server, example_files):

@@ -19,7 +19,7 @@ class HuggingFaceFormat(Format):
     @cached_property
     def targets(self) -> dict[str, Target]:
         from blockport.converters.formats.huggingface.families import STOCK, WRITABLE, vision
-        from blockport.converters.formats.huggingface.families.requirements import runs_in
+        from blockport.converters.formats.huggingface.requirements import runs_in
 
         description = "A Hugging Face folder of exactly this type."
         exact = {

@@ -35,9 +35,11 @@ def submit_card(request: Request, zoo: TheZoo, model: Name, fields: Fields) -> R
             "Merge their changes into your text, and save again."
         )
         theirs = read_card(zoo, zoo.revision(model, MAIN)).text if latest else ""
-        return refused(request, "card.html", error, model=str(model), parent=latest and latest.revision, theirs=theirs)
+        return refused(
+            request, "model/card.html", error, model=str(model), parent=latest and latest.revision, theirs=theirs
+        )
     except BlockportError as error:
-        return refused(request, "card.html", error, model=str(model), parent=parent, theirs=None)
+        return refused(request, "model/card.html", error, model=str(model), parent=parent, theirs=None)
     return redirect(model_url(str(model)) + "#card")
 
 

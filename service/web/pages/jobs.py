@@ -45,14 +45,14 @@ def show_jobs(
     found = engine.store.page(caller, page, status, owner=owner.strip(), kind=kind)
     views = [JobView.of(each, caller) for each in found.items]
     filters = {"status": status, "owner": owner, "kind": kind}
-    return render(request, "jobs.html", page=found, views=views, filters=filters, kinds=list(KINDS))
+    return render(request, "job/jobs.html", page=found, views=views, filters=filters, kinds=list(KINDS))
 
 
 @router.get("/{id}")
 def show_job(
     request: Request, zoo: TheZoo, engine: TheEngine, caller: TheCaller, job: TheJob, page: Paging
 ) -> Response:
-    return render(request, "job.html", **_context(zoo, engine, caller, job, page))
+    return render(request, "job/job.html", **_context(zoo, engine, caller, job, page))
 
 
 @router.get("/{id}/report")
@@ -61,7 +61,7 @@ def show_job_report(request: Request, zoo: TheZoo, engine: TheEngine, caller: Th
     if (summary := JobView.of(state, caller).report) is None:
         return redirect(f"/jobs/{job.id}")
     report = zoo.pool.call(partial(render_report, Packed(summary, lists), f"/v1/jobs/{job.id}"))
-    return render(request, "job_report.html", job=job, report=report)
+    return render(request, "job/job_report.html", job=job, report=report)
 
 
 @router.post("/{id}/cancel")
@@ -71,7 +71,7 @@ def submit_cancellation(
     try:
         engine.cancel(caller, job.id)
     except BlockportError as error:
-        return refused(request, "job.html", error, **_context(zoo, engine, caller, job, PageRequest()))
+        return refused(request, "job/job.html", error, **_context(zoo, engine, caller, job, PageRequest()))
     return _back(job, fields)
 
 
@@ -85,7 +85,7 @@ def submit_retry(
         # A second click finds the job under way or done, which is what it asked for.
         status = engine.store.get(caller, job.id).status
         if not (isinstance(error, ConflictError) and status in (*UNFINISHED, "succeeded")):
-            return refused(request, "job.html", error, **_context(zoo, engine, caller, job, PageRequest()))
+            return refused(request, "job/job.html", error, **_context(zoo, engine, caller, job, PageRequest()))
     return _back(job, fields)
 
 

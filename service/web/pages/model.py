@@ -59,13 +59,13 @@ def show_model(
     request: Request, zoo: TheZoo, caller: TheCaller, endpoint: Endpoint, model: Name, revision: Shown = MAIN
 ) -> Response:
     if (known := zoo.model(model)).latest is None:
-        return render(request, "empty_model.html", model=known)
+        return render(request, "model/empty_model.html", model=known)
     view = _view(zoo, caller, model, revision)
     card = read_card(zoo, view.revision)
     draw = partial(render_card, card.text, f"{view.revision.url}/files/")
     return render(
         request,
-        "overview.html",
+        "model/overview.html",
         view=view,
         card=zoo.pool.call(draw) if len(card.text) > _SHORT_CARD else draw(),
         card_source=card.text if len(card.text) <= MAX_CARD else None,
@@ -76,7 +76,7 @@ def show_model(
 
 @router.get("/files")
 def show_files(request: Request, view: TheView, start: Start = 0) -> Response:
-    return render(request, "files.html", view=view, start=start)
+    return render(request, "model/files.html", view=view, start=start)
 
 
 @router.get("/tensors")
@@ -84,7 +84,7 @@ def show_tensors(request: Request, zoo: TheZoo, view: TheView, search: str = "",
     tensors, total = list[ListedTensor](), 0
     if view.revision.architecture is not None:
         tensors, total = find_tensors(zoo.tensor_list(view.revision.reference), search.strip(), start, ROWS)
-    return render(request, "tensors.html", view=view, tensors=tensors, total=total, search=search, start=start)
+    return render(request, "model/tensors.html", view=view, tensors=tensors, total=total, search=search, start=start)
 
 
 @router.get("/config")
@@ -101,7 +101,7 @@ def show_config(request: Request, zoo: TheZoo, view: TheView) -> Response:
         with zoo.data.workspace() as workspace:
             folder = zoo.check_out(view.revision.reference, workspace)
             native = dump_yaml(zoo.pool.call(partial(short_config, folder, code_date=view.revision.code_date)))
-    return render(request, "config.html", view=view, stored=stored, native=native)
+    return render(request, "model/config.html", view=view, stored=stored, native=native)
 
 
 @router.get("/history")
@@ -121,9 +121,11 @@ def render_history(
 ) -> Response:
     """Render the history, with the problem in the form that caused it."""
     if (known := zoo.model(model)).latest is None:
-        return render(request, "empty_model.html", problem, form=form, model=known)
+        return render(request, "model/empty_model.html", problem, form=form, model=known)
     view, history = _view(zoo, request.state.caller, model, revision), zoo.history(model, page)
-    return render(request, "history.html", problem, form=form, view=view, page=history, eras=zoo.eras(history.items))
+    return render(
+        request, "model/history.html", problem, form=form, view=view, page=history, eras=zoo.eras(history.items)
+    )
 
 
 @router.get("/report")
@@ -139,4 +141,4 @@ def show_report(
     if reports:
         packed = Packed(reports[number - 1].report, zoo.report_lists(view.revision.reference)[number - 1])
         report = zoo.pool.call(partial(render_report, packed, view.revision.url, caller.conceal_json))
-    return render(request, "model_report.html", view=view, number=number, report=report)
+    return render(request, "model/model_report.html", view=view, number=number, report=report)

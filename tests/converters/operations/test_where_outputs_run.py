@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import blockport
 from blockport.cli.main import app
 from blockport.converters.formats.huggingface.families import STOCK, WRITABLE
-from blockport.converters.formats.huggingface.families.requirements import NOT_IN_VERSION_4, runs_in
+from blockport.converters.formats.huggingface.requirements import NOT_IN_VERSION_4, runs_in
 from support.checkpoints import EXAMPLE
 
 LLAMA = {

@@ -11,7 +11,7 @@ from huggingface_hub import HfApi
 import blockport
 from blockport.service.zoo.schemas import size_warnings
 from support.checkpoints import EXAMPLE
-from support.processes import Server
+from support.service.processes import Server
 
 # Here every commit is slow enough for a heartbeat, and a file of over 100 kB is too large for Hub clients.
 PROGRAM = """

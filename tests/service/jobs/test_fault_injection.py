@@ -18,9 +18,9 @@ import psutil
 
 import blockport
 from blockport.converters.core.report import REPORT_FILE
-from support.backing import Backing, free_port, wait_for
 from support.checkpoints import EXAMPLE
-from support.processes import Server
+from support.service.backing import Backing, free_port, wait_for
+from support.service.processes import Server
 
 JOBS = int(os.environ.get("BLOCKPORT_FAULT_JOBS", 24))
 SEED = int(os.environ.get("BLOCKPORT_FAULT_SEED", 0))

@@ -13,7 +13,7 @@ from blockport.service.access.caller import LOCAL_USER
 from blockport.service.infra.settings import Settings
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.kinds.registry import KINDS
-from support.processes import is_gone
+from support.service.processes import is_gone
 
 
 @pytest.fixture(scope="module")

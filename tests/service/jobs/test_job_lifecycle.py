@@ -12,7 +12,7 @@ from blockport.service.infra.errors import WorkerLostError
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.kinds.registry import KINDS
 from blockport.service.jobs.process.calls import call_in_child
-from support.processes import is_gone
+from support.service.processes import is_gone
 
 
 def test_cancel_kills_the_process_and_retry_finishes_the_job(server, owner, refusal):

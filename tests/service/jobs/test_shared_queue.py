@@ -18,7 +18,7 @@ from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
 from blockport.service.jobs.kinds.registry import KINDS
-from support.backing import PATIENCE
+from support.service.backing import PATIENCE
 
 
 def url_of(database):

@@ -14,9 +14,9 @@ from blockport.converters.core.report import REPORT_FILE
 from blockport.errors import UnavailableError
 from blockport.service.storage.bucket.client import SEGMENT_SIZE
 from blockport.service.zoo.maintenance import retention
-from support.backing import free_port
 from support.checkpoints import fixtures
-from support.processes import Server, is_gone
+from support.service.backing import free_port
+from support.service.processes import Server, is_gone
 
 LLAMA = {
     "hidden_size": 1024,

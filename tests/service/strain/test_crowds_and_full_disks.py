@@ -17,8 +17,8 @@ from blockport.service.jobs import watch
 from blockport.service.jobs.engine.tables import JobRow
 from blockport.service.storage.disk.embedded import open_data_dir
 from blockport.service.zoo.catalogue import Zoo
-from support.processes import Server
-from support.zoos import store_example
+from support.service.processes import Server
+from support.service.zoos import store_example
 
 
 @pytest.fixture

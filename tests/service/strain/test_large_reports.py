@@ -22,8 +22,8 @@ from blockport.service.storage.workspace import Workspace
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.tables import ReportRow
 from support.checkpoints import EXAMPLE
-from support.pages import Page
-from support.zoos import store_example
+from support.service.pages import Page
+from support.service.zoos import store_example
 
 
 @pytest.fixture(scope="module")

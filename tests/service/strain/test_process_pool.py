@@ -17,8 +17,8 @@ from blockport.converters.io.processes.fork_server import ForkServer
 from blockport.service.http import requesters
 from blockport.service.infra import pool as pools
 from blockport.service.infra.errors import BusyTokenError, ClientLeftError, LimitError, WorkerLostError
-from support.backing import wait_for
 from support.checkpoints import EXAMPLE
+from support.service.backing import wait_for
 
 
 @dataclass

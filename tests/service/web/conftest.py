@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.checkpoints import lacking
-from support.pages import browsing
+from support.service.pages import browsing
 
 PATIENCE_MS = 120_000
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run"]

@@ -9,7 +9,7 @@ from blockport import convert
 from blockport.converters.operations.diff.report import BlockDifference
 from blockport.service.web.plot import Plot, plot_differences
 from support.checkpoints import EXAMPLE, fixture
-from support.pages import HOSTILE, Page, browsing
+from support.service.pages import HOSTILE, Page, browsing
 
 
 def posted(response):

@@ -13,7 +13,7 @@ from blockport.converters.core.report import BlockResult
 from blockport.service.web.plot import Plot, plot_errors
 from blockport.service.web.texts.cards import render_card
 from support.checkpoints import EXAMPLE, ROOT
-from support.pages import HOSTILE, Page, browsing
+from support.service.pages import HOSTILE, Page, browsing
 
 TABS = ("", "/config", "/files", "/tensors", "/history", "/report", "/convert")
 

@@ -3,7 +3,7 @@
 import shutil
 
 from support.checkpoints import EXAMPLE
-from support.pages import HOSTILE, Page, browsing
+from support.service.pages import HOSTILE, Page, browsing
 
 
 def test_a_second_click_deletes_nothing_more_and_is_no_error(server, web, model):

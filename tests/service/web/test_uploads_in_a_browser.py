@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 from support.checkpoints import EXAMPLE
-from support.processes import Server
-from support.tls_proxy import TlsProxy
+from support.service.processes import Server
+from support.service.tls_proxy import TlsProxy
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import json
 
 import blockport
 from support.editing import copy
-from support.pages import Page
+from support.service.pages import Page
 from support.vision import vision_fixtures, write_vision
 
 [LLAVA] = vision_fixtures("llava")

@@ -24,7 +24,7 @@ from blockport.service.zoo.catalogue import Zoo, blobs_of, describe_revision, fi
 from blockport.service.zoo.names import ModelName, parse_reference
 from blockport.service.zoo.publishing import Draft, ensure_model, publish
 from blockport.service.zoo.schemas import MAX_MESSAGE, RevisionLink
-from blockport.service.zoo.uploaded_reports import reported_derivation
+from blockport.service.zoo.uploads.reports import reported_derivation
 
 
 class ImportRequest(RevisionOptions):

@@ -14,8 +14,8 @@ import psutil
 from blockport.service.access.tokens import Tokens
 from blockport.service.infra.settings import Settings
 from blockport.service.storage.opening import open_database, open_storage
-from support.backing import PATIENCE, wait_for
 from support.checkpoints import EXAMPLE, ROOT
+from support.service.backing import PATIENCE, wait_for
 
 # So that a dead process of a fleet is missed, and a fault tried again, within seconds.
 HASTY = {"BLOCKPORT_WORKER_TIMEOUT_SECONDS": "6", "BLOCKPORT_RETRY_SECONDS": "0.2"}

@@ -1,0 +1,1 @@
+"""These commands run and administer a server, on a machine that can reach its storage."""

@@ -1,0 +1,1 @@
+"""These helpers start real servers, and drive them over HTTP and in a browser."""
