@@ -24,7 +24,7 @@ _ITERATION = re.compile(r"iter_([0-9]{7,18})")
 
 def latest_iteration(run: Source) -> str:
     """Return the name of the folder that the trainer last marked as finished."""
-    text = (run / TRACKER).file().read(0, 64).decode(errors="replace").strip()
+    text = (run / TRACKER).file().read(0, 64).decode("utf-8-sig", errors="replace").strip()
     if text != "release" and not re.fullmatch("[0-9]{1,18}", text):
         raise CheckpointError(
             f"{run / TRACKER}: expected a number or `release`, found {text!r}. Name the folder of one iteration."

@@ -105,6 +105,9 @@ def migrate_text(
 
     kind, dialect = outcome.origin.format, DIALECTS.get(options.to)
     refused = training_keys.obsolete_keys(outcome.document, dialect) if kind == "training" and dialect else {}
+    # A section that is left to do still has its old keys, and removing them would change the run.
+    waiting = tuple(f"{section}." for section in outcome.to_do)
+    refused = {key: advice for key, advice in refused.items() if not key.startswith(waiting)}
     afresh = [] if kind == "dataset" else ["model.base_model" if kind == "training" and dialect else ""]
     return MigrationReport(
         source=outcome.origin,

@@ -176,6 +176,7 @@ def test_a_placeholder_is_left_and_listed():
     report = migrate(8, batch={"batch_size": "${size}"}, training={"test_iters": 0, "train_iters": 1})
     assert (report.config["batch"], report.config["training"]) == ({"batch_size": "${size}"}, {"train_iters": 1})
     assert "expected a whole number" in report.obsolete_keys["batch"]
+    assert list(migrate(8, batch={"batch_size": "${size}", "sequence_length": 64}).obsolete_keys) == ["batch"]
 
 
 def test_too_few_learned_positions():

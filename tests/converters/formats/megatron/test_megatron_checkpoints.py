@@ -100,7 +100,7 @@ def test_the_run_folder_names_its_iteration_and_lends_its_files(tmp_path):
     (run / ITERATION).rename(run / "release")
     with pytest.raises(CheckpointError, match=f"expected the folder {ITERATION}"):
         blockport.inspect(run)
-    (run / "latest_checkpointed_iteration.txt").write_text("release\n")
+    (run / "latest_checkpointed_iteration.txt").write_text("release\r\n", "utf-8-sig")
     for name in ("wandb/log.txt", "vocab.json", "release/tokenizer/merges.txt"):
         (run / name).parent.mkdir(exist_ok=True)
         (run / name).write_text("{}")
