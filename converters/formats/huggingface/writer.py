@@ -14,11 +14,10 @@ from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, arra
 from blockport.converters.core.checkpoint import Checkpoint, Weights
 from blockport.converters.core.draft import Draft, Leaf, Tree, cause_of
 from blockport.converters.core.log import IMPLIED, ConversionLog
-from blockport.converters.core.option_names import option
 from blockport.converters.core.output import Files, Output, Shard, UnfitError
 from blockport.converters.core.settings import keyless_architecture, training_sources
 from blockport.converters.formats import native
-from blockport.converters.formats.huggingface import adapt
+from blockport.converters.formats.huggingface import adapt, caveats
 from blockport.converters.formats.huggingface.caching import guard_cache
 from blockport.converters.formats.huggingface.carried import CARRIED_KEY, Carried
 from blockport.converters.formats.huggingface.compare import differences
@@ -27,21 +26,16 @@ from blockport.converters.formats.huggingface.idle import restore_aliases, resto
 from blockport.converters.formats.huggingface.templates.family import Family, NoSuchBlockError, ScreenedError
 from blockport.converters.formats.huggingface.templates.keys import parse_keys
 from blockport.converters.formats.huggingface.templates.tensors import HubTable
-from blockport.converters.formats.huggingface.tokenizer import has_tokenizer
 from blockport.converters.formats.huggingface.vision.nesting import TEXT, nest
 from blockport.converters.formats.huggingface.vision.processor import processor_files
 from blockport.converters.io.documents import dump_json
 from blockport.converters.rewrites.blocks import split_blocks
 from blockport.converters.rewrites.sharing import untie
-from blockport.converters.tensors.lazy import LazyTensor
-from blockport.converters.tensors.nodes import Affine, LowRankSum
 from blockport.errors import ConfigError
-from blockport.model.config.latent_attention import AnyAttentionConfig
 
 _ROUNDS = 3
 _HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 """These keys count extra prediction heads, whose tensors the reader leaves out."""
-_PRECISION = {"bfloat16": 2**-8, "float16": 2**-11}
 
 
 @dataclass(frozen=True)
@@ -112,7 +106,7 @@ def _fall_back(checkpoint: Checkpoint, refusals: dict[str, UnfitError]) -> Outpu
         "No stock type is exact, so this is the native format, which transformers loads with trust_remote_code=True. "
         f"What blocks the nearest types: {'; '.join(f'{name}: {refusals[name].obstacles[0]}' for name in nearest)}."
     )
-    _warn_of_gaps(checkpoint)
+    caveats.warn_of_gaps(checkpoint)
     return native.write(checkpoint)
 
 
@@ -173,15 +167,16 @@ def _output(family: Family, fitted: _Fitted) -> Output:
         keys = nest(keys, family.encoder)
         kept = {name: file for name, file in checkpoint.side_files.items() if name not in processor}
         checkpoint = checkpoint.replace(side_files=kept)
-    _warn_of_gaps(checkpoint)
-    _warn_of_missing_code(family, checkpoint)
+    caveats.warn_of_gaps(checkpoint)
+    caveats.warn_of_missing_code(family, checkpoint)
     foreign = {name: section for name, section in checkpoint.carried.items() if name != CARRIED_KEY}
     # Other formats' settings go in the header, since Fast-LLM refuses a config with a key that it does not know.
     metadata = {"format": "pt", **({native.MODEL_TYPE: json.dumps(foreign)} if foreign else {})}
 
     def arrange(tensors: Weights, max_bytes: int) -> Files:
         dtype = main_dtype(tensors)
-        _warn_of_rounding(checkpoint, tensors, dtype)
+        caveats.warn_of_rounding(checkpoint, tensors, dtype)
+        caveats.warn_of_unaligned_experts(family, checkpoint, dtype)
         document = dict(sorted({**keys.plain(), "dtype": dtype, "torch_dtype": dtype}.items()))
         documents = {native.CONFIG_FILE: dump_json(document).encode(), **processor}
         files = arrange_hub_layout(tensors, max_bytes, documents)
@@ -239,47 +234,3 @@ def _trace_the_rest(family: Family, fitted: _Fitted) -> None:
     training = training_sources(fitted.checkpoint.config, fitted.native)
     implied = tuple(keyless_architecture(fitted.native, keys, family.name, training))
     log.keep(implied, IMPLIED, f"{family.name} has no key for it: the type and its other keys decide it.")
-
-
-def _warn_of_gaps(checkpoint: Checkpoint) -> None:
-    config = checkpoint.config
-    if not has_tokenizer(checkpoint.side_files):
-        checkpoint.log.warn(f"The output has no tokenizer. Add one with {option('tokenizer')}.")
-    mixers = [mixer for block in config.blocks.values() for mixer in block.all_mixers]
-    carried = Carried.of(checkpoint)
-    needs_one = any(isinstance(mixer, AnyAttentionConfig) for mixer in mixers) or carried.model_type is None
-    if needs_one and carried.context_length is None and not config.embeddings.position_embeddings.enabled:
-        checkpoint.log.warn(
-            "The source states no context length, so the output has only a default. "
-            f"Give the length that the model was trained on with {option('context_length')}."
-        )
-
-
-def _warn_of_missing_code(family: Family, checkpoint: Checkpoint) -> None:
-    needed = dict.fromkeys(f"{entry.partition('.')[0]}.py" for entry in family.code.values())
-    if missing := [name for name in needed if name not in checkpoint.side_files]:
-        checkpoint.log.warn(
-            f"transformers loads {family.model_type} only with its authors' code. Add {' and '.join(missing)}, and "
-            f"the files that they import, from fast_llm_external_models/{family.name.removesuffix('_text')} in the "
-            "Fast-LLM repository, or name that folder with --modeling-files."
-        )
-
-
-def _warn_of_rounding(checkpoint: Checkpoint, tensors: Weights, dtype: str) -> None:
-    folded = [name for name, tensor in tensors.items() if _was_widened(tensor)]
-    if folded and dtype in _PRECISION:
-        what = "an adapter or a setting" if checkpoint.adapter else "a setting"
-        kept = all(tensors[name].dtype.name != dtype for name in folded)
-        checkpoint.log.warn(
-            f"{', '.join(folded[:3])}{' and others' if len(folded) > 3 else ''} absorbed {what}, which rounds in "
-            f"{dtype} by up to {_PRECISION[dtype]:.2%} of each value."
-            + (
-                " The file holds them in float32, so the fold is exact if you load the model as float32."
-                if kept
-                else ""
-            )
-        )
-
-
-def _was_widened(tensor: LazyTensor) -> bool:
-    return any(isinstance(node, Affine | LowRankSum) and node.dtype.size > 2 for node in tensor.node.walk())

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from support.hub_models import (
     assert_close,
     assert_loads_as,
     assert_same_bits,
+    build,
     config_of,
     edited,
     logits_of,
@@ -319,3 +321,16 @@ def test_an_unused_infinity_stays_a_number(tmp_path):
     blockport.convert(tmp_path / "between", tmp_path / "out", to="hf")
     json.loads((tmp_path / "out" / "config.json").read_text(), parse_constant=pytest.fail)
     assert tuple(pretrained(tmp_path / "out").config.time_step_limit) == (0.0, float("inf"))
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "runs"), [(20, "float32", True), (20, "bfloat16", False), (22, "float32", False)]
+)
+def test_a_warning_comes_exactly_when_transformers_default_cannot_run_the_experts(width, dtype, runs, tmp_path):
+    build("mixtral", intermediate_size=width).save_pretrained(tmp_path / "source")
+    report = blockport.convert(tmp_path / "source", tmp_path / "out", to="hf", dtype=dtype)
+    assert ('experts_implementation="eager"' not in " ".join(report.warnings)) == runs
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    with nullcontext() if runs else pytest.raises(RuntimeError, match="multiple of 16 bytes"):
+        logits_of(load(tmp_path / "out"))
+    assert logits_of(load(tmp_path / "out", experts_implementation="eager")).isfinite().all()

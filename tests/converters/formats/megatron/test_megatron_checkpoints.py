@@ -22,11 +22,14 @@ RANK = f"{ITERATION}/mp_rank_00/model_optim_rng.pt"
 
 def check_logits(name, checkpoint, expected, output):
     assert error_of(checkpoint, expected) < TOLERANCE
-    assert not blockport.convert(checkpoint, output, to="hf").failed
+    report = blockport.convert(checkpoint, output, to="hf")
+    assert not report.failed
     assert error_of(output, expected) < TOLERANCE
     assert json.loads((output / "config.json").read_text())["model_type"] == STOCK.get(name, "blockport")
     if name in STOCK:
-        recorded, model = load_file(expected), AutoModelForCausalLM.from_pretrained(output, dtype=torch.float32)
+        advised = {"experts_implementation": "eager"} if "experts_implementation" in str(report.warnings) else {}
+        model = AutoModelForCausalLM.from_pretrained(output, dtype=torch.float32, **advised)
+        recorded = load_file(expected)
         with torch.no_grad():
             assert (model(recorded["input_ids"], use_cache=False).logits - recorded["logits"]).abs().max() < TOLERANCE
 
