@@ -54,6 +54,12 @@ def _view(zoo: TheZoo, caller: TheCaller, model: Name, revision: Shown = MAIN) -
 TheView = Annotated[View, Depends(_view)]
 
 
+def origin_of(zoo: Zoo, view: View) -> str:
+    """Return the revision that this one was made from, if the zoo still has it and the caller may read it."""
+    source = view.revision.lineage.source if view.revision.lineage else ""
+    return source if "@" in source and ":" not in source and not zoo.deleted([source]) else ""
+
+
 @router.get("")
 def show_model(
     request: Request, zoo: TheZoo, caller: TheCaller, endpoint: Endpoint, model: Name, revision: Shown = MAIN

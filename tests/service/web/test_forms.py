@@ -67,6 +67,18 @@ def test_a_name_that_a_waiting_job_will_take_is_neither_suggested_nor_used_unask
     assert server.http.post(f"/v1{job}/cancel").json()["attempt"] == 2
 
 
+def test_a_deleted_source_is_not_offered_for_comparison(server, web, model):
+    path = Page(web.post(f"/models/{model}/convert", data={"to": "fast-llm", "destination": f"{model}-2"})).path
+    source = server.finished(path.rpartition("/")[2])["request"]["source"]
+    assert "its source" in Page(web.get(f"/models/{model}-2/compare")).text
+    assert posted(web.get(f"/models/{model}-2/verify"))["other"] == source
+
+    server.http.delete(f"/v1/models/{model}")
+
+    assert "its source" not in Page(web.get(f"/models/{model}-2/compare")).text
+    assert posted(web.get(f"/models/{model}-2/verify"))["other"] == ""
+
+
 def test_a_mistake_is_named_by_its_label_and_stays_text(web, owner, model):
     output = {"to": "fast-llm", "destination": f"{owner}/new"}
     batch = {"models": model, "to": "hf", "destination": owner, "suffix": "-2"}

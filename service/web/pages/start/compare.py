@@ -14,7 +14,7 @@ from blockport.service.http.paging import PageRequest
 from blockport.service.jobs.kinds.diff.job import DIFF, DiffRequest
 from blockport.service.jobs.kinds.planning import readable
 from blockport.service.web.differences import compare_configs, compare_files
-from blockport.service.web.pages.model import PREFIX, TheView, View
+from blockport.service.web.pages.model import PREFIX, TheView, View, origin_of
 from blockport.service.web.pages.start.fields import read_request
 from blockport.service.web.pages.start.submission import start
 from blockport.service.web.rendering import Fields, refused, render
@@ -52,6 +52,7 @@ def _form(zoo: Zoo, caller: Caller, view: View) -> dict[str, object]:
     return {
         "view": view,
         "other": None,
+        "origin": origin_of(zoo, view),
         "revisions": earlier,
         "models": zoo.models(caller, PageRequest(), Search()).items,
     }
