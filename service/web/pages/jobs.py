@@ -6,6 +6,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from markupsafe import Markup
 
+from blockport.converters.core.display import some
 from blockport.converters.operations.diff.report import DiffReport
 from blockport.errors import BlockportError
 from blockport.service.access.caller import Caller
@@ -14,7 +15,9 @@ from blockport.service.http.paging import PageRequest, Paging
 from blockport.service.infra.errors import ConflictError, NotFoundError
 from blockport.service.jobs.engine.engine import Engine
 from blockport.service.jobs.engine.schemas import UNFINISHED, Status
+from blockport.service.jobs.kinds.batch.schemas import BatchRequest
 from blockport.service.jobs.kinds.diff.job import DiffResult
+from blockport.service.jobs.kinds.planning import digest
 from blockport.service.jobs.kinds.registry import KINDS
 from blockport.service.jobs.routes import TheEngine, TheJob
 from blockport.service.jobs.schemas import Job
@@ -22,6 +25,9 @@ from blockport.service.storage.reports import Packed
 from blockport.service.web.differences import compare_files, render_diff
 from blockport.service.web.filters import with_query
 from blockport.service.web.job_views import JobView
+from blockport.service.web.naming import taken_names
+from blockport.service.web.pages.start.batch import batch_outputs
+from blockport.service.web.pages.start.submission import destination_of
 from blockport.service.web.rendering import Fields, redirect, refused, render
 from blockport.service.web.reports import render_report
 from blockport.service.zoo.catalogue import Zoo
@@ -79,6 +85,15 @@ def submit_cancellation(
 def submit_retry(
     request: Request, zoo: TheZoo, engine: TheEngine, caller: TheCaller, job: TheJob, fields: Fields
 ) -> Response:
+    # A job that has ended holds no name, so another model may have taken its output's since.
+    taken = _taken_outputs(zoo, engine, caller, job) if job.status in ("failed", "cancelled") else []
+    if taken and fields.get("consent") != digest(taken):
+        question = ConflictError(
+            f"A retry would add a revision to {some(taken)}, which would become main. "
+            "Confirm that, or start again with another name."
+        )
+        context = _context(zoo, engine, caller, job, PageRequest())
+        return refused(request, "job/job.html", question, consent=digest(taken), **context)
     try:
         engine.retry(caller, job.id)
     except BlockportError as error:
@@ -87,6 +102,16 @@ def submit_retry(
         if not (isinstance(error, ConflictError) and status in (*UNFINISHED, "succeeded")):
             return refused(request, "job/job.html", error, **_context(zoo, engine, caller, job, PageRequest()))
     return _back(job, fields)
+
+
+def _taken_outputs(zoo: Zoo, engine: Engine, caller: Caller, job: Job) -> list[str]:
+    """List the existing models that a retry would add to. A batch skips the outputs that it has already made."""
+    if isinstance(job.request, BatchRequest):
+        outputs = batch_outputs(job.request)
+        children = engine.store.page(caller, PageRequest(limit=len(outputs) * job.attempt or 1), "succeeded", job.id)
+        made = {child.request["destination"].lower() for child in children.items}
+        return taken_names(zoo, [name for name in outputs if name.key not in made])
+    return taken_names(zoo, destination_of(job.request)) if job.kind in ("conversion", "edit", "import") else []
 
 
 def _back(job: Job, fields: dict[str, str]) -> Response:

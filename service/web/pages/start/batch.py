@@ -50,7 +50,7 @@ def show_batch_form(
 @router.post("")
 def submit_batch_form(request: Request, engine: TheEngine, caller: TheCaller, fields: Fields) -> Response:
     context = partial(_context, engine, caller, fields)
-    return start(request, BATCH, partial(_read, fields), "start/batch.html", context, _outputs)
+    return start(request, BATCH, partial(_read, fields), "start/batch.html", context, batch_outputs)
 
 
 def _read(fields: Mapping[str, str]) -> BatchRequest:
@@ -75,7 +75,7 @@ def _fallbacks(fields: Mapping[str, str]) -> list[str]:
     return [target for name, target in fields.items() if name.startswith(_FALLBACK)]
 
 
-def _outputs(request: BatchRequest) -> list[ModelName]:
+def batch_outputs(request: BatchRequest) -> list[ModelName]:
     """A folder's outputs are named by their paths on the server, so they are no other checkpoint's models."""
     names = (parse_reference(each)[0].name for each in request.models or ())
     return [ModelName(request.destination, name + request.suffix) for name in names]
