@@ -67,6 +67,52 @@ def test_a_name_that_a_waiting_job_will_take_is_neither_suggested_nor_used_unask
     assert server.http.post(f"/v1{job}/cancel").json()["attempt"] == 2
 
 
+@pytest.mark.parametrize("route", ["conversions", "batches"])
+def test_a_retry_asks_before_it_adds_to_a_model_that_took_the_name(server, web, owner, model, route):
+    names = {"source": model, "destination": f"{model}-2"}
+    if route == "batches":
+        names = {"models": [model], "destination": owner, "suffix": "-2"}
+    job = "/jobs/" + server.http.post(f"/v1/{route}", json=names | {"to": "hf", "device": "cuda"}).json()["id"]
+    web.post(f"{job}/cancel")
+    server.upload_folder(f"{model}-2")
+
+    question = Page(web.post(f"{job}/retry", data={"list": "jobs"}), 409)
+
+    assert f"would add a revision to {model}-2" in question.text
+    assert server.http.get(f"/v1{job}").json()["status"] == "cancelled"
+    (consent,) = question.values("input", "value", name="consent")
+    Page(web.post(f"{job}/retry", data={"consent": consent}))
+    assert server.http.post(f"/v1{job}/cancel").json()["attempt"] == 2
+
+
+@pytest.mark.slow
+def test_a_batch_is_retried_without_a_question_about_its_own_outputs(server, web, owner, model):
+    server.upload_folder(f"{owner}/unfit", fixture("current/hf-apriel2-stochastic").checkpoint)
+    form = {"models": f"{owner}/*", "to": "fast-llm-0.3", "destination": owner, "suffix": "-2"}
+    job_id = Page(web.post("/batch", data=form)).path.rpartition("/")[2]
+    assert server.finished(job_id)["status"] == "failed"
+    assert len(server.history(f"{model}-2")) == 1
+
+    Page(web.post(f"/jobs/{job_id}/retry"))
+
+    assert server.finished(job_id)["attempt"] == 2
+
+
+@pytest.mark.slow
+def test_a_padded_vocabulary_is_explained_in_place_of_an_empty_plot(server, web, model):
+    def finish(tab, form):
+        path = Page(web.post(f"/models/{model}/{tab}", data=form)).path
+        server.finished(path.rpartition("/")[2])
+        return Page(web.get(path))
+
+    finish("edit", {"vocab_size": "128", "to": "blockport", "destination": f"{model}-2"})
+    page = finish("compare", {"other": f"{model}-2"})
+
+    assert "nothing to plot" in page.text
+    assert "Another shape" in page.text
+    assert not page.values("svg", "role")
+
+
 def test_a_deleted_source_is_not_offered_for_comparison(server, web, model):
     path = Page(web.post(f"/models/{model}/convert", data={"to": "fast-llm", "destination": f"{model}-2"})).path
     source = server.finished(path.rpartition("/")[2])["request"]["source"]
