@@ -84,7 +84,7 @@ def _check_request(source: ModelConfig, options: EditOptions) -> None:
             if block >= count:
                 raise UsageError(
                     f"{option(name)} names block {block}, but the model has {count} blocks, counted from 0. "
-                    "`blockport inspect` lists them."
+                    f"Name one from 0 to {count - 1}."
                 )
             if named.setdefault(block, name) != name:
                 raise UsageError(f"{option(named[block])} and {option(name)} both name block {block}. Choose one.")

@@ -41,8 +41,9 @@ def gather_weights(
         source.log.warn(f"These tensors have another shape in the source, so they are new: {some(search.misfits)}.")
     if search.underived:
         source.log.warn(
-            f"The new mixers of blocks {some(search.underived)} cannot take the weights of their attention, so they "
-            "are seeded. Those that can are mamba_2, gdn and kda, with the attention's number and size of heads."
+            "In these blocks the new mixer cannot take the weights of the attention, so it is seeded: "
+            f"{some(search.underived)}. "
+            "Those that can are mamba_2, gdn and kda, with the attention's number and size of heads."
         )
     made = {name: search.found.get(name) or Made(tensor) for name, tensor in seeded.items()}
     fates = [
