@@ -131,6 +131,7 @@ class Client:
         tokenizer: str | None = None,
         context_length: int | None = None,
         source_config: ConfigArgument = None,
+        text_only: bool | None = None,
     ) -> "RemoteJob[ConversionResult]":
         """Start an edit, as `blockport.edit` makes one. A `config` that is a path is read on this machine."""
         if isinstance(config, str | os.PathLike):
@@ -153,7 +154,13 @@ class Client:
         return self._start("parity-checks", locals())
 
     def diff(
-        self, first: str, second: str, *, code_date: Date | None = None, source_config: ConfigArgument = None
+        self,
+        first: str,
+        second: str,
+        *,
+        code_date: Date | None = None,
+        source_config: ConfigArgument = None,
+        text_only: bool | None = None,
     ) -> "RemoteJob[DiffResult]":
         """Start listing what differs between two revisions. The job succeeds whether or not anything does."""
         return self._start("diffs", locals())

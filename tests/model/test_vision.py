@@ -170,6 +170,9 @@ def test_a_text_format_refuses_it_and_an_edit_carries_it(tmp_path):
     (tmp_path / "text.json").write_text(json.dumps(text))
     with pytest.raises(UsageError, match="the config has none"):
         blockport.edit(folder, tmp_path / "lost", config=tmp_path / "text.json")
+    blockport.edit(folder, tmp_path / "alone", config=tmp_path / "text.json", text_only=True)
+    assert blockport.inspect(tmp_path / "alone").vision_encoder is None
+    assert not blockport.diff(folder, tmp_path / "alone", text_only=True).differs
 
 
 def test_the_manuals_example_runs():

@@ -102,7 +102,7 @@ def _from_config(source: ModelConfig, config: ModelConfig, decoder: list[BlockUs
     if source.vision_encoder and not config.vision_encoder:
         raise UsageError(
             "The source has a vision encoder and the config has none. Copy `vision_encoder` into the config, "
-            f"or first convert the language model alone, with {option('text_only')}."
+            f"or edit the language model alone, with {option('text_only')}."
         )
     groups = (decoder, len(config.layout)), (heads, len(config.prediction_blocks))
     return Blueprint(config, [uses[at] if at < len(uses) else None for uses, count in groups for at in range(count)])

@@ -47,6 +47,7 @@ def edit(
     overwrite: bool = False,
     code_date: date | str | None = None,
     source_config: StrPath | Mapping[str, Any] | ModelConfig | None = None,
+    text_only: bool = False,
     standalone: bool = False,
     checksums: bool = False,
     tokenizer: StrPath | None = None,
@@ -59,6 +60,7 @@ def edit(
     Blocks are counted from 0 in the source: `drop_blocks="3,7-9"`, `replace={1: "gdn"}`, `select="0-5=kda"`.
     A native `config` states any other change, and takes each tensor from the source where it fits.
     `source_config` describes a source that stores no architecture, as `config` does in `convert`.
+    `text_only` takes the language model out of a vision-language model, and edits that.
 
     The report is never `verified`. Its `edit` check compares the untouched blocks and measures the logits.
     """
@@ -79,6 +81,7 @@ def edit(
         max_shard_size=max_shard_size,
         code_date=code_date,
         source_config=None if source_config is None else read_config(source_config, folder)[0],
+        text_only=text_only,
         standalone=standalone,
         context_length=context_length,
     )

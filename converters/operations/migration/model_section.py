@@ -6,7 +6,7 @@ from typing import Any
 from blockport.converters.core.checkpoint import Checkpoint
 from blockport.converters.core.draft import Draft, leaves
 from blockport.converters.core.log import ConversionLog
-from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.options import RevisionOptions
 from blockport.converters.core.output import UnfitError
 from blockport.converters.core.report import Origin
 from blockport.converters.core.settings import omit_defaults, trace_native
@@ -66,7 +66,7 @@ def migrate_model(source: Source, options: MigrateOptions, overrides: Overrides 
     return Outcome(checkpoint.origin, document, changes, result.to_do, [*log.notes], log.warnings + cautions)
 
 
-def _read(source: Source, options: ReadOptions, pretrained: Pretrained | None) -> tuple[Checkpoint, Draft]:
+def _read(source: Source, options: RevisionOptions, pretrained: Pretrained | None) -> tuple[Checkpoint, Draft]:
     """Return the model as a checkpoint of placeholder tensors, and the keys of its section beside `base_model`."""
     name, model = source.model.name, source.model
     if source.kind == "native":

@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.options import RevisionOptions
 
 
-class MigrateOptions(ReadOptions):
+class MigrateOptions(RevisionOptions):
     to: Literal["blockport", "fast-llm", "fast-llm-0.3", "fast-llm-0.2-split"] = Field(
         description="The spelling to write."
     )

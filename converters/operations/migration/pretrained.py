@@ -7,7 +7,7 @@ from typing import Any
 
 from blockport.converters.core.draft import Draft
 from blockport.converters.core.log import ConversionLog
-from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.options import RevisionOptions, read_options
 from blockport.converters.core.output import UnfitError
 from blockport.converters.formats.fast_llm.config_writing.write_config import write_config
 from blockport.converters.formats.fast_llm.metadata import METADATA_FILE, MOMENTS, parse_metadata
@@ -59,7 +59,7 @@ class Pretrained:
         return str(Draft.of(self.blocks.get(name, {}), ConversionLog("")).get("mixer.type", "attention"))
 
 
-def read_pretrained(folder: Source, options: ReadOptions) -> Pretrained:
+def read_pretrained(folder: Source, options: RevisionOptions) -> Pretrained:
     if document := read_optional(folder / METADATA_FILE):
         metadata = parse_metadata(document, folder / METADATA_FILE)
         is_distributed = document.get("format", document.get("checkpoint_type")) == "distributed"
@@ -102,8 +102,8 @@ def _outline(name: str, config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _converted(folder: Source, options: ReadOptions) -> Pretrained:
-    checkpoint = read_checkpoint(folder, options)
+def _converted(folder: Source, options: RevisionOptions) -> Pretrained:
+    checkpoint = read_checkpoint(folder, read_options(options))
     try:
         base_model = write_config(checkpoint, V0_4, weights=False).base_model.plain()
     except UnfitError as error:

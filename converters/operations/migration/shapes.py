@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from blockport.converters.core.options import ReadOptions
+from blockport.converters.core.options import RevisionOptions
 from blockport.converters.formats import native
 from blockport.converters.formats.fast_llm.metadata import Metadata, is_metadata, parse_metadata, section
 from blockport.converters.formats.fast_llm.versions import eras
@@ -26,7 +26,7 @@ class Source:
     """This is the dotted path of the model section, such as `model.`."""
     partial: bool = False
 
-    def provenance(self, options: ReadOptions) -> Provenance:
+    def provenance(self, options: RevisionOptions) -> Provenance:
         index = self.model.index
         names = {str(key).rpartition("/")[0] for key in index} if isinstance(index, dict) and index else None
         provenance = self.model.provenance(

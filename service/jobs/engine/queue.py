@@ -86,8 +86,9 @@ def close(seconds: float) -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Leave out DBOS's traceback for an error that blockport has already explained in the log."""
-    return not (record.exc_info and isinstance(record.exc_info[1], BlockportError))
+    """Leave out DBOS's traceback for an error that blockport has already logged, and for a cancelled job."""
+    expected = BlockportError | error.DBOSAwaitedWorkflowCancelledError
+    return not (record.exc_info and isinstance(record.exc_info[1], expected))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from support.service.processes import is_gone
 
 
 def test_cancel_kills_the_process_and_retry_finishes_the_job(server, owner, refusal):
+    logged = len(server.log)
     server.upload_folder(f"{owner}/old")
     job_id, child = server.start_frozen(f"{owner}/old", f"{owner}/new")
     queued_id = server.convert(f"{owner}/old", f"{owner}/never").json()["id"]
@@ -36,7 +37,7 @@ def test_cancel_kills_the_process_and_retry_finishes_the_job(server, owner, refu
     assert server.history(f"{owner}/never") == []
     refusal(server.http.post(f"/v1/jobs/{job_id}/cancel"), 409, "conflict")
     refusal(server.http.post(f"/v1/jobs/{job_id}/retry"), 409, "conflict")
-    assert "Traceback" not in server.log
+    assert "Traceback" not in server.log[logged:]
 
 
 def test_a_job_that_keeps_dying_is_parked_until_it_is_retried(server, owner):

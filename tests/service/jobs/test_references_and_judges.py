@@ -69,6 +69,7 @@ def test_only_the_operator_names_judges(start_server, owner, example_files, tmp_
     job = server.finished(convert(server, owner, to="fast-llm-0.3").json()["id"])
     assert job["status"] == "failed"
     assert "could not be made" in job["error"]["detail"]
+    assert str(tmp_path) not in json.dumps(job)
     # No stock type holds this model, so `hf` gives the native format, which no judge runs.
     assert witnesses(server.finished(convert(server, owner, to="hf").json()["id"])) == []
 

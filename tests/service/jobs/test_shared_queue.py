@@ -13,7 +13,7 @@ from blockport.service.infra.errors import QueueFullError
 from blockport.service.infra.limits import Limits
 from blockport.service.infra.presence import Presence
 from blockport.service.jobs.engine import rows
-from blockport.service.jobs.engine.queue import close, open_queue
+from blockport.service.jobs.engine.queue import close, open_queue, withdraw
 from blockport.service.jobs.engine.rows import Submission
 from blockport.service.jobs.engine.store import JobStore
 from blockport.service.jobs.kinds.conversion.schemas import ConversionRequest
@@ -131,6 +131,22 @@ def test_a_ticket_is_delivered_again_if_its_run_could_not_be_recorded(store, cap
 
     assert (first.job.id, second.job.id) == (job_id, job_id)
     assert first.run != second.run
+    assert "Traceback" not in caplog.text
+
+
+def test_a_ticket_that_is_withdrawn_as_it_is_delivered_logs_no_traceback(store, caplog):
+    submit(store, "team")
+    delivered, withdrawn = Queue(), threading.Event()
+
+    def work(_, ticket):
+        delivered.put(ticket)
+        withdrawn.wait(PATIENCE)
+
+    with open_queue(store.database, Presence(store.database), {"cpu": 1}, work):
+        withdraw([delivered.get(timeout=PATIENCE)])
+        withdrawn.set()
+        close(PATIENCE)
+
     assert "Traceback" not in caplog.text
 
 

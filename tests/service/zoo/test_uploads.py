@@ -186,7 +186,7 @@ def test_bad_forms(server, owner, example_files, refusal):
 
 @pytest.mark.usefixtures("leaves_nothing")
 def test_an_abandoned_upload(server, owner):
-    url, blobs = server.http.base_url, server.blobs
+    url, blobs, logged = server.http.base_url, server.blobs, len(server.log)
     with socket.create_connection((url.host, url.port)) as connection:
         connection.sendall(
             f"POST /v1/models/{owner}/model/revisions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999\r\n"
@@ -198,7 +198,7 @@ def test_an_abandoned_upload(server, owner):
             lambda: server.blobs != blobs or any(path.is_file() and path.stat().st_size for path in server.scratch)
         )
     server.wait_for(lambda: not server.scratch)
-    assert "Traceback" not in server.log
+    assert "Traceback" not in server.log[logged:]
 
 
 def test_a_large_upload_is_not_held_in_memory(server, owner, example_files, tmp_path):

@@ -27,7 +27,7 @@ def test_a_conversion_names_each_edited_setting_with_both_values(tmp_path):
 
 
 def test_an_edit_beside_flat_shards_is_noticed(tmp_path):
-    saved = next(each for each in fixtures("distributed") if each.name.startswith("current"))
+    saved = next(each for each in fixtures("distributed") if each.name.startswith("current/v04-distributed"))
     with edit_config(copy(saved.checkpoint, tmp_path / "in")) as config:
         config["head"]["normalization"]["epsilon"] = 0.25
     (warning,) = edits(tmp_path / "in")
