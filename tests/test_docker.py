@@ -84,6 +84,7 @@ def test_the_pins_are_within_what_the_gpu_extra_asks_for():
     assert {each.name for each in map(Requirement, extra) if pins[each.name] in each.specifier} == pins.keys()
 
 
+@pytest.mark.slow
 def test_the_cuda_images_steps_give_a_working_server(provided, tmp_path):
     """They run without Debian's packages and the CUDA extensions. `make test-image` builds the CPU image for real."""
     provided("BLOCKPORT_DOWNLOADS", "to 1 to install the image's packages afresh")

@@ -82,6 +82,7 @@ def check_zoo(server, folder):
         server.close()
 
 
+@pytest.mark.slow
 @named("data-dir-*")
 def test_a_data_directory_opens_whole_and_its_jobs_run(path, tmp_path):
     unpack(path, tmp_path)

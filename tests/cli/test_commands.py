@@ -166,6 +166,7 @@ def test_inspect_gives_one_reason_for_each_refusal():
     assert "hf:llama" not in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [5, 4])
 def test_generate_streams_the_models_greedy_text(version, with_transformers, tmp_path):
     """Bytes as tokens, so that characters span several of them."""

@@ -33,6 +33,7 @@ def report_of(done):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_the_command_line_lists_writes_reads_and_finds_it(with_toy, tmp_path):
     toy, run = tmp_path / "runs" / "toy", with_toy.command
     assert " toy." in run("convert", "--help").stdout
@@ -71,6 +72,7 @@ def test_the_convert_form_offers_it(with_toy):
     assert {"toy.json", "toy.safetensors"} <= with_toy.files("form/new").keys()
 
 
+@pytest.mark.slow
 def test_the_zoo_outlives_the_plugin(closing, tmp_path):
     server = closing(Server(tmp_path / "server", PYTHONPATH=install(tmp_path, "toy = toy_format:ToyFormat"))).start()
     server.upload_folder("team/old")

@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 
@@ -31,6 +32,7 @@ def test_a_request_can_be_followed_into_its_job(server, owner):
     assert all(map(json.loads, server.log.splitlines()))
 
 
+@pytest.mark.slow
 def test_metrics_cover_the_queue_and_what_jobs_have_done_and_outlive_a_restart(start_server):
     server = start_server(BLOCKPORT_CONCURRENT_JOBS="1")
     server.upload_folder("team/old")

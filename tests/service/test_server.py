@@ -90,6 +90,7 @@ def test_a_busy_port(server, tmp_path):
     assert "--port" in refused_start("--port", server.http.base_url.port, "--data-dir", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_data_directory_serves_one_server(tmp_path):
     with open_data_dir(tmp_path):
         assert "in use by another" in refused_start("--port", 0, "--data-dir", tmp_path)

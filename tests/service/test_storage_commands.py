@@ -9,6 +9,7 @@ import pytest
 from support.service.processes import Server
 
 
+@pytest.mark.slow
 def test_the_check_names_damaged_blobs_and_the_files_that_use_them(start_server, example_files):
     server = start_server()
     extras = [("flipped.txt", b"original"), ("cut.txt", b"all of it"), ("lost.txt", b"here")]

@@ -218,6 +218,7 @@ def test_metadata_that_is_lost_for_good(source):
 ODD_VALUES = [None, True, 0, -1, 2.5, 10**30, float("nan"), "", "m2", [], [None], [[1]], {}, {"type": []}, {1: 2}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["legacy/hybrid_mtp", "legacy/lora_key_value", "current/v03-pattern-windows", "current/v04-distributed-tp2"]
 )

@@ -184,6 +184,7 @@ def wait_for(condition):
     pytest.fail("It never happened.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "sent"), [("the batch", signal.SIGKILL), ("the batch", signal.SIGINT), ("its worker", signal.SIGKILL)]
 )

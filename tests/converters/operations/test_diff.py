@@ -76,6 +76,7 @@ def test_one_flipped_bit_and_a_nan_are_differences_and_equal_nans_are_not(tmp_pa
     assert not blockport.diff(tmp_path / "nan", tmp_path / "nan").differs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_a_conversion_is_the_same_model_as_its_source(seed, tmp_path):
     source = perturbed(random_config(random.Random(seed)), tmp_path / "source")

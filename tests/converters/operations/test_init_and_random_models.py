@@ -97,6 +97,7 @@ def test_one_fused_bias_is_filled_with_zeros(tmp_path):
     assert any("value_layer" in warning for warning in report.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_random_models_reload_bit_for_bit_and_keep_their_logits_in_every_target_that_fits(seed, tmp_path):
     rng = random.Random(seed)

@@ -80,6 +80,7 @@ def test_a_comment_follows_its_key(migrate):
     assert lines[lines.index("# Narrower than the default of 4.") + 1] == "kernel_size: 3"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_migrating_twice_changes_nothing(migrate, target):
     sources = [TRAINING, *(yaml.safe_dump(random_config(random.Random(seed), "0.2")) for seed in range(6))]

@@ -138,6 +138,7 @@ def test_a_run_does_not_excuse_a_flipped_bit(factory, source):
     assert (check.status, check.first_block, check.sublayer, check.tensors) == ("failed", 1, "mixer", [name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
 def test_a_conversion_places_the_lowest_bit_of_any_tensor_even_under_a_fold(factory, source, monkeypatch, dtype):
     blockport.convert(source, sound := factory.path(), to="fast-llm", dtype=dtype)

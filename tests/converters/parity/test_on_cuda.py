@@ -99,6 +99,7 @@ def test_transformers_agrees(tmp_path, monkeypatch, whole_model_bytes, request):
     assert check.status == "passed", check.detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [4, 5])
 def test_transformers_leaves_installed_kernels_alone_during_a_check(tmp_path, with_transformers, version):
     environment = with_transformers(version)

@@ -21,6 +21,7 @@ def python(*arguments, **variables):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", ["triton", "mamba_ssm"])
 def test_parity_in_the_interpreter(package, need):
     need(package)
@@ -31,6 +32,7 @@ def test_parity_in_the_interpreter(package, need):
     assert "skipped" not in summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_triton_kernels_compile(capability, need, tmp_path):
     need("triton")

@@ -204,6 +204,7 @@ def test_a_grant_expires(tmp_path, monkeypatch):
             gate.redeem(grant, "upload")
 
 
+@pytest.mark.slow
 def test_the_first_token_closes_a_running_server_for_good(start_server):
     server = start_server()
 

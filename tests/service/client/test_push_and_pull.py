@@ -38,6 +38,7 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_the_commands_skip_what_the_other_side_has(guarded, owner, folder, tmp_path):
     _, secret = guarded.token("write", owner)
 
@@ -55,6 +56,7 @@ def test_the_commands_skip_what_the_other_side_has(guarded, owner, folder, tmp_p
     assert contents(tmp_path / "out") == contents(folder)
 
 
+@pytest.mark.slow
 def test_a_push_outlives_a_killed_server(start_server, folder, content, tmp_path):
     server = start_server(BLOCKPORT_PART_SIZE="500KB")
     port = server.http.base_url.port
@@ -94,6 +96,7 @@ def test_parts_survive_a_broken_connection(server, owner, folder, content, refus
     assert 1_000_000 <= sent.moved < 1_500_000
 
 
+@pytest.mark.slow
 def test_a_wrong_hash_is_refused_and_a_late_part_changes_nothing(server, owner, example_files, content, refusal):
     (file,) = server.announce(f"{owner}/model", content)
     server.send_parts(file["parts"], bytes(SIZE))

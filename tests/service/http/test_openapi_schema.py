@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.checkpoints import lacking
 
 CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance"
@@ -29,6 +31,7 @@ job.values = ["{job}"]
 """
 
 
+@pytest.mark.slow
 def test_no_request_gets_a_server_error_or_an_undeclared_answer(start_server, tmp_path):
     if not (examples := os.environ.get("BLOCKPORT_FUZZ_EXAMPLES")):
         lacking("Set BLOCKPORT_FUZZ_EXAMPLES to the number of requests for each route.")

@@ -37,6 +37,7 @@ def run_clients(guarded, owner, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xet", [True, False], ids=["xet", "lfs"])
 def test_unmodified_clients_upload_and_load_by_name(guarded, run_clients, xet):
     logged, waiting = len(guarded.log), set(guarded.uploads)

@@ -148,6 +148,7 @@ def test_models_of_the_zoo_are_cancelled_with_their_parent_and_retried(lab, owne
     assert lab.http.delete(f"/v1/models/{owner}/b").status_code == 204
 
 
+@pytest.mark.slow
 def test_a_batch_survives_a_killed_server(start_server, tmp_path):
     for name in ("a", "b"):
         plant(tmp_path / name)
@@ -172,6 +173,7 @@ def test_any_path_gives_a_name_of_its_own(path):
     assert len(names) == 4
 
 
+@pytest.mark.slow
 def test_a_remote_batch_is_a_local_one(server, owner, tmp_path):
     plant(tmp_path / "in/my run")
     plant(tmp_path / "in/my run/checkpoint/7")
@@ -224,6 +226,7 @@ def test_several_targets_are_tried_in_order(lab, root, owner):
     assert start(lab, to="fast-llm,nothing", **body).status_code == 422
 
 
+@pytest.mark.slow
 def test_each_checkpoint_of_a_folder_meets_its_recording(lab, root, owner):
     folder = root / owner
     for name in ("recorded", "bare", "linked"):

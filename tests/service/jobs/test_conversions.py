@@ -136,6 +136,7 @@ def test_a_body_that_is_not_json(server, refusal):
     assert "application/json" in refusal(post("{}", "application/x-www-form-urlencoded"), 422, "invalid-request")
 
 
+@pytest.mark.slow
 def test_without_torch_bytes_are_compared_and_only_an_explicit_run_is_refused(start_server, refusal):
     server = start_server(program=WITHOUT_TORCH)
     server.upload_folder("team/old")

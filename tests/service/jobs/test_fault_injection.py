@@ -15,6 +15,7 @@ import time
 
 import httpx
 import psutil
+import pytest
 
 import blockport
 from blockport.converters.core.report import REPORT_FILE
@@ -128,6 +129,7 @@ class Fleet:
             time.sleep(1)
 
 
+@pytest.mark.slow
 def test_no_job_is_lost_and_nothing_is_published_twice_or_left_behind(small_disk, tmp_path):
     rng = random.Random(SEED)
     with Backing(warm=False) as backing, contextlib.ExitStack() as stack:

@@ -106,6 +106,7 @@ def test_an_export_whose_job_was_cancelled_unnoticed_commits_nothing(local, guar
     assert guarded.history(f"upstream/{owner}") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hub_moves_on", [False, True])
 def test_a_retried_import_keeps_the_files_of_the_same_commit(local, guarded, owner, example_files, hub_moves_on):
     source = f"upstream/{owner}"

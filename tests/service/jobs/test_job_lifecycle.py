@@ -59,6 +59,7 @@ def test_a_job_that_keeps_dying_is_parked_until_it_is_retried(server, owner):
     assert server.finished(job_id)["status"] == "succeeded"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verify", [False, True])
 def test_jobs_go_on_after_the_process_that_forks_them_is_killed(server, owner, verify):
     server.upload_folder(f"{owner}/old")
@@ -114,6 +115,7 @@ def test_an_unknown_job(server, refusal, method, route):
     assert "nothing" in refusal(server.http.request(method, f"/v1/jobs/nothing{route}"), 404, "not-found")
 
 
+@pytest.mark.slow
 def test_a_restart_after_kill_9_resumes_and_finishes_each_job_once(start_server):
     server = start_server(BLOCKPORT_CONCURRENT_JOBS="1")
     server.upload_folder("team/old")
@@ -149,6 +151,7 @@ def test_cancelling_frees_the_finished_shards(server, owner):
     assert (server.blobs, server.scratch) == (before, [])
 
 
+@pytest.mark.slow
 def test_a_large_batch_does_not_starve_a_single_conversion(server, owner):
     for number in range(4):
         server.upload_folder(f"{owner}/{number}")
@@ -166,6 +169,7 @@ def test_a_large_batch_does_not_starve_a_single_conversion(server, owner):
     assert sum(each["started_at"] < single["started_at"] for each in children) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "value"), [("SECONDS", "1"), ("MEMORY", "1MB")])
 def test_a_job_past_a_limit_is_stopped_for_good(start_server, limit, value):
     server = start_server(**{f"BLOCKPORT_MAX_JOB_{limit}": value})
@@ -185,6 +189,7 @@ def waiting(server):
         return list(JobStore(database, KINDS).tickets("queued"))
 
 
+@pytest.mark.slow
 def test_sigterm_lets_running_jobs_finish_and_starts_no_more(start_server):
     server = start_server(BLOCKPORT_CONCURRENT_JOBS="1")
     server.upload_folder("team/old")
@@ -202,6 +207,7 @@ def test_sigterm_lets_running_jobs_finish_and_starts_no_more(start_server):
     assert waiting(server) == [queued_id]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "seconds"), [(signal.SIGTERM, "0.5"), (signal.SIGINT, "600")])
 def test_a_job_that_cannot_be_waited_for_goes_back_in_the_queue(start_server, number, seconds):
     server = start_server(BLOCKPORT_DRAIN_SECONDS=seconds)

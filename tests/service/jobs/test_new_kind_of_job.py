@@ -4,9 +4,12 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+
 from blockport.service.jobs.kinds.registry import KINDS
 
 
+@pytest.mark.slow
 def test_a_toy_kind_works_through_the_api_the_pages_and_the_metrics(start_server, refusal, example_files, tmp_path):
     (info := tmp_path / "site" / "toy_kind-1.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: toy-kind\nVersion: 1\n")

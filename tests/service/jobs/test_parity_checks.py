@@ -30,6 +30,7 @@ def check(server, **body):
     return server.http.post("/v1/parity-checks", json=body)
 
 
+@pytest.mark.slow
 def test_the_report_is_stored_and_decides_the_revisions_parity(server, owner, example_files):
     recorded = load_file(EXAMPLE_LOGITS)
     files = [("checks/right.safetensors", save(recorded))]
@@ -74,6 +75,7 @@ def upload_llama(server, model, folder, seed):
     return model
 
 
+@pytest.mark.slow
 def test_only_its_source_or_other_code_decides_a_revisions_parity(server, owner, tmp_path):
     old, unrelated = (upload_llama(server, f"{owner}/m{seed}", tmp_path / str(seed), seed) for seed in (1, 2))
     new = f"{owner}/new"
@@ -174,6 +176,7 @@ def test_refusals(server, owner, refusal):
     refusal(check(server, source=source, reference="../../blockport.db"), 404, "not-found")
 
 
+@pytest.mark.slow
 def test_gpu_jobs_wait_for_a_gpu_worker_and_never_run_on_the_cpu(start_server):
     if torch.cuda.is_available():
         pytest.skip("This needs a machine without a GPU.")

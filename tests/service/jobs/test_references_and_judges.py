@@ -53,6 +53,7 @@ def test_a_batch_sends_each_recording_to_the_server(server, owner, tmp_path):
     assert report["checks"]["independent"]["status"] == "passed"
 
 
+@pytest.mark.slow
 def test_only_the_operator_names_judges(start_server, owner, example_files, tmp_path):
     python = replaying_judge(tmp_path / "python", EXAMPLE_LOGITS)
     server = start_server(BLOCKPORT_JUDGES=f"fast-llm={python}, fast-llm-0.3={tmp_path}/absent, hf={python}")

@@ -150,6 +150,7 @@ def test_a_ticket_that_is_withdrawn_as_it_is_delivered_logs_no_traceback(store, 
     assert "Traceback" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_job_goes_ahead_of_a_flood_whose_cancelled_jobs_leave_the_queue(server, owner):
     server.upload_folder(f"{owner}/old")
     first, child = server.start_frozen(f"{owner}/old", f"{owner}/first")
@@ -178,6 +179,7 @@ def test_jobs_that_wait_for_a_gpu_fill_only_their_owners_gpu_queue(store):
     assert waiting_tickets(store.database) == accepted
 
 
+@pytest.mark.slow
 def test_a_job_without_a_ticket_is_found_behind_any_number_that_wait_for_a_gpu(start_server):
     """The release left a job so if it was killed between recording and queueing it."""
     server = start_server()

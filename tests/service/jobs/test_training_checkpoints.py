@@ -15,6 +15,7 @@ def files_of(folder):
     return [(str(path.relative_to(folder.parent)), path.read_bytes()) for path in folder.rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [GPT, LEGACY], ids=str)
 def test_an_uploaded_run_converts(run, server, owner, tmp_path):
     assert server.upload(f"{owner}/run", files_of(run.checkpoint)).json()["architecture"]["format"] == "megatron"

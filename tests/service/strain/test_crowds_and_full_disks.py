@@ -66,6 +66,7 @@ def test_100_writers_never_find_the_database_locked(database):
         assert session.scalar(text("SELECT value FROM counter")) == 200
 
 
+@pytest.mark.slow
 def test_more_connections_than_descriptors_do_not_stop_the_server(tmp_path, closing):
     limited = (
         "import resource, runpy; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)); "

@@ -3,6 +3,7 @@
 import shutil
 import tarfile
 
+import pytest
 from playwright.sync_api import expect
 
 import blockport
@@ -18,6 +19,7 @@ def drop(page, path):
         session.send("Input.dispatchDragEvent", {"type": kind, **event})
 
 
+@pytest.mark.slow
 def test_from_signing_in_and_uploading_to_the_report_and_the_download(guarded, visit, owner, tmp_path):
     page = visit(guarded, "/upload", expected_status=401)
     page.get_by_label("Token").fill(guarded.token("write", owner)[1])
@@ -58,6 +60,7 @@ def test_from_signing_in_and_uploading_to_the_report_and_the_download(guarded, v
     assert page.evaluate("navigator.clipboard.readText()").startswith(f"export HF_ENDPOINT={guarded.url} ")
 
 
+@pytest.mark.slow
 def test_a_refused_upload_says_why_and_an_archive_then_works(server, visit, owner, tmp_path):
     page = visit(server, f"/upload?model={owner}/model", expected_status=422)
 
@@ -85,6 +88,7 @@ def test_a_job_is_followed_live_and_can_be_cancelled_and_retried(server, visit, 
     assert server.job(job_id)["attempt"] == 2
 
 
+@pytest.mark.slow
 def test_the_api_docs_need_no_other_host(server, visit):
     page = visit(server, "/docs")
     page.get_by_text("/healthz").click()

@@ -39,6 +39,7 @@ def begin_download(server, path):
     return connection
 
 
+@pytest.mark.slow
 def test_downloads_that_end_early_leave_nothing_behind(start_server, example_files):
     server = start_server(program=("-c", UNCOLLECTED))
     server.upload("team/model", [("a-large.dat", bytes(LARGE)), *example_files])
@@ -71,6 +72,7 @@ def check(server):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_server_killed_while_it_publishes_leaves_no_files(start_server):
     server = start_server(program=("-c", KILLED_BEFORE_COMMIT), FATAL_STATEMENT="INSERT INTO blobs")
     kill_during(server, lambda: server.upload_folder("team/model"))
@@ -81,6 +83,7 @@ def test_a_server_killed_while_it_publishes_leaves_no_files(start_server):
     server.start().wait_for(lambda: not server.blobs)
 
 
+@pytest.mark.slow
 def test_an_upload_in_parts_goes_on_after_a_kill_at_its_end(start_server):
     server, content = start_server(program=("-c", KILLED_BEFORE_COMMIT), FATAL_STATEMENT="INSERT INTO blobs"), b"abc"
 
@@ -97,6 +100,7 @@ def test_an_upload_in_parts_goes_on_after_a_kill_at_its_end(start_server):
     assert server.announce("team/model", content) == []
 
 
+@pytest.mark.slow
 def test_a_server_killed_while_it_deletes_leaves_no_damage(start_server):
     server = start_server(
         program=("-c", KILLED_BEFORE_COMMIT), FATAL_STATEMENT="DELETE FROM blobs", BLOCKPORT_UPLOAD_SECONDS="1"

@@ -72,6 +72,7 @@ def test_quotas_are_read_strictly(monkeypatch):
             Settings.load()
 
 
+@pytest.mark.slow
 def test_pruning_spares_what_is_tagged_newest_recent_or_read_by_a_job(guarded, owner, example_files):
     model, notes = f"{owner}/old", [f"{owner} {number}".encode() for number in range(5)]
     made = [guarded.upload(model, [*example_files, ("note", note)]).json()["revision"] for note in notes]

@@ -38,6 +38,7 @@ def test_the_running_code_inspects_a_revision_only_once(server, owner):
     assert server.http.get(url).json()["architecture"]["notes"] == ["Only in the database."]
 
 
+@pytest.mark.slow
 def test_files_that_older_code_could_not_read_come_to_be_found_by_a_search(start_server):
     server = start_server(BLOCKPORT_UPLOAD_SECONDS="1")
     revision = server.upload_folder("team/model")

@@ -45,6 +45,7 @@ def test_the_example_gives_its_recorded_logits(example):
     assert (model.config.max_position_embeddings, model.generation_config.eos_token_id) == (128, 95)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [5, 4])
 def test_remote_code_needs_no_import(version, example, with_transformers, tmp_path):
     environment = with_transformers(version) | {"HF_HOME": str(tmp_path)}

@@ -124,6 +124,7 @@ def test_a_small_step_size_is_not_floored(tmp_path):
     assert_loads_as(tmp_path, logits_of(model))
 
 
+@pytest.mark.slow
 def test_verifying_with_transformers_4(saved, with_transformers, tmp_path):
     environment = with_transformers(4)
     for name in ("jamba", "bamba"):
@@ -139,6 +140,7 @@ def test_verifying_with_transformers_4(saved, with_transformers, tmp_path):
     assert "version 5, which is the reference" in items["bamba"]["error"]  # It has two groups.
 
 
+@pytest.mark.slow
 def test_exports_in_transformers_4(saved, with_transformers, tmp_path):
     """Version 4 also saves each model again, which gives folders in its spelling to import."""
     environment = with_transformers(4)

@@ -14,6 +14,7 @@ from support.hub_models import assert_same_bits, config_of, weights_of
 PROMPT = "The three primary colours are"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_to_fast_llm_and_back_with_the_same_weights_and_text(name, provided, tmp_path):
     provided("BLOCKPORT_DOWNLOADS", "to 1 to download two small models from huggingface.co")
