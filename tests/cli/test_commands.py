@@ -35,6 +35,7 @@ def test_help_loads_nothing_heavy():
     assert run("--version").stdout == f"blockport {blockport.__version__}\n"
 
 
+@pytest.mark.slow
 def test_converting_needs_no_torch_and_what_does_says_how_to_get_it(tmp_path):
     without = "torch transformers"
     assert "mamba_2, attention, mamba_2" in run("inspect", EXAMPLE, without=without).stdout
@@ -73,6 +74,7 @@ def test_a_dry_run_prints_every_change_and_move(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_difference_exits_with_1(tmp_path):
     with edit_tensors(copy(EXAMPLE, tmp_path / "other")) as tensors:
         tensors["layers.2.mlp.layer_2.weight/weights"] *= 2

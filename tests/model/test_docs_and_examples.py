@@ -26,6 +26,7 @@ CONFIGS = {
 }
 
 
+@pytest.mark.slow
 def test_the_published_schema_is_current():
     assert json_schema() == SCHEMA, "run: python -m blockport.model.config.schema > docs/model-config.schema.json"
 

@@ -168,6 +168,7 @@ def test_trains_on_a_batch_of_nothing_but_padding(model, ids):
     assert not any(parameter.grad.any() for parameter in model.parameters() if parameter.grad is not None)
 
 
+@pytest.mark.slow
 def test_gradients_match_finite_differences(model):
     """Each parameter is moved along a random direction of its own."""
     ids = torch.randint(23, (2, 19))

@@ -81,6 +81,7 @@ def test_own_headers_are_accepted(server, headers):
     assert server.http.get("/v1/models", headers=headers).status_code == 200
 
 
+@pytest.mark.slow
 def test_without_tokens_it_listens_only_on_loopback(tmp_path):
     assert "blockport token create" in refused_start("--host", "0.0.0.0", "--port", 0, "--data-dir", tmp_path / "data")
     assert not (tmp_path / "data").exists()

@@ -169,6 +169,7 @@ def false_claims(source):
     return false
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("each", EVERY_FIXTURE, ids=str)
 def test_a_dropped_setting_has_no_effect_on_any_output(each, tmp_path):
     false = false_claims(from_folder(each.checkpoint, tmp_path))

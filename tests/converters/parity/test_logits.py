@@ -33,6 +33,7 @@ def test_no_correct_conversion_of_a_fixture_fails(factory, fixture):
         assert factory.convert(fixture.checkpoint, target, dtype=dtype).checks["logits"].status == "passed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [None, "bfloat16", "float16"])
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
 def test_folds_fillers_and_unrolled_blocks_pass(factory, stored, dtype):

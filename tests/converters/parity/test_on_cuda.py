@@ -71,6 +71,7 @@ def test_a_loaded_model_computes_and_generates_as_on_the_cpu(source, cuda):
     assert sampled[0] == sampled[1]
 
 
+@pytest.mark.slow
 @pytest.mark.on_the_device
 def test_a_cast_and_the_kernels_pass(factory, source, cuda):
     report = blockport.verify(source, factory.alter(source, dtype=torch.float16), kernels=True, device=cuda)

@@ -98,6 +98,7 @@ def victim(guarded):
     assert guarded.http.get("/v1/models/victim/old/revisions/main").json() == revision
 
 
+@pytest.mark.slow
 def test_every_route_refuses_no_token_and_a_revoked_one(guarded, routes, victim):
     token, revoked = guarded.token("admin")
     guarded.revoke(token)
@@ -125,6 +126,7 @@ def test_every_route_refuses_another_owners_token(guarded, routes, victim):
                 assert response.status_code == expected, route.key
 
 
+@pytest.mark.slow
 def test_a_read_token_changes_nothing_and_a_write_token_deletes_nothing(guarded, routes, victim):
     (_, reader), (_, writer) = guarded.token("read"), guarded.token("write", "Victim")
     reading = FOR_ANY_TOKEN | {"POST /api/models/{owner}/{name}/paths-info/{revision}"}

@@ -47,6 +47,7 @@ def receiver():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_published_revision_and_an_ended_job_arrive_signed_despite_a_refusal(guarded, owner, receiver):
     guarded.upload_folder(f"{owner}-other/old")
     secret = guarded.command("webhook", "add", receiver.url, "--owner", owner.upper()).stdout.strip()

@@ -107,6 +107,7 @@ def test_a_job_outlives_a_timeout_and_can_be_cancelled_and_retried(server, clien
     assert job.refresh().result.model == f"{owner}/new"
 
 
+@pytest.mark.slow
 def test_the_commands_start_follow_and_list(client, old, owner, command, monkeypatch):
     first = command("convert", old, f"{owner}/new", "--to", "fast-llm", "--no-verify", "--detach").stdout.strip()
     followed = command("follow", first)

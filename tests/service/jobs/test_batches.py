@@ -55,6 +55,7 @@ def children(server, job_id):
     return server.http.get("/v1/jobs", params={"parent": job_id}).json()["items"]
 
 
+@pytest.mark.slow
 def test_a_folder_with_good_bad_and_unfinished_checkpoints(lab, root, owner, tmp_path):
     folder = root / owner
     plant(folder / "a/checkpoint/1")
@@ -94,6 +95,7 @@ def test_a_folder_with_good_bad_and_unfinished_checkpoints(lab, root, owner, tmp
     assert len(lab.history(model)) == 2
 
 
+@pytest.mark.slow
 def test_rows_name_the_revision_that_they_displace_and_weights_that_cannot_be_read(lab, root, owner):
     plant(root / owner / "good")
     (root / owner / "lora").mkdir()
@@ -127,6 +129,7 @@ def test_only_folders_under_the_roots_can_be_named(lab, server, root, owner, tmp
     assert "no folders" in refusal(start(server, folder=str(root), destination=owner), 403, "forbidden")
 
 
+@pytest.mark.slow
 def test_models_of_the_zoo_are_cancelled_with_their_parent_and_retried(lab, owner, refusal):
     for name in ("a", "b", "c"):
         lab.upload_folder(f"{owner}/{name}")
@@ -244,6 +247,7 @@ def test_each_checkpoint_of_a_folder_meets_its_recording(lab, root, owner):
     assert run(lab, **body)["result"]["items"][2]["error_type"] == "verification-failed"
 
 
+@pytest.mark.slow
 def test_each_model_meets_its_recording(lab, owner, example_files):
     lab.upload(f"{owner}/bare", example_files)
     lab.upload(f"{owner}/recorded", [*example_files, ("logits.safetensors", EXAMPLE_LOGITS.read_bytes())])

@@ -37,6 +37,7 @@ def run(server, route, **body):
     return server.finished(response.json()["id"])
 
 
+@pytest.mark.slow
 def test_a_model_goes_to_the_hub_and_comes_back(local, guarded, owner):
     files = local.upload_folder(f"{owner}/old")["files"]
 
@@ -139,6 +140,7 @@ def test_a_bad_setting_is_refused_without_being_shown(monkeypatch, name, value):
     assert "secret" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_an_import_keeps_the_models_card_unless_it_brings_one(local, guarded, owner, example_files):
     model = f"{owner}/model"
 

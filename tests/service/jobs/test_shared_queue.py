@@ -77,6 +77,7 @@ def delivering(store, slots):
             close(PATIENCE)
 
 
+@pytest.mark.slow
 def test_owners_with_a_backlog_take_turns_however_late_they_come(store):
     early = [submit(store, "early") for _ in range(20)]
     with delivering(store, {"cpu": 1}) as next_job:
@@ -93,6 +94,7 @@ def test_owners_with_a_backlog_take_turns_however_late_they_come(store):
     assert order == [late[0], early[4], late[1], early[5]]
 
 
+@pytest.mark.slow
 def test_a_stream_of_newcomers_does_not_starve_a_backlog(store):
     backlog = [submit(store, "patient") for _ in range(2)]
     with delivering(store, {"cpu": 1}) as next_job:
@@ -106,6 +108,7 @@ def test_a_stream_of_newcomers_does_not_starve_a_backlog(store):
     assert order[::2] == backlog
 
 
+@pytest.mark.slow
 def test_one_owners_batches_leave_slots_for_the_others(store):
     for _ in range(20):
         submit(store, "flood", kind="batch")
@@ -117,6 +120,7 @@ def test_one_owners_batches_leave_slots_for_the_others(store):
         assert next_job()[0] == other
 
 
+@pytest.mark.slow
 def test_a_ticket_is_delivered_again_if_its_run_could_not_be_recorded(store, caplog):
     job_id, claims = submit(store, "team"), Queue()
 
@@ -134,6 +138,7 @@ def test_a_ticket_is_delivered_again_if_its_run_could_not_be_recorded(store, cap
     assert "Traceback" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_ticket_that_is_withdrawn_as_it_is_delivered_logs_no_traceback(store, caplog):
     submit(store, "team")
     delivered, withdrawn = Queue(), threading.Event()

@@ -41,6 +41,7 @@ def test_an_upload_without_a_card_keeps_the_models(server, model, example_files)
     assert card(server, model) == "From the folder"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sources_card", [None, "Of the source"])
 def test_a_conversion_keeps_the_destinations_card_and_gives_it_to_no_other(server, owner, model, sources_card):
     if sources_card:

@@ -3,6 +3,8 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from support.checkpoints import fixture
 
 
@@ -105,6 +107,7 @@ def test_deleting_frees_only_what_nothing_else_uses(server, owner, example_files
     assert not server.blobs & {sha256(shared), sha256(awaited)}
 
 
+@pytest.mark.slow
 def test_uploads_racing_with_deletions_stay_whole(server, owner, example_files):
     files = [*example_files, ("shared", owner.encode())]
 
