@@ -76,14 +76,14 @@ def read_files(folder: Source, names: Iterable[str], index: Mapping[str, str] | 
     return Contents(tensors, headers[0] if headers else {})
 
 
-def read_hub_layout(folder: Source, single: str = SINGLE_FILE) -> tuple[Weights, list[str]]:
-    """Return the tensors of a single file or of its index, and the files used. As in transformers, the file wins."""
+def read_hub_layout(folder: Source, single: str = SINGLE_FILE) -> tuple[Contents, list[str]]:
+    """Return the contents of a single file or of its index, and the files used. As in transformers, the file wins."""
     index_name = f"{single}.index.json"
     if (folder / single).is_file() or not (folder / index_name).is_file():
-        return read_tensors(folder, [single]), [single, index_name]
+        return read_files(folder, [single]), [single, index_name]
     index = read_document(folder / index_name).get("weight_map")
     names = index_files(index, folder / index_name)
-    return read_tensors(folder, names, index), [*names, index_name]
+    return read_files(folder, names, index), [*names, index_name]
 
 
 def main_dtype(tensors: Weights) -> str:

@@ -37,7 +37,7 @@ class Piece:
     def part(self, index: int, count: int) -> "Piece":
         """Return one of `count` equal parts."""
         rows = self.rows // count
-        return replace(self, start=self.start + index * rows, rows=rows)
+        return Piece(self.name, self.start + index * rows, rows, self.columns, self.transposed)
 
     def flipped(self) -> "Piece":
         return replace(self, transposed=True)

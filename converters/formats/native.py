@@ -110,7 +110,12 @@ class NativeFormat(Format):
 
     def read(self, folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
         path = folder / CONFIG_FILE
-        return interpret(folder, path, read_document(path), lambda: read_hub_layout(folder))
+
+        def weights() -> tuple[Weights, list[str]]:
+            contents, used = read_hub_layout(folder)
+            return contents.tensors, used
+
+        return interpret(folder, path, read_document(path), weights)
 
     def write(self, checkpoint: Checkpoint, target: str) -> Output:
         return write(checkpoint)

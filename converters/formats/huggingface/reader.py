@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from blockport.converters.containers.folder import INDEX_FILE, SINGLE_FILE, side_files
-from blockport.converters.containers.registry import read_container
+from blockport.converters.containers.folder import INDEX_FILE, side_files
 from blockport.converters.core.checkpoint import Checkpoint, Dropped, Weights
 from blockport.converters.core.draft import Draft, cause_of, leaves
 from blockport.converters.core.log import IMPLIED, ConversionLog
@@ -92,12 +91,8 @@ def check_config(config: Source, *, text_only: bool = False) -> None:
 
 
 def read(folder: Source, names: list[str], options: ReadOptions) -> Checkpoint:
-    def weights() -> tuple[Weights, list[str], Mapping[str, str]]:
-        stored, used = read_weights(folder, names)
-        header = read_container(folder / used[0]).metadata if SINGLE_FILE in names or INDEX_FILE in names else {}
-        return stored, used, header
-
-    return interpret(folder, folder / CONFIG_FILE, read_document(folder / CONFIG_FILE), weights, options)
+    path = folder / CONFIG_FILE
+    return interpret(folder, path, read_document(path), lambda: read_weights(folder, names), options)
 
 
 def embedding_names(family: Family) -> list[str]:

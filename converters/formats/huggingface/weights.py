@@ -25,11 +25,12 @@ _BUFFERS = re.compile(
 _COMPARED_BYTES = 8 << 20
 
 
-def read_weights(folder: Source, names: list[str]) -> tuple[Weights, list[str]]:
-    """Return the tensors and the files that hold them. As in transformers, safetensors win over torch files."""
+def read_weights(folder: Source, names: list[str]) -> tuple[Weights, list[str], dict[str, str]]:
+    """Return the tensors, their files and the header's metadata. As in transformers, safetensors come first."""
     for single, index in ((SINGLE_FILE, INDEX_FILE), (TORCH_FILE, TORCH_INDEX)):
         if single in names or index in names:
-            return read_hub_layout(folder, single)
+            contents, used = read_hub_layout(folder, single)
+            return contents.tensors, used, contents.metadata
     advice = known_form(names) or "Copy the model's weights into this folder, with their index if they are sharded."
     raise CheckpointError(f"{folder}: expected {SINGLE_FILE}, {TORCH_FILE} or an index of shards, found none. {advice}")
 

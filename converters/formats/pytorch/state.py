@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from blockport.converters.containers import training_state
-from blockport.converters.containers.folder import read_hub_layout, read_tensors
+from blockport.converters.containers.folder import read_files, read_hub_layout
 from blockport.converters.containers.pytorch.distributed import DistributedSave
 from blockport.converters.containers.pytorch.pickles import Record
 from blockport.converters.containers.pytorch.saved import Saved, is_tensor, is_tensor_name
@@ -44,7 +44,8 @@ def open_state(folder: Source, name: str) -> State:
         return State("distributed checkpoint", save.tensor_names, save.object_names, save.tensors, files)
     if (indexed := name in HUB_LAYOUTS and name.endswith(".json")) or Safetensors().detect(source):
         single = name.removesuffix(".index.json")
-        stored, files = read_hub_layout(folder, single) if indexed else (read_tensors(folder, [name]), [name])
+        contents, files = read_hub_layout(folder, single) if indexed else (read_files(folder, [name]), [name])
+        stored = contents.tensors
         return State("state dict", list(stored), [], lambda names: {name: stored[name] for name in names}, files)
     saved = Saved.open(source)
     values = dict(_flatten(saved.value, "", set()))
