@@ -18,6 +18,7 @@ from harness import BLOCKPORT, EXAMPLE, copy_baseline, describe_machine, folder_
 import blockport
 from blockport.service.access.tokens import Tokens
 from blockport.service.storage.disk.embedded import open_data_dir
+from blockport.service.storage.tensor_lists import Survey
 from blockport.service.zoo.catalogue import Zoo
 from blockport.service.zoo.names import ModelName
 from blockport.service.zoo.publishing import Draft, publish
@@ -65,7 +66,7 @@ def transfers(root: Path, gigabytes: float, files: int) -> None:
 
 def searches(data_dir: Path, revisions: int, repeats: int) -> None:
     """Each revision is a model of its own, which gives a search the most to look through."""
-    architecture = blockport.inspect(EXAMPLE)
+    architecture = Survey(**dict(blockport.inspect(EXAMPLE)), tensor_list=None)
     with open_data_dir(data_dir) as data:
         zoo = Zoo(data)
         _, secret = Tokens(data.database).create("benchmark", "read", [f"team-{number}" for number in range(100)])
