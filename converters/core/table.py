@@ -37,6 +37,7 @@ class Piece:
     def part(self, index: int, count: int) -> "Piece":
         """Return one of `count` equal parts."""
         rows = self.rows // count
+        # This runs for every expert, and `replace` is several times slower.
         return Piece(self.name, self.start + index * rows, rows, self.columns, self.transposed)
 
     def flipped(self) -> "Piece":

@@ -200,7 +200,8 @@ def write_checkpoint(
     plan = make_plan(checkpoint, options)
     outside = outside.for_checkpoint(native=native.SHIM_FILE in plan.files.documents)
     inputs = {*plan.source_files(), *_check_reference(outside, checkpoint, dry_run)}
-    if outside.judge and (interpreter := as_source(outside.judge.python)).is_file():  # Else its check will say so.
+    # A missing interpreter is reported by the judge's check, which keeps a server's paths out of the message.
+    if outside.judge and (interpreter := as_source(outside.judge.python)).is_file():
         inputs.add(interpreter.file())
     replaced = _check_destination(destination, plan, inputs, dry_run)
     _warn_of_tiny_shards(plan, options.max_shard_size)

@@ -43,7 +43,7 @@ def gather_weights(
         source.log.warn(
             "In these blocks the new mixer cannot take the weights of the attention, so it is seeded: "
             f"{some(search.underived)}. "
-            "Those that can are mamba_2, gdn and kda, with the attention's number and size of heads."
+            "The mixers that can are mamba_2, gdn and kda, with the attention's number and size of heads."
         )
     made = {name: search.found.get(name) or Made(tensor) for name, tensor in seeded.items()}
     fates = [
